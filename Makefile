@@ -1,0 +1,54 @@
+PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p; done))
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: install run test test-cuda lint format stubs bench soak
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "Petalgate needs Python 3.11 or newer: make PYTHON=/path/to/python" >&2; exit 1; }
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	sh scripts/install_torch.sh .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[worker,dev]"
+	@touch $@
+
+run: $(READY)
+	@exec $(BIN)/petalgate up $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+test-cuda: $(READY)
+	$(BIN)/pytest --device cuda tests/e2e $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
+	PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/generate_stubs.sh "$$fresh" && \
+	diff -r -x '*.proto' -x '__*' "$$fresh/petalgate_proto/v1" proto/petalgate_proto/v1 || \
+	{ echo "The stubs do not match the .proto files: run make stubs" >&2; exit 1; }
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+
+stubs: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/generate_stubs.sh proto
+
+.venv-stock/.installed: benchmarks/stock/requirements.txt benchmarks/stock/overridden.txt
+	test -x .venv-stock/bin/python || $(PYTHON) -m venv .venv-stock
+	sh scripts/install_torch.sh .venv-stock
+	.venv-stock/bin/python -m pip install --quiet -r benchmarks/stock/requirements.txt
+	.venv-stock/bin/python -m pip install --quiet --no-deps -r benchmarks/stock/overridden.txt
+	@touch $@
+
+bench: $(READY) .venv-stock/.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak $(ARGS)

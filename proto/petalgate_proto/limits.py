@@ -1,0 +1,13 @@
+"""Bounds on a request, which the gateway and the worker both enforce."""
+
+MAX_CHOICES = 1024
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+
+
+def window_refusal(prompt_tokens: int, max_tokens: int | None, window: int) -> str | None:
+    """Why the request cannot fit, if it cannot. Clients look for the first four words."""
+    if prompt_tokens + (1 if max_tokens is None else max_tokens) <= window:
+        return None
+    reply = "a reply" if max_tokens is None else f"max_tokens of {max_tokens}"
+    return f"prompt is too long: {prompt_tokens} tokens plus {reply} exceed the window of {window} tokens"

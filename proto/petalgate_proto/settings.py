@@ -1,0 +1,156 @@
+"""The options of each command. Flags, `PETALGATE_*` variables and config keys all come from these fields."""
+
+from typing import Literal, Self
+
+from platformdirs import user_data_path
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from petalgate_proto import values
+from petalgate_proto.values import Count, Seconds, Size, UserPath
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class _Process(Settings):
+    grace: float = Field(default=15, ge=0, allow_inf_nan=False)
+    """Seconds that running streams get to finish after SIGTERM."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages to log."""
+
+
+class _Storage(Settings):
+    data_dir: UserPath = Field(default_factory=lambda: user_data_path("petalgate"))
+    """Folder for what outlasts a restart. Default: the user's data folder."""
+
+
+class _Recovery(Settings):
+    recovery_timeout: Seconds = 60
+    """Seconds that a running stream waits for a lost worker or node to be replaced."""
+
+
+class _Gateway(_Process, _Recovery, _Storage):
+    host: str = "127.0.0.1"
+    """Address that the HTTP server listens on."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """Port of the HTTP server; 0 takes a free one."""
+    max_queued: int = Field(default=256, ge=0)
+    """Requests per model that may wait for a worker; more get a 429."""
+    queue_timeout: Seconds = 50
+    """Seconds that a request may wait for a worker before it gets a 429."""
+    send_timeout: Seconds = 60
+    """Seconds that a client may leave its reply unread before it is dropped."""
+    ping_interval: Seconds = 15
+    """Seconds between keep-alive events on a stream."""
+    max_body: Size = Field(default=16 * 2**20, le=32 * 2**20)
+    """Largest request body, 32M at most."""
+
+
+class ModelSettings(_Process):
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
+    """Hugging Face model id, or a folder."""
+    revision: str | None = None
+    """Branch, tag or commit of a hub model."""
+    device: values.Device = "auto"
+    """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Type of weights and activations. auto is 16-bit on CUDA and float32 on CPU."""
+    threads: Count | None = None
+    """CPU threads per process. Default: one per core."""
+    max_memory: Size | None = None
+    """Device memory for weights and KV cache, such as 8G. Default: what is free."""
+    kv_memory: Size | None = None
+    """Most memory for one process's KV cache. Default: a share of what the weights leave."""
+    max_step_tokens: int = Field(default=256, ge=1, le=8192)
+    """Most tokens in one step; longer prompts go in chunks."""
+    dht_prefix: values.DhtPrefix | None = None
+    """The model's name in the swarm. Default: derived from --model as Petals does."""
+
+
+class _Worker(ModelSettings, _Recovery):
+    max_active: int = Field(default=32, ge=1, le=4096)
+    """Sequences that one worker generates at once."""
+    max_context: int | None = Field(default=None, ge=2)
+    """Most tokens of prompt and reply together. Default: all that the model and the KV caches allow."""
+    chat_template: UserPath | None = None
+    """File with a Jinja chat template, in place of the model's own."""
+    steps_in_flight: int | None = Field(default=None, ge=1, le=16)
+    """Steps on a route at once. Default: one per node, or one where the nodes share a CPU under `up`."""
+    step_timeout: Seconds = 120
+    """Seconds that a node may take over one step while it still sends heartbeats."""
+
+
+class SwarmSettings(ModelSettings):
+    peer: tuple[values.Multiaddr, ...] = ()
+    """Address of any node of the swarm to join; repeat for more."""
+    peer_dir: UserPath | None = None
+    """Shared folder in which nodes leave their addresses, in place of --peer."""
+    listen: values.ListenAddress = "127.0.0.1"
+    """IP address, with or without :PORT, for swarm traffic."""
+
+
+class GatewaySettings(_Gateway):
+    worker: tuple[values.GrpcAddress, ...] = ()
+    """A worker's HOST:PORT or unix:/path; repeat for more. A name stands for all its addresses."""
+
+
+class WorkerSettings(SwarmSettings, _Worker):
+    addr: values.GrpcAddress = "127.0.0.1:50051"
+    """HOST:PORT or unix:/path of the gRPC server."""
+    local: bool = False
+    """Hold all blocks in this process and use no swarm."""
+    gateway: values.HttpUrl | None = None
+    """URL of a gateway to register with."""
+
+    @model_validator(mode="after")
+    def _one_source_of_blocks(self) -> Self:
+        if self.local == bool(self.peer or self.peer_dir):
+            raise ValueError("give either --peer, to use a swarm, or --local, to hold the whole model")
+        return self
+
+
+class NodeSettings(SwarmSettings, _Storage):
+    blocks: values.Span | None = None
+    """Blocks to serve, as A:B (B not included). Default: the span that the swarm most needs."""
+    num_blocks: Count | None = None
+    """How many blocks to serve, where --blocks is not given. Default: as many as fit."""
+    announce_period: Seconds = 5
+    """Seconds between announcements in the swarm; one is valid for four periods."""
+    rebalance_after: Seconds = 60
+    """Seconds that blocks must go unserved before a node without --blocks moves to them."""
+
+    @model_validator(mode="after")
+    def _one_way_to_choose_blocks(self) -> Self:
+        if self.blocks and self.num_blocks:
+            raise ValueError("give either --blocks or --num-blocks")
+        return self
+
+
+class UpSettings(_Gateway, _Worker):
+    workers: int = Field(default=2, ge=1, le=64)
+    """Worker processes."""
+    nodes: int = Field(default=2, ge=0, le=64)
+    """Spans that the model is cut into; 0 keeps the blocks in each worker."""
+    replicas: int = Field(default=1, ge=1, le=16)
+    """Nodes per span."""
+    logdir: UserPath | None = None
+    """Folder for one log file per process. Default: the user's log folder."""
+
+
+class Share(Settings):
+    """What `up` gives one process."""
+
+    device: str
+    max_memory: int
+    blocks: values.Span | None = None
+
+
+class Plan(Settings):
+    """How `up` spreads a model over this machine."""
+
+    revision: str | None
+    workers: tuple[Share, ...]
+    nodes: tuple[Share, ...]

@@ -1,0 +1,87 @@
+"""The kinds of value that options take, each checked where it is parsed."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+_UNITS = "KMGT"
+
+
+def split_address(address: str, default_port: int | None = None) -> tuple[str, int]:
+    """Splits `host:port` or `[ipv6]:port`."""
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", address)
+    if match:
+        port = int(match[3]) if match[3] else default_port
+        if port is not None and port <= 65535:
+            return match[1] or match[2], port
+    raise ValueError(f"expected HOST:PORT, got {address!r}")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def format_size(size_bytes: float) -> str:
+    power = min(max((int(abs(size_bytes)).bit_length() - 1) // 10, 1), len(_UNITS))
+    return f"{size_bytes / 1024**power:.1f} {_UNITS[power - 1]}iB"
+
+
+def _parse_size(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([KMGT])I?)?B?", value.strip().upper())
+    if not match:
+        raise ValueError(f"expected a size such as 512M or 8G, got {value!r}")
+    return int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))
+
+
+def _parse_span(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"([0-9]+) *: *([0-9]+)", value.strip())
+    if not match:
+        raise ValueError(f"expected A:B, such as 0:15, got {value!r}")
+    return int(match[1]), int(match[2])
+
+
+def _check_span(span: tuple[int, int]) -> tuple[int, int]:
+    if not 0 <= span[0] < span[1]:
+        raise ValueError(f"{span[0]}:{span[1]} holds no block; A:B means blocks A to B-1")
+    return span
+
+
+def _check_grpc_address(address: str) -> str:
+    if not re.fullmatch(r"unix:/[^\0]+", address):
+        split_address(address)
+    return address
+
+
+def _check_listen(address: str) -> str:
+    split_address(address, default_port=0)
+    return address
+
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"expected {expected}, got {value!r}")
+        return value
+
+    return AfterValidator(check)
+
+
+Size = Annotated[int, BeforeValidator(_parse_size), Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=1, le=2**31)]
+Span = Annotated[tuple[int, int], BeforeValidator(_parse_span), AfterValidator(_check_span)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+GrpcAddress = Annotated[str, AfterValidator(_check_grpc_address)]
+ListenAddress = Annotated[str, AfterValidator(_check_listen)]
+Device = Annotated[str, _matching(r"auto|cpu|cuda(:[0-9]+)?", "auto, cpu, cuda or cuda:N")]
+DhtPrefix = Annotated[str, _matching(r"[^.\s]+", "a name without dots or spaces")]
+HttpUrl = Annotated[str, _matching(r"https?://[^\s/]+(/\S*)?", "a URL such as http://127.0.0.1:8000")]
+Multiaddr = Annotated[
+    str, _matching(r"(/[^/\s]+){2,}/p2p/\w+", "a node's address, such as /ip4/10.0.0.1/tcp/31337/p2p/Qm...")
+]
