@@ -1,0 +1,1 @@
+"""Workers, which turn requests into tokens, and nodes, which hold the blocks of a model."""

@@ -1,0 +1,1 @@
+"""Turns requests into packed steps, and hidden states into tokens and text."""

@@ -1,0 +1,149 @@
+"""The main loop: plan steps, send each down its route, sample, publish."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+import torch
+
+from petalgate_proto.tasks import nap
+from petalgate_proto.transport import SHUTTING_DOWN
+from petalgate_worker.engine.errors import DrainingError, EngineError, OverloadedError, UnservedError
+from petalgate_worker.engine.generation import Choice, Generation
+from petalgate_worker.engine.request import Request
+from petalgate_worker.engine.route import HopLostError, Router
+from petalgate_worker.engine.sampler import Draw, Sampler
+from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler, Step
+from petalgate_worker.engine.tokenizer import Tokenizer
+from petalgate_worker.model.compute import Compute
+from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.rows import Outcome
+
+_log = logging.getLogger(__name__)
+
+MAX_WAITING = 8192
+# How often waiting sequences are tried again when nothing else happens.
+_RETRY_SECONDS = 0.1
+
+
+class Engine:
+    def __init__(
+        self, ends: Ends, tokenizer: Tokenizer, router: Router, compute: Compute, limits: Limits
+    ) -> None:
+        self._ends = ends
+        self._tokenizer = tokenizer
+        self._router = router
+        self._compute = compute
+        self._limits = limits
+        self._sampler = Sampler(len(tokenizer.bytes), ends.placement.device)
+        self._scheduler = Scheduler[Choice](router, limits, self._give_up)
+        self._generations: set[Generation] = set()
+        self._wake = asyncio.Event()
+        self.draining = False
+        router.watch(self._wake.set)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._generations)
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """Active and waiting sequences."""
+        return self._scheduler.active, self._scheduler.waiting
+
+    @contextlib.contextmanager
+    def generate(self, request: Request) -> Iterator[Generation]:
+        """Leaving the block frees all that the request holds, here and on the nodes."""
+        if self.draining:
+            raise DrainingError(SHUTTING_DOWN)
+        if self._scheduler.waiting + len(request.prompts) * request.n > MAX_WAITING:
+            raise OverloadedError(f"the worker lets at most {MAX_WAITING} sequences wait")
+        generation = Generation(request, self._tokenizer)
+        self._generations.add(generation)
+        for choice in generation.choices:
+            if not choice.finished:
+                self._scheduler.add(choice)
+        self._wake.set()
+        try:
+            yield generation
+        finally:
+            self._generations.remove(generation)
+            for choice in generation.choices:
+                self._scheduler.remove(choice)
+            self._wake.set()
+
+    def abandon(self) -> None:
+        """Ends every request with an error that tells the gateway to move it."""
+        for generation in self._generations:
+            generation.fail(DrainingError(SHUTTING_DOWN))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as steps:
+            while True:
+                for step in self._scheduler.plan(time.monotonic()):
+                    steps.create_task(self._run_step(step))
+                await nap(self._wake, _RETRY_SECONDS if self._scheduler.waiting else None)
+
+    async def _run_step(self, step: Step[Choice]) -> None:
+        try:
+            outcomes, hidden = await self._traverse(step)
+            rows = [i for i, row in enumerate(step.rows) if row.outputs and outcomes[i] is Outcome.DONE]
+            await self._advance(step, rows, hidden)
+        except HopLostError:
+            self._scheduler.fail(step)
+        except Exception as error:
+            _log.exception("a step failed")
+            for index in range(len(step.rows)):
+                if choice := step.sequence(index):
+                    self._scheduler.remove(choice)
+                    choice.generation.fail(EngineError(f"a step failed: {type(error).__name__}: {error}"))
+            self._scheduler.fail(step)
+        else:
+            self._scheduler.complete(step, outcomes, time.monotonic())
+        self._wake.set()
+
+    async def _traverse(self, step: Step[Choice]) -> tuple[list[Outcome], torch.Tensor]:
+        """Takes the rows through every hop. One that a hop does not finish goes no further."""
+        route = step.route
+        hidden = await self._compute(lambda: self._ends.embed(step.token_ids).to(route[0].device))
+        outcomes = [Outcome.DONE] * len(step.rows)
+        for hop in route:
+            going = [index for index, outcome in enumerate(outcomes) if outcome is Outcome.DONE]
+            if not going:
+                break
+            rows = [step.rows[index] for index in going]
+            if hop is not route[-1]:
+                rows = [row._replace(outputs=row.length) for row in rows]
+            answers, hidden = await hop.step(rows, hidden)
+            for index, answer in zip(going, answers, strict=True):
+                outcomes[index] = answer.outcome
+        return outcomes, hidden
+
+    async def _advance(self, step: Step[Choice], rows: list[int], hidden: torch.Tensor) -> None:
+        """Gives a token to the sequence of each of `rows`, whose last states are `hidden`."""
+        live = [(line, choice) for line, row in enumerate(rows) if (choice := step.sequence(row))]
+        if not live:
+            return
+        lines = [line for line, _ in live]
+        tokens = await self._compute(self._sample, hidden, lines, [choice.draw() for _, choice in live])
+        for (line, choice), token in zip(live, tokens, strict=True):
+            # It may have left while we sampled.
+            if step.sequence(rows[line]):
+                self._scheduler.extend(choice, token)
+                choice.publish_last_token()
+                if choice.finished:
+                    self._scheduler.remove(choice)
+
+    def _sample(self, hidden: torch.Tensor, lines: list[int], draws: list[Draw]) -> list[int]:
+        logits = self._ends.logits(hidden if len(lines) == len(hidden) else hidden[lines])
+        return self._sampler.sample(logits, draws).tolist()
+
+    def _give_up(self, choice: Choice, stranded: bool) -> None:
+        if not stranded:
+            choice.generation.fail(EngineError(f"the request lost {MAX_LOSSES} nodes in a row"))
+            return
+        gaps = ", ".join(f"{gap.start}:{gap.stop}" for gap in self._router.coverage().missing)
+        lack = f"served blocks {gaps}" if gaps else f"had room for {choice.limit} tokens"
+        choice.generation.fail(UnservedError(f"no node has {lack} for {self._limits.recovery_seconds:g} s"))

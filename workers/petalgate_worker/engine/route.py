@@ -1,0 +1,61 @@
+"""The seam under the engine: routes of hops. Nothing above it knows where a hop's blocks are."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from petalgate_proto.v1 import worker_pb2
+from petalgate_worker.model.blocks import Result
+from petalgate_worker.model.rows import Row
+
+
+class HopLostError(Exception):
+    """The hop is gone, with everything that it had cached."""
+
+
+class Hop(Protocol):
+    @property
+    def alive(self) -> bool: ...
+
+    @property
+    def draining(self) -> bool: ...
+
+    @property
+    def device(self) -> torch.device:
+        """Where it wants its input."""
+
+    @property
+    def max_step_tokens(self) -> int: ...
+
+    async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
+        """Steps run, and end, in the order of the calls."""
+
+    def release(self, sequences: Sequence[int]) -> None: ...
+
+
+# Equal hops make equal routes, which share a batch.
+Route = tuple[Hop, ...]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    missing: tuple[range, ...]
+    # The longest sequence that every block has room for.
+    capacity_tokens: int
+
+
+class Router(Protocol):
+    async def run(self) -> None:
+        """Keeps the routes current, for ever."""
+
+    def watch(self, on_change: Callable[[], None]) -> None:
+        """Has `on_change` called whenever a hop comes, goes or begins to drain."""
+
+    def choose(self, tokens: int, load: Mapping[Route, int]) -> Route | None:
+        """The best route for a sequence that may grow this long, given our sequences on each route."""
+
+    def coverage(self) -> Coverage: ...
+
+    def nodes(self) -> list[worker_pb2.NodeState]: ...

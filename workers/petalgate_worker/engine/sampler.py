@@ -1,0 +1,103 @@
+"""Picks the next token of every row at once, by Gumbel-max.
+
+The noise is a function of (seed, choice, position, token id) and of nothing else, so a sequence gets the
+same tokens in any batch, on any worker and on any device, except where two scores nearly tie.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+# Below this, dividing by the temperature overflows and the result is greedy anyway.
+_GREEDY_BELOW = 1e-5
+_OFFSETS = 2**18
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+
+
+class Draw(NamedTuple):
+    sampling: Sampling
+    choice: int
+    position: int
+
+
+class Sampler:
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
+        self._vocab_size = vocab_size
+        self._device = device
+        # Tabulation hashing: a draw XORs one window of each table, which costs a fraction of running a
+        # generator over the vocabulary. SHAKE fills them because its output can never change.
+        self._tables = [
+            torch.frombuffer(
+                bytearray(hashlib.shake_128(name).digest(4 * (_OFFSETS + vocab_size))), dtype=torch.int32
+            )
+            .bitwise_and(2**31 - 1)
+            .to(device)
+            for name in (b"petalgate-a", b"petalgate-b")
+        ]
+
+    @torch.inference_mode()
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+        """Takes float32 [rows, vocabulary] logits, which it may overwrite."""
+        random = [index for index, draw in enumerate(draws) if draw.sampling.temperature >= _GREEDY_BELOW]
+        if len(random) == len(draws):
+            return self._draw(logits, draws)
+        tokens = logits.max(dim=-1).indices
+        if random:
+            rows = torch.tensor(random, device=self._device)
+            tokens[rows] = self._draw(logits[rows], [draws[index] for index in random])
+        return tokens
+
+    def noise(self, draws: Sequence[Draw]) -> torch.Tensor:
+        bits = torch.empty(len(draws), self._vocab_size, dtype=torch.int32, device=self._device)
+        for line, draw in zip(bits, draws, strict=True):
+            key = struct.pack("<QII", draw.sampling.seed, draw.choice, draw.position)
+            offsets = struct.unpack("<II", hashlib.blake2b(key, digest_size=8).digest())
+            first, second = (
+                table.narrow(0, offset % _OFFSETS, self._vocab_size)
+                for table, offset in zip(self._tables, offsets, strict=True)
+            )
+            torch.bitwise_xor(first, second, out=line)
+        # Small uniforms give the large noise, and floats are densest there.
+        minus_uniform = bits.float().mul_(-(2.0**-31)).clamp_(2.0**-24 - 1, -(2.0**-32))
+        return minus_uniform.log1p_().neg_().log_().neg_()
+
+    def _draw(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+        options = [draw.sampling for draw in draws]
+        if any(option.temperature != 1 for option in options):
+            logits /= self._column([option.temperature for option in options])
+        top_k = [option.top_k if option.top_k < self._vocab_size else 0 for option in options]
+        if any(top_k):
+            k = self._column(top_k)
+            floor = logits.topk(max(top_k)).values.gather(1, (k - 1).clamp_(min=0))
+            logits.masked_fill_(logits < floor.masked_fill_(k == 0, -torch.inf), -torch.inf)
+        scores = self.noise(draws).add_(logits)
+        if all(option.top_p >= 1 for option in options):
+            return scores.max(dim=-1).indices
+        top_p = self._column([option.top_p if option.top_p < 1 else torch.inf for option in options])
+        return _best_in_nucleus(scores, logits.softmax(dim=-1), top_p)
+
+    def _column(self, values: Sequence[float]) -> torch.Tensor:
+        return torch.tensor(values, device=self._device)[:, None]
+
+
+def _best_in_nucleus(scores: torch.Tensor, probabilities: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
+    """Needs no sort: a winner outside the nucleus rules out itself and every less likely token."""
+    while True:
+        tokens = scores.max(dim=-1, keepdim=True).indices
+        likelier = probabilities > probabilities.gather(1, tokens)
+        mass = (probabilities * likelier).sum(dim=-1, keepdim=True)
+        outside = (mass >= top_p) & (mass > 0)
+        if not outside.any():
+            return tokens[:, 0]
+        scores.masked_fill_(outside & ~likelier, -torch.inf)

@@ -1,0 +1,34 @@
+"""Turns a reply's bytes into text that is safe to send: whole characters, and no part of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class ReplyText:
+    def __init__(self, stop: Sequence[str]) -> None:
+        self._stop = stop
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self.stopped = False
+
+    def push(self, piece: bytes, *, last: bool = False) -> str:
+        """The text that this piece releases. With `last`, nothing stays held."""
+        text = self._held + self._decoder.decode(piece, final=last)
+        # The match that ends first wins, so the result does not depend on how the text was split.
+        matches = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            return text[: min(matches)[1]]
+        safe = (
+            len(text) if last else min((_partial_match(text, stop) for stop in self._stop), default=len(text))
+        )
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts."""
+    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

@@ -1,0 +1,121 @@
+"""From text and chats to token ids, and back."""
+
+import re
+import secrets
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+import transformers
+
+from petalgate_proto.process import StartupError
+from petalgate_worker.engine.errors import InvalidRequestError, TooLongError
+from petalgate_worker.engine.vocabulary import token_bytes
+from petalgate_worker.model.checkpoint import Checkpoint
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, chat_template: str | None = None) -> None:
+        checkpoint.fetch_tokenizer()
+        try:
+            self._templates = transformers.AutoTokenizer.from_pretrained(
+                checkpoint.folder, local_files_only=True, trust_remote_code=False
+            )
+            self._backend = self._templates.backend_tokenizer
+        except Exception as error:
+            raise StartupError(f"cannot load the tokenizer of {checkpoint.name}: {error}") from error
+        if chat_template is not None:
+            self._templates.chat_template = chat_template
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._controls = {
+            i: token for i, token in self._backend.get_added_tokens_decoder().items() if token.special
+        }
+        spellings = sorted((token.content for token in self._controls.values()), key=len, reverse=True)
+        self._spelt_control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._nonce = secrets.token_hex(12)
+
+        self.bytes = token_bytes(self._backend, vocab_size)
+        # Control tokens add nothing to a reply's text.
+        self.text_bytes = [
+            b"" if index in self._controls else piece for index, piece in enumerate(self.bytes)
+        ]
+        self._longest_token = max(map(len, self.bytes))
+        ends = checkpoint.read_json("generation_config.json").get(
+            "eos_token_id", checkpoint.config.get("eos_token_id")
+        )
+        ends = [*(ends if isinstance(ends, list) else [ends]), self._templates.eos_token_id]
+        self.end_ids = frozenset(index for index in ends if index is not None and index < vocab_size)
+
+    def encode(self, text: str, max_tokens: int | None = None) -> list[int]:
+        ids = self._encode(self._backend, text, max_tokens, add_special_tokens=True)
+        doubled_bos = (
+            ids[:2] == [self._templates.bos_token_id] * 2 and self._backend.encode("").ids[:1] == ids[:1]
+        )
+        return ids[1:] if doubled_bos else ids
+
+    def encode_chat(self, messages: list[Any], max_tokens: int | None = None) -> list[int]:
+        """Only the template makes control tokens; a message that spells one stays text."""
+        if not self._templates.chat_template:
+            raise InvalidRequestError(
+                "this model has no chat template; use /v1/completions, or start it with --chat-template FILE"
+            )
+        hidden: list[str] = []
+        try:
+            text = self._templates.apply_chat_template(
+                self._hide_controls(messages, hidden), tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:
+            raise InvalidRequestError(f"the model's chat template refuses these messages: {error}") from error
+        if not hidden:
+            return self._encode(self._backend, text, max_tokens, add_special_tokens=False)
+        # Swap roles: the template's controls get aliases, and the messages get their own text back.
+        text = self._spelt_control.sub(lambda match: self._alias(match[0]), text)
+        text = re.sub(f"{self._nonce}([0-9]+)_", lambda match: hidden[int(match[1])], text)
+        backend, originals = self._aliased
+        return [
+            originals.get(i, i) for i in self._encode(backend, text, max_tokens, add_special_tokens=False)
+        ]
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        return str(self._backend.decode(list(token_ids), skip_special_tokens=False))
+
+    def _encode(
+        self, backend: Any, text: str, max_tokens: int | None, *, add_special_tokens: bool
+    ) -> list[int]:
+        if max_tokens is not None and (least := len(text) // self._longest_token) > max_tokens:
+            raise TooLongError(f"prompt is too long: at least {least} tokens, and the window is {max_tokens}")
+        # The batch call is the one that lets other threads run.
+        return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def _hide_controls(self, value: Any, hidden: list[str]) -> Any:
+        def hide(match: re.Match[str]) -> str:
+            hidden.append(match[0])
+            return f"{self._nonce}{len(hidden) - 1}_"
+
+        if isinstance(value, str):
+            return self._spelt_control.sub(hide, value)
+        if isinstance(value, list):
+            return [self._hide_controls(item, hidden) for item in value]
+        if isinstance(value, dict):
+            return {self._hide_controls(k, hidden): self._hide_controls(v, hidden) for k, v in value.items()}
+        return value
+
+    def _alias(self, spelling: str) -> str:
+        return f"\ue000{self._nonce}{spelling.encode().hex()}\ue001"
+
+    @cached_property
+    def _aliased(self) -> tuple[Any, dict[int, int]]:
+        """A tokenizer that knows control tokens only by their aliases, and each alias's true id."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = True
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._alias(t.content), lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
+                )
+                for t in self._controls.values()
+            ]
+        )
+        return backend, {backend.token_to_id(self._alias(t.content)): i for i, t in self._controls.items()}

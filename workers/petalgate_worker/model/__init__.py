@@ -1,0 +1,1 @@
+"""Weights, blocks and the KV cache. Knows hidden states and nothing of networks."""

@@ -1,0 +1,125 @@
+"""A span of transformer blocks with its KV cache. One thread at a time may call it."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from petalgate_proto.process import StartupError
+from petalgate_proto.values import format_size
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.attention import PackedStep
+from petalgate_worker.model.device import Placement
+from petalgate_worker.model.kv import KvStore
+from petalgate_worker.model.pages import PAGE_TOKENS, PageTable
+from petalgate_worker.model.rows import Answer, Row
+from petalgate_worker.model.weights import load_module
+
+
+class Job(NamedTuple):
+    """One owner's step."""
+
+    owner: int
+    rows: Sequence[Row]
+    hidden: torch.Tensor
+
+
+class Result(NamedTuple):
+    answers: list[Answer]
+    # The states that the done rows asked for, one row after another.
+    hidden: torch.Tensor
+
+
+class Occupancy(NamedTuple):
+    active: Counter[int]
+    used_tokens: int
+
+
+class Blocks:
+    def __init__(self, architecture: Architecture, span: range, placement: Placement, kv_bytes: int) -> None:
+        page_bytes = PAGE_TOKENS * architecture.kv_bytes_per_token(len(span), placement.dtype)
+        pages = kv_bytes // page_bytes
+        if not pages:
+            raise StartupError(
+                f"too little memory: the KV cache gets {format_size(kv_bytes)} and needs at least "
+                f"{format_size(page_bytes)}; raise --kv-memory or --max-memory, or hold fewer blocks"
+            )
+        self.span = span
+        self.placement = placement
+        self.hidden_size = architecture.hidden_size
+        self.capacity_tokens = pages * PAGE_TOKENS
+        # Replaced whole after each change, so that another thread may read it.
+        self.occupancy = Occupancy(Counter(), 0)
+        self._layers = {
+            index: load_module(architecture, f"model.layers.{index}", placement) for index in span
+        }
+        self._rotary = architecture.rotary().to(placement.device)
+        self._table = PageTable(pages)
+        self._store = KvStore(len(span), architecture.kv_heads, architecture.head_dim, pages, placement)
+
+    @torch.inference_mode()
+    def run(self, jobs: Sequence[Job], span: range) -> list[Result]:
+        """Runs the jobs as one batch through `span`, which is any part of ours."""
+        rows = [(job.owner, row) for job in jobs for row in job.rows]
+        admission = self._table.admit(rows, span)
+        self._note_occupancy()
+        self._store.grow(self._table.extent_pages)
+        if admission.copies:
+            self._store.copy(admission.copies)
+
+        hidden = torch.cat([job.hidden.to(self.placement.device, self.placement.dtype) for job in jobs])
+        done = [index in admission.pages for index in range(len(rows))]
+        hidden = _tails(
+            hidden, [(row.length, row.length * ok) for (_, row), ok in zip(rows, done, strict=True)]
+        )
+        running = [row for _, row in itertools.compress(rows, done)]
+        if running:
+            pages = [admission.pages[index] for index in sorted(admission.pages)]
+            cache = dict(zip(self.span, self._store.layers, strict=True))
+            hidden = self._forward(hidden, PackedStep(running, pages, cache, self.placement), span)
+            hidden = _tails(hidden, [(row.length, row.outputs) for row in running])
+
+        answers, outcomes = iter(admission.answers), iter(done)
+        sizes = [sum(row.outputs * next(outcomes) for row in job.rows) for job in jobs]
+        return [
+            Result([next(answers) for _ in job.rows], states)
+            for job, states in zip(jobs, hidden.split(sizes), strict=True)
+        ]
+
+    @torch.inference_mode()
+    def release(self, owner: int, sequences: Iterable[int] | None = None) -> None:
+        self._table.release(owner, sequences)
+        self._store.shrink(self._table.extent_pages)
+        self._note_occupancy()
+
+    @torch.inference_mode()
+    def time_one_token(self) -> float:
+        """Seconds for one token through all the blocks. Leaves the cache alone."""
+        started = time.perf_counter()
+        sample = self._store.layers[0]
+        scratch = sample.new_zeros(PAGE_TOKENS, *sample.shape[1:])
+        step = PackedStep([Row(0, 0, 1, 1)], [[0]], dict.fromkeys(self.span, scratch), self.placement)
+        self._forward(sample.new_ones(1, self.hidden_size), step, self.span).cpu()
+        return time.perf_counter() - started
+
+    def _forward(self, hidden: torch.Tensor, step: PackedStep, span: range) -> torch.Tensor:
+        hidden = hidden[None]
+        rotation = self._rotary(hidden, step.positions[None])
+        for index in span:
+            hidden = self._layers[index](hidden, position_embeddings=rotation, packed_step=step)
+        return hidden[0]
+
+    def _note_occupancy(self) -> None:
+        self.occupancy = Occupancy(self._table.active(), self._table.used_pages * PAGE_TOKENS)
+
+
+def _tails(hidden: torch.Tensor, rows: list[tuple[int, int]]) -> torch.Tensor:
+    """For each (length, kept), the last `kept` states of that row."""
+    if all(length == kept for length, kept in rows):
+        return hidden
+    ends = itertools.accumulate(length for length, _ in rows)
+    index = [i for end, (_, kept) in zip(ends, rows, strict=True) for i in range(end - kept, end)]
+    return hidden.index_select(0, torch.tensor(index, dtype=torch.int64, device=hidden.device))

@@ -1,0 +1,159 @@
+"""A model's files, in a folder or on the hub. A file is downloaded only when it is asked for."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from petalgate_proto.process import StartupError
+from petalgate_worker.model.digests import file_digest
+
+_log = logging.getLogger(__name__)
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+# Saving a model again rewrites these and changes nothing about it.
+_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
+
+
+class Checkpoint:
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.name = model
+        folder = Path(model).expanduser()
+        self._on_hub = not folder.is_dir()
+        self.revision = revision if self._on_hub else None
+        if self._on_hub:
+            folder = self._fetch_config().parent
+            # Every later file comes from the same commit, even if the branch moves.
+            self.revision = folder.name
+        self.folder = folder
+        self.config = self._parse(self.require("config.json"))
+
+    def find(self, name: str) -> Path | None:
+        """The path of a file that a model may lack."""
+        path = self.folder / name
+        if path.is_file():
+            return path
+        if not self._on_hub:
+            return None
+        try:
+            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
+        except hub_errors.EntryNotFoundError:
+            # Also the answer when the hub is out of reach; the cache then stands for the model.
+            return None
+        except Exception as error:
+            raise self._explain(error) from error
+
+    def require(self, name: str) -> Path:
+        path = self.find(name)
+        if path is None:
+            advice = "check that the hub is in reach" if self._on_hub else "give the folder of a whole model"
+            raise StartupError(f"{self.name} has no {name}; {advice}")
+        return path
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self.find(name)
+        return self._parse(path) if path else {}
+
+    def fetch_tokenizer(self) -> None:
+        for name in ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
+            self.find(name)
+        if not self.find("tokenizer.json") and not self.find("tokenizer.model"):
+            self.require("tokenizer.json")
+
+    def shard_of(self, tensor: str) -> str:
+        if not self._index:
+            return _SINGLE_FILE
+        if tensor not in self._index:
+            raise StartupError(
+                f"{self.name} lacks the tensor {tensor}; its weights do not fit its config.json"
+            )
+        return self._index[tensor]
+
+    @cached_property
+    def config_fingerprint(self) -> str:
+        return _hash({key: value for key, value in self.config.items() if key not in _INCIDENTAL_KEYS})
+
+    def fingerprint(self, shards: Iterable[str]) -> str:
+        return _hash([self.config_fingerprint, self.digests(shards)])
+
+    def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
+        """The SHA-256 of these shards, or of all, without those that are neither here nor on the hub."""
+        names = sorted(set(shards or self._index.values() or [_SINGLE_FILE]))
+        return {name: digest for name in names if (digest := self._digest(name))}
+
+    @cached_property
+    def _index(self) -> dict[str, str]:
+        if (self.folder / _SINGLE_FILE).is_file():
+            return {}
+        index: dict[str, str] = self.read_json(_INDEX).get("weight_map", {})
+        for name in index.values():
+            if Path(name).name != name:
+                raise StartupError(f"{_INDEX} of {self.name} names a file outside the model's folder: {name}")
+        return index
+
+    def _digest(self, name: str) -> str | None:
+        path = self.folder / name
+        if path.is_file():
+            # The hub's cache names a large file by its hash.
+            blob = path.resolve()
+            named = blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name)
+            return blob.name if named else file_digest(blob)
+        if not self._on_hub:
+            return None
+        try:
+            etag = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, name, revision=self.revision)).etag
+        except Exception as error:
+            _log.warning(
+                "cannot check the nodes' copies of %s, since the hub did not answer: %s", name, error
+            )
+            return None
+        return etag if etag and _SHA256.fullmatch(etag) else None
+
+    def _fetch_config(self) -> Path:
+        if self.name.startswith(("/", ".", "~")):
+            raise StartupError(f"there is no folder {self.name}; give --model a folder or a hub id")
+        try:
+            return Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
+        except Exception as error:
+            raise self._explain(error) from error
+
+    def _explain(self, error: Exception) -> StartupError:
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if isinstance(error, hub_errors.GatedRepoError):
+            advice = f"it is gated; accept its terms at https://huggingface.co/{self.name} and set HF_TOKEN"
+        elif isinstance(error, hub_errors.RevisionNotFoundError):
+            advice = f"it has no revision {self.revision}; check --revision"
+        elif isinstance(error, hub_errors.HFValidationError):
+            advice = "it is neither a folder nor a hub id such as org/name; check --model"
+        elif isinstance(error, hub_errors.RemoteEntryNotFoundError):
+            advice = "it has no config.json; choose a model in the transformers format"
+        elif getattr(response, "status_code", None) in (401, 403, 404):
+            advice = "no such folder or hub model; check the name, and set HF_TOKEN if it is private"
+        elif isinstance(error, hub_errors.LocalEntryNotFoundError):
+            advice = "it is not in the cache and the hub is out of reach; connect, or give --model a folder"
+        else:
+            advice = f"{error}; check the network and the free space in the hub's cache"
+        return StartupError(f"cannot get the model {self.name}: {advice}")
+
+    @staticmethod
+    def _parse(path: Path) -> dict[str, Any]:
+        try:
+            value = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot read {path}: {error}; get a fresh copy of it") from error
+        if not isinstance(value, dict):
+            raise StartupError(f"{path} is not a JSON object; get a fresh copy of it")
+        return value
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

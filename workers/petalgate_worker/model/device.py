@@ -1,0 +1,92 @@
+"""Which device and type to compute on, and how much memory there is."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+
+from petalgate_proto.process import StartupError
+from petalgate_proto.settings import ModelSettings
+from petalgate_proto.values import format_size
+
+# The rest is for activations and, on a CPU, for everything else that the machine does.
+_KV_SHARE = {"cuda": 0.8, "cpu": 0.5}
+_CGROUP_FILES = (
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def choose(cls, settings: ModelSettings) -> Self:
+        device = list_devices(settings.device)[0]
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        return cls(device, choose_dtype(settings.dtype, device))
+
+    def __str__(self) -> str:
+        return f"{self.device}, {str(self.dtype).removeprefix('torch.')}"
+
+
+def list_devices(asked: str) -> list[torch.device]:
+    """The devices that `--device` allows."""
+    gpus = [] if asked == "cpu" else [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+    if asked in ("auto", "cpu"):
+        return gpus or [torch.device("cpu")]
+    if found := [gpu for gpu in gpus if asked in ("cuda", str(gpu))]:
+        return found
+    cause = f"torch sees {len(gpus)} GPUs" if torch.version.cuda else "this torch was built without CUDA"
+    raise StartupError(f"--device {asked} is missing: {cause}; mend that, or use --device cpu")
+
+
+def choose_dtype(asked: str, device: torch.device) -> torch.dtype:
+    if asked != "auto":
+        dtype: torch.dtype = getattr(torch, asked)
+        return dtype
+    if device.type != "cuda":
+        return torch.float32
+    # Cards before Ampere only emulate bfloat16.
+    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[0])
+    free = psutil.virtual_memory().available
+    # A container sees the whole machine's memory but may use only its own.
+    root = Path("/sys/fs/cgroup")
+    for limit, used in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError):
+            stat = dict(
+                line.split() for line in (root / limit).with_name("memory.stat").read_text().splitlines()
+            )
+            cached = int(stat.get("inactive_file", 0)) + int(stat.get("active_file", 0))
+            free = min(free, int((root / limit).read_text()) - int((root / used).read_text()) + cached)
+    return free
+
+
+def usable_bytes(settings: ModelSettings, device: torch.device) -> int:
+    return settings.max_memory or free_bytes(device)
+
+
+def kv_budget_bytes(settings: ModelSettings, device: torch.device, weight_bytes: int) -> int:
+    """What a process may spend on its KV cache. Call it before the weights are loaded."""
+    usable = usable_bytes(settings, device)
+    require_memory(weight_bytes + (settings.kv_memory or 0), usable, device)
+    return settings.kv_memory or int((usable - weight_bytes) * _KV_SHARE[device.type])
+
+
+def require_memory(needed: int, usable: int, device: torch.device) -> None:
+    if needed > usable:
+        raise StartupError(
+            f"too little memory on {device}: {format_size(needed)} is needed and {format_size(max(usable, 0))} "
+            "can be used; hold fewer blocks here, or choose a smaller model or a 16-bit --dtype"
+        )

@@ -1,0 +1,47 @@
+"""The tensors behind the KV pages. They grow and shrink with the pages in use."""
+
+import torch
+
+from petalgate_worker.model.device import Placement
+from petalgate_worker.model.pages import PAGE_TOKENS
+
+_MIN_PAGES = 16
+
+
+class KvStore:
+    def __init__(
+        self, layers: int, kv_heads: int, head_dim: int, max_pages: int, placement: Placement
+    ) -> None:
+        self._max_pages = max_pages
+        self._device = placement.device
+        self._pages = 0
+        # Each is [slots, key or value, heads, head_dim]; a token's slot is page * PAGE_TOKENS + offset.
+        self.layers = [
+            torch.empty(0, 2, kv_heads, head_dim, device=placement.device, dtype=placement.dtype)
+            for _ in range(layers)
+        ]
+
+    def grow(self, pages: int) -> None:
+        if pages > self._pages:
+            self._resize(pages)
+
+    def shrink(self, pages: int) -> None:
+        if self._pages > 4 * max(pages, _MIN_PAGES):
+            self._resize(pages)
+
+    def copy(self, pairs: list[tuple[int, int]]) -> None:
+        sources, targets = torch.tensor(pairs, device=self._device).unbind(1)
+        for layer in self.layers:
+            pages = layer.view(self._pages, -1)
+            pages.index_copy_(0, targets, pages.index_select(0, sources))
+
+    def _resize(self, pages: int) -> None:
+        size = min(max(pages * 3 // 2, _MIN_PAGES), self._max_pages)
+        kept = min(size, self._pages) * PAGE_TOKENS
+        # Layer by layer, so that only one layer exists twice.
+        for index, old in enumerate(self.layers):
+            self.layers[index] = old.new_empty(size * PAGE_TOKENS, *old.shape[1:])
+            self.layers[index][:kept] = old[:kept]
+        self._pages = size
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()

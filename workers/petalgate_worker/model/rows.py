@@ -1,0 +1,25 @@
+"""What a step asks of a span of blocks, and what it gets back. `node.proto` describes each field."""
+
+import enum
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    sequence: int
+    start: int
+    length: int
+    outputs: int
+    parent: int | None = None
+    reserve: int = 0
+    arrived: float = 0.0
+
+
+class Outcome(enum.IntEnum):
+    DONE = 1
+    MISS = 2
+    FULL = 3
+
+
+class Answer(NamedTuple):
+    outcome: Outcome
+    cached: int

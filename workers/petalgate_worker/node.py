@@ -1,0 +1,155 @@
+"""The node process."""
+
+import asyncio
+import gc
+import logging
+import statistics
+import time
+from collections import deque
+
+from petalgate_proto.process import Shutdown, StartupError
+from petalgate_proto.settings import NodeSettings
+from petalgate_proto.tasks import race
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.blocks import Blocks
+from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.compute import Compute
+from petalgate_worker.model.device import Placement, kv_budget_bytes, usable_bytes
+from petalgate_worker.swarm.announcer import Announcer
+from petalgate_worker.swarm.identity import Identity
+from petalgate_worker.swarm.naming import STREAM_PROTOCOL, dht_prefix
+from petalgate_worker.swarm.peer import Peer, open_peer
+from petalgate_worker.swarm.server import NodeServer
+from petalgate_worker.swarm.step_queue import StepQueue
+
+_log = logging.getLogger(__name__)
+
+# Workers hear of the drain within this time.
+_NOTICE_SECONDS = 0.3
+_MEASURE_SECONDS = 0.25
+_MAX_MEASURE_PERIOD_SECONDS = 300
+# A node that sizes itself keeps this share of its memory for the KV cache and activations.
+_HEADROOM = 0.3
+
+
+async def serve(settings: NodeSettings) -> None:
+    placement = Placement.choose(settings)
+    architecture = Architecture(Checkpoint(settings.model, settings.revision))
+    num_blocks = _count_blocks(settings, architecture, placement)
+    weight_bytes = architecture.block_bytes(range(num_blocks), placement.dtype)
+    kv_bytes = kv_budget_bytes(settings, placement.device, weight_bytes)
+    prefix = dht_prefix(settings, architecture)
+    identity = Identity(settings.data_dir, repr((prefix, settings.blocks, settings.listen)), settings.peer)
+
+    async with open_peer(settings, identity) as peer:
+        for address in peer.addresses:
+            print(f"Join this swarm with: --peer {address}", flush=True)
+        announcer = Announcer(peer, prefix, architecture, settings.announce_period)
+        node = _Node(settings, architecture, placement, peer, announcer, kv_bytes)
+        await race(peer.stay_joined(), node.run(num_blocks))
+
+
+class _Node:
+    def __init__(
+        self,
+        settings: NodeSettings,
+        architecture: Architecture,
+        placement: Placement,
+        peer: Peer,
+        announcer: Announcer,
+        kv_bytes: int,
+    ) -> None:
+        self._settings = settings
+        self._architecture = architecture
+        self._placement = placement
+        self._peer = peer
+        self._announcer = announcer
+        self._kv_bytes = kv_bytes
+        self._compute = Compute()
+        self._shutdown = Shutdown()
+
+    async def run(self, num_blocks: int) -> None:
+        while not self._shutdown.asked.is_set():
+            if self._settings.blocks:
+                await self._hold(range(*self._settings.blocks))
+            elif self._peer.stranded:
+                # Choosing now would be choosing for an empty swarm.
+                await asyncio.sleep(0.2)
+            else:
+                await self._hold(await self._announcer.most_needed(num_blocks))
+                gc.collect()
+
+    async def _hold(self, span: range) -> None:
+        """Loads the span and serves it, until the node is stopped or is needed elsewhere."""
+        _log.info(
+            "loading blocks %d:%d of %s (%s)", span.start, span.stop, self._settings.model, self._placement
+        )
+        self._announcer.claim(span, self._placement)
+        loading = self._compute(self._load, span)
+        await race(asyncio.shield(loading), self._shutdown.asked.wait())
+        if not loading.done():
+            await self._announcer.leave()
+            return
+        blocks, shards = loading.result()
+        max_tokens = self._settings.max_step_tokens
+        queue = StepQueue(blocks, self._compute, max_tokens)
+        server = NodeServer(
+            blocks, queue, self._architecture.checkpoint.config_fingerprint, shards, max_tokens
+        )
+        server.speed = await self._measure(blocks)
+        await self._peer.p2p.add_binary_stream_handler(STREAM_PROTOCOL, server.serve_stream)
+        self._announcer.serve(blocks, server.speed)
+        _log.info(
+            "serving blocks %d:%d, with room for %d tokens", span.start, span.stop, blocks.capacity_tokens
+        )
+        await race(queue.run(), self._stay(blocks, server))
+        await self._peer.p2p.remove_binary_stream_handler(STREAM_PROTOCOL)
+        server.close()
+
+    async def _stay(self, blocks: Blocks, server: NodeServer) -> None:
+        reasons = [self._shutdown.asked.wait(), self._keep_measuring(blocks, server)]
+        if not self._settings.blocks:
+            reasons.append(self._announcer.wait_until_needed_elsewhere(self._settings.rebalance_after))
+        await race(*reasons)
+        _log.info("draining")
+        server.draining = True
+        await asyncio.gather(self._announcer.leave(), asyncio.sleep(_NOTICE_SECONDS))
+        await self._shutdown.drain(lambda: bool(blocks.occupancy.active), self._settings.grace)
+
+    def _load(self, span: range) -> tuple[Blocks, dict[str, str]]:
+        blocks = Blocks(self._architecture, span, self._placement, self._kv_bytes)
+        # The first step pays for choosing kernels, and must not count towards the speed.
+        blocks.time_one_token()
+        return blocks, self._architecture.checkpoint.digests(self._architecture.block_shards(span))
+
+    async def _keep_measuring(self, blocks: Blocks, server: NodeServer) -> None:
+        """The first figure is often taken while other processes start, so it is taken again when idle."""
+        recent = deque([server.speed], maxlen=3)
+        period = 1.0
+        while True:
+            await asyncio.sleep(period)
+            if not blocks.occupancy.active:
+                recent.append(await self._measure(blocks))
+                server.speed = max(recent)
+                self._announcer.serve(blocks, server.speed)
+                period = min(3 * period, _MAX_MEASURE_PERIOD_SECONDS)
+
+    async def _measure(self, blocks: Blocks) -> float:
+        """Blocks per second. A mean, since a throttled machine is quick in bursts."""
+        deadline = time.monotonic() + _MEASURE_SECONDS
+        seconds = [await self._compute(blocks.time_one_token)]
+        while time.monotonic() < deadline and not blocks.occupancy.active:
+            seconds.append(await self._compute(blocks.time_one_token))
+        return len(blocks.span) / statistics.fmean(seconds)
+
+
+def _count_blocks(settings: NodeSettings, architecture: Architecture, placement: Placement) -> int:
+    total = architecture.num_blocks
+    if (settings.blocks[1] if settings.blocks else settings.num_blocks or 0) > total:
+        raise StartupError(f"{settings.model} has {total} blocks, 0:{total}; ask for some of those")
+    if settings.blocks:
+        return len(range(*settings.blocks))
+    room = usable_bytes(settings, placement.device) * (1 - _HEADROOM) - (settings.kv_memory or 0)
+    return settings.num_blocks or min(
+        max(int(room / architecture.block_bytes(range(1), placement.dtype)), 1), total
+    )

@@ -1,0 +1,68 @@
+"""The gRPC server of a worker, with the standard health and reflection services."""
+
+import asyncio
+import socket
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from petalgate_proto.process import StartupError
+from petalgate_proto.transport import SERVER_OPTIONS
+from petalgate_proto.v1 import worker_pb2, worker_pb2_grpc
+from petalgate_proto.values import join_address, split_address
+from petalgate_worker.rpc.service import WorkerService
+
+_SERVICE = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
+_MAX_CALLS = 16384
+_HEALTH_PERIOD_SECONDS = 0.25
+
+
+class Server:
+    def __init__(self, address: str) -> None:
+        """Binds at once, so that a busy port shows before the weights are loaded."""
+        self._server = grpc.aio.server(options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
+        self._health = health.aio.HealthServicer()
+        unix = address.startswith("unix:")
+        try:
+            if unix and _answers(address.removeprefix("unix:")):
+                raise RuntimeError("gRPC would take the socket from its owner")
+            port = self._server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise StartupError(
+                f"cannot listen on {address}: it is in use or not ours; change --addr"
+            ) from error
+        self.address = address if unix else join_address(split_address(address)[0], port)
+
+    async def start(self, service: WorkerService) -> None:
+        worker_pb2_grpc.add_WorkerServicer_to_server(service, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        await self._set_health(False)
+        await self._server.start()
+
+    async def report_health(self, service: WorkerService) -> None:
+        serving = False
+        while True:
+            if serving != (service.state().phase == worker_pb2.PHASE_READY):
+                serving = not serving
+                await self._set_health(serving)
+            await asyncio.sleep(_HEALTH_PERIOD_SECONDS)
+
+    async def stop(self) -> None:
+        await self._server.stop(grace=0.2)
+
+    async def _set_health(self, serving: bool) -> None:
+        answer = health_pb2.HealthCheckResponse
+        for name in ("", _SERVICE):
+            await self._health.set(name, answer.SERVING if serving else answer.NOT_SERVING)
+
+
+def _answers(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            return probe.connect_ex(path) == 0
+        except OSError:
+            return False

@@ -1,0 +1,157 @@
+"""`petalgate.v1.Worker`: messages in, engine calls out."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from petalgate_proto.process import supervised_pid
+from petalgate_proto.v1 import worker_pb2 as pb
+from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer
+from petalgate_worker.engine import errors
+from petalgate_worker.engine.engine import Engine
+from petalgate_worker.engine.generation import Generation
+from petalgate_worker.engine.request import Delta
+from petalgate_worker.engine.route import Router
+from petalgate_worker.engine.tokenizer import Tokenizer
+from petalgate_worker.rpc.requests import parse_ids, parse_request
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+_STATE_PERIOD_SECONDS = 0.25
+_CODES = {
+    errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.TooLongError: grpc.StatusCode.OUT_OF_RANGE,
+    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnservedError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.DrainingError: grpc.StatusCode.UNAVAILABLE,
+}
+# The reason travels in a header, and gRPC drops calls whose headers are large.
+_MAX_REASON_BYTES = 2000
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    name: str
+    fingerprint: str
+    num_blocks: int
+    vocab_size: int
+    # Before the KV caches have their say.
+    max_window: int
+    max_active: int
+
+
+class WorkerService(WorkerServicer):
+    def __init__(self, card: ModelCard, engine: Engine, tokenizer: Tokenizer, router: Router) -> None:
+        self._card = card
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._router = router
+        self._id = secrets.token_hex(6)
+        self._window = card.max_window
+        self._text_threads = ThreadPoolExecutor(2, thread_name_prefix="text")
+
+    def state(self) -> pb.WorkerState:
+        coverage = self._router.coverage()
+        phase = pb.PHASE_INCOMPLETE if coverage.missing else pb.PHASE_READY
+        if not coverage.missing:
+            self._window = min(self._card.max_window, coverage.capacity_tokens)
+        active, waiting = self._engine.load
+        return pb.WorkerState(
+            id=self._id,
+            model=self._card.name,
+            fingerprint=self._card.fingerprint,
+            phase=pb.PHASE_DRAINING if self._engine.draining else phase,
+            pid=supervised_pid(),
+            window=self._window,
+            vocab_size=self._card.vocab_size,
+            max_active=self._card.max_active,
+            active=active,
+            waiting=waiting,
+            num_blocks=self._card.num_blocks,
+            missing_blocks=[pb.BlockRange(start=gap.start, end=gap.stop) for gap in coverage.missing],
+            nodes=self._router.nodes(),
+        )
+
+    # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
+    async def Generate(self, request: pb.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
+        async with _errors_to_status(context):
+            if request.fingerprint not in ("", self._card.fingerprint):
+                raise errors.UnservedError(
+                    f"this worker holds other weights under the name {self._card.name}"
+                )
+            with self._engine.generate(
+                parse_request(request, self._card.vocab_size, self._window)
+            ) as generation:
+                await context.write(pb.GenerateResponse())
+                async for deltas in generation:
+                    await context.write(_response(generation, deltas))
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
+        async with _errors_to_status(context):
+            return await asyncio.get_running_loop().run_in_executor(
+                self._text_threads, self._tokenize, request
+            )
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context) -> pb.DetokenizeResponse:
+        def decode() -> str:
+            return self._tokenizer.decode(parse_ids(request.token_ids, self._card.vocab_size))
+
+        async with _errors_to_status(context):
+            text = await asyncio.get_running_loop().run_in_executor(self._text_threads, decode)
+            return pb.DetokenizeResponse(text=text)
+
+    async def WatchState(
+        self, request: pb.WatchStateRequest, context: _Context
+    ) -> AsyncIterator[pb.WorkerState]:
+        while True:
+            yield self.state()
+            await asyncio.sleep(_STATE_PERIOD_SECONDS)
+
+    def _tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        limit = request.max_tokens if request.HasField("max_tokens") else None
+        response = pb.TokenizeResponse()
+        for item in request.inputs:
+            if item.HasField("chat"):
+                ids = self._tokenizer.encode_chat(_parse_messages(item.chat.messages_json), limit)
+            else:
+                ids = self._tokenizer.encode(item.text, limit)
+            response.results.add(token_ids=ids)
+        return response
+
+
+def _parse_messages(text: str) -> list[Any]:
+    try:
+        messages = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise errors.InvalidRequestError(f"messages_json is not JSON: {error}") from error
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise errors.InvalidRequestError("messages_json must be a list of objects")
+    return messages
+
+
+def _response(generation: Generation, deltas: list[Delta]) -> pb.GenerateResponse:
+    response = pb.GenerateResponse()
+    for delta in deltas:
+        reason = pb.FinishReason.ValueType(delta.finish or 0)
+        response.deltas.add(
+            choice=delta.choice, token_ids=delta.token_ids, text=delta.text, finish_reason=reason
+        )
+    if generation.finished:
+        response.usage.prompt_tokens = sum(len(prompt.token_ids) for prompt in generation.request.prompts)
+        response.usage.completion_tokens = sum(choice.generated for choice in generation.choices)
+    return response
+
+
+@contextlib.asynccontextmanager
+async def _errors_to_status(context: _Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except errors.EngineError as error:
+        reason = str(error).encode(errors="replace")[:_MAX_REASON_BYTES].decode(errors="ignore")
+        await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), reason)

@@ -1,0 +1,124 @@
+"""A node's place in the swarm, by Petals' own rules: what it announces, and which blocks it should hold."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from types import SimpleNamespace
+from typing import Any
+
+from petals.data_structures import ModelInfo, ServerInfo, ServerState
+from petals.server.block_selection import choose_best_blocks, should_choose_other_blocks
+from petals.server.server import ModuleAnnouncerThread
+from petals.utils.dht import compute_spans, get_remote_module_infos
+
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.blocks import Blocks
+from petalgate_worker.model.device import Placement
+from petalgate_worker.swarm.naming import SERVER_VERSION, block_uids
+from petalgate_worker.swarm.peer import Peer
+
+_log = logging.getLogger(__name__)
+
+# Petals' default: a move must raise the swarm's throughput by a third.
+_BALANCE_QUALITY = 0.75
+_LEAVE_TIMEOUT_SECONDS = 3
+
+
+class _Thread(ModuleAnnouncerThread):  # type: ignore[misc]
+    def run(self) -> None:
+        # Petals' thread ends at the first DHT call that times out.
+        while True:
+            with contextlib.suppress(TimeoutError):
+                super().run()
+                return
+
+
+class Announcer:
+    def __init__(self, peer: Peer, prefix: str, architecture: Architecture, period_seconds: float) -> None:
+        self._peer = peer
+        self._prefix = prefix
+        self._architecture = architecture
+        self._period_seconds = period_seconds
+        self._blocks: Blocks | None = None
+        self._thread: Any = None
+
+    async def most_needed(self, num_blocks: int) -> range:
+        chosen = choose_best_blocks(num_blocks, await self._swarm())
+        return range(chosen[0], chosen[-1] + 1)
+
+    def claim(self, span: range, placement: Placement) -> None:
+        """Says that the span is being loaded, so that other nodes choose around it."""
+        architecture = self._architecture
+        self._blocks = None
+        info = ServerInfo(
+            ServerState.JOINING,
+            throughput=1.0,
+            version=SERVER_VERSION,
+            torch_dtype=str(placement.dtype).removeprefix("torch."),
+            quant_type="none",
+            using_relay=False,
+        )
+        self._thread = _Thread(
+            block_uids(self._prefix, span),
+            self._peer.dht,
+            info,
+            ModelInfo(num_blocks=architecture.num_blocks),
+            block_config=SimpleNamespace(
+                hidden_size=architecture.kv_heads * architecture.head_dim, num_key_value_groups=1
+            ),
+            memory_cache=self,
+            update_period=self._period_seconds,
+            expiration=4 * self._period_seconds,
+            daemon=True,
+        )
+        self._peer.on_meeting = self._thread.trigger.set
+        self._thread.start()
+
+    def serve(self, blocks: Blocks, speed: float) -> None:
+        """`speed` is in blocks per second, for one token."""
+        self._blocks = blocks
+        info = self._thread.server_info
+        info.inference_rps, info.throughput = speed, speed / len(blocks.span)
+        self._thread.announce(ServerState.ONLINE)
+
+    async def leave(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(
+                asyncio.to_thread(self._thread.announce, ServerState.OFFLINE), _LEAVE_TIMEOUT_SECONDS
+            )
+
+    @property
+    def bytes_left(self) -> int:
+        """What Petals' thread reads of its `memory_cache`."""
+        if self._blocks is None:
+            return 0
+        tokens = self._blocks.capacity_tokens - self._blocks.occupancy.used_tokens
+        return tokens * self._architecture.kv_bytes_per_token(
+            len(self._blocks.span), self._blocks.placement.dtype
+        )
+
+    async def wait_until_needed_elsewhere(self, gap_seconds: float) -> None:
+        whole_at = time.monotonic()
+        # Uneven waits keep two spare nodes from both leaving for one gap.
+        patience = gap_seconds + random.uniform(0, gap_seconds / 2)
+        while True:
+            await asyncio.sleep(self._period_seconds * random.uniform(0.5, 1.5))
+            swarm = await self._swarm()
+            spans = compute_spans(swarm, min_state=ServerState.JOINING)
+            served = {block for span in spans.values() for block in range(span.start, span.end)}
+            me = self._peer.dht.peer_id
+            if len(served) == len(swarm) or me not in spans:
+                whole_at = time.monotonic()
+            elif time.monotonic() - whole_at >= patience and should_choose_other_blocks(
+                me, swarm, _BALANCE_QUALITY
+            ):
+                _log.info("moving, to close a gap in the swarm")
+                return
+
+    async def _swarm(self) -> Any:
+        uids = block_uids(self._prefix, range(self._architecture.num_blocks))
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return await get_remote_module_infos(self._peer.dht, uids, latest=True, return_future=True)

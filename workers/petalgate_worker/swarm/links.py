@@ -1,0 +1,126 @@
+"""Keeps a link to every node of ours that the DHT names. The DHT finds nodes; only a link says one is alive."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from petals.data_structures import ServerState
+from petals.utils.dht import compute_spans, get_remote_module_infos
+
+from petalgate_proto.tasks import nap
+from petalgate_proto.v1 import node_pb2 as pb
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.swarm.link import SILENCE_SECONDS, Link
+from petalgate_worker.swarm.naming import PROTOCOL_VERSION, SERVER_VERSION, STREAM_PROTOCOL
+from petalgate_worker.swarm.peer import Peer
+from petalgate_worker.swarm.wire import ProtocolError, Wire
+
+_log = logging.getLogger(__name__)
+
+MAX_LINKS = 256
+_LOOKUP_SECONDS = 3
+_URGENT_LOOKUP_SECONDS = 0.3
+_REDIAL_SECONDS = 0.3
+_MAX_BAN_SECONDS = 60
+
+
+class Links:
+    def __init__(
+        self,
+        peer: Peer,
+        uids: list[str],
+        architecture: Architecture,
+        shards: Mapping[str, str],
+        step_timeout: float,
+    ) -> None:
+        self.live: dict[Any, Link] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._peer = peer
+        self._uids = uids
+        self._architecture = architecture
+        self._shards = shards
+        self._step_timeout = step_timeout
+        self._announced: set[Any] = set()
+        self._kept: set[Any] = set()
+        self._look = asyncio.Event()
+        peer.on_meeting = self._look.set
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as keepers:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    modules = await get_remote_module_infos(
+                        self._peer.dht, self._uids, latest=True, return_future=True
+                    )
+                    spans = compute_spans(modules, min_state=ServerState.ONLINE).values()
+                    self._announced = {
+                        span.peer_id for span in spans if span.server_info.version == SERVER_VERSION
+                    }
+                for node in list(self._announced - self._kept)[: MAX_LINKS - len(self._kept)]:
+                    self._kept.add(node)
+                    keepers.create_task(self._keep(node))
+                served = {block for link in self.live.values() for block in link.blocks}
+                await nap(
+                    self._look, _LOOKUP_SECONDS if len(served) == len(self._uids) else _URGENT_LOOKUP_SECONDS
+                )
+
+    async def _keep(self, node: Any) -> None:
+        ban_seconds = 1.0
+        while node in self._announced:
+            started = time.monotonic()
+            try:
+                await self._serve(node)
+            except ProtocolError as error:
+                # A node that answers wrongly would do so again at once; one that was only away may be back.
+                lasted = time.monotonic() - started > _MAX_BAN_SECONDS
+                ban_seconds = 2.0 if lasted else min(2 * ban_seconds, _MAX_BAN_SECONDS)
+                _log.warning("not using node %s for %g s: %s", node, ban_seconds, error)
+                await asyncio.sleep(ban_seconds)
+            except Exception as error:
+                _log.debug("no link to node %s: %r", node, error)
+                await asyncio.sleep(_REDIAL_SECONDS)
+        self._kept.remove(node)
+
+    async def _serve(self, node: Any) -> None:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            _, reader, writer = await self._peer.p2p.call_binary_stream_handler(node, STREAM_PROTOCOL)
+        wire = Wire(reader, writer, SILENCE_SECONDS)
+        try:
+            async with asyncio.timeout(SILENCE_SECONDS):
+                welcome = await self._greet(wire)
+            link = Link(wire, welcome, self._architecture.hidden_size, self._step_timeout, self.on_change)
+            _log.info("node %s serves blocks %d:%d", node, link.blocks.start, link.blocks.stop)
+            self.live[node] = link
+            self.on_change()
+            try:
+                await link.run()
+            except OSError as error:
+                _log.warning(
+                    "lost node %s, blocks %d:%d: %s", node, link.blocks.start, link.blocks.stop, error
+                )
+                raise
+            finally:
+                del self.live[node]
+                self.on_change()
+                self._look.set()
+        finally:
+            wire.abort()
+
+    async def _greet(self, wire: Wire) -> pb.Welcome:
+        fingerprint = self._architecture.checkpoint.config_fingerprint
+        wire.send(pb.Frame(hello=pb.Hello(version=PROTOCOL_VERSION, fingerprint=fingerprint)))
+        frame, _ = await wire.receive()
+        if frame.HasField("refusal"):
+            raise ProtocolError(f"it says {frame.refusal[:500]!r}")
+        welcome = frame.welcome
+        if not (
+            welcome.first_block < welcome.end_block <= len(self._uids) and 0 < welcome.max_step_tokens <= 8192
+        ):
+            raise ProtocolError("its welcome makes no sense")
+        for name, digest in welcome.shards.items():
+            if self._shards.get(name, digest) != digest:
+                raise ProtocolError(f"it holds other weights under the same name ({name} differs)")
+        return welcome

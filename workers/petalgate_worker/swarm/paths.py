@@ -1,0 +1,59 @@
+"""Asks Petals' sequence manager for the quickest path through the nodes that we allow."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from petals.client.config import ClientConfig
+from petals.client.routing.sequence_manager import (
+    MissingBlocksError,
+    RemoteSequenceManager,
+    SequenceManagerState,
+)
+from petals.data_structures import RemoteModuleInfo, ServerInfo, ServerState
+
+from petalgate_worker.swarm.peer import Peer
+
+
+class Offer(NamedTuple):
+    blocks: range
+    # Blocks per second that one more sequence can expect.
+    speed: float
+    round_trip_seconds: float
+
+
+class PathFinder:
+    """The manager's own thread never starts: it would learn of a dead node only at its next refresh."""
+
+    def __init__(self, peer: Peer, prefix: str, uids: list[str]) -> None:
+        self._uids = uids
+        config = ClientConfig(initial_peers=(), dht_prefix=prefix, show_route=False)
+        self._manager = RemoteSequenceManager(
+            config, uids, dht=peer.dht, state=SequenceManagerState(p2p=peer.p2p)
+        )
+
+    def find(self, offers: Mapping[Any, Offer]) -> list[tuple[Any, range]] | None:
+        """The peers of the path, each with the blocks that it runs."""
+        round_trips = {peer: offer.round_trip_seconds for peer, offer in offers.items()}
+        # States pass through the worker between two nodes, so the way to a node is the same from any other.
+        next_pings = {peer.to_base58(): 2 * seconds for peer, seconds in round_trips.items()}
+        modules = [RemoteModuleInfo(uid, {}) for uid in self._uids]
+        for peer, (blocks, speed, _) in offers.items():
+            # One entry is enough, since it names its whole span.
+            modules[blocks.start].servers[peer] = ServerInfo(
+                ServerState.ONLINE,
+                speed,
+                blocks.start,
+                blocks.stop,
+                inference_rps=speed,
+                next_pings=next_pings,
+            )
+        self._manager.state.sequence_info.update_(modules)
+        self._manager.ping_aggregator = SimpleNamespace(to_dict=lambda: round_trips)
+        try:
+            spans = self._manager._make_sequence_with_min_latency(
+                0, len(self._uids), cache_tokens_needed=None
+            )
+        except MissingBlocksError:
+            return None
+        return [(span.peer_id, range(span.start, span.end)) for span in spans]

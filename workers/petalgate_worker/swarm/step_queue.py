@@ -1,0 +1,79 @@
+"""A node's steps, from all its streams. Those that wait together run as one batch."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from petalgate_worker.model.blocks import Blocks, Job, Result
+from petalgate_worker.model.compute import Compute
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class QueuedStep:
+    job: Job
+    span: range
+    done: Callable[[Result], None]
+    failed: Callable[[Exception], None]
+
+
+class StepQueue:
+    def __init__(self, blocks: Blocks, compute: Compute, max_step_tokens: int) -> None:
+        self._blocks = blocks
+        self._compute = compute
+        self._max_step_tokens = max_step_tokens
+        self._waiting: list[QueuedStep] = []
+        self._arrived = asyncio.Event()
+
+    def put(self, step: QueuedStep) -> None:
+        self._waiting.append(step)
+        self._arrived.set()
+
+    def release(self, owner: int, sequences: list[int]) -> None:
+        self._compute(self._blocks.release, owner, sequences)
+
+    def forget(self, owner: int) -> None:
+        self._waiting = [step for step in self._waiting if step.job.owner != owner]
+        self._compute(self._blocks.release, owner)
+
+    async def run(self) -> None:
+        while True:
+            while not self._waiting:
+                self._arrived.clear()
+                await self._arrived.wait()
+            batch = take_batch(self._waiting, self._max_step_tokens)
+            try:
+                results = await self._compute(self._run, batch)
+            except Exception as error:
+                _log.exception("a step failed")
+                for step in batch:
+                    step.failed(error)
+            else:
+                for step, result in zip(batch, results, strict=True):
+                    step.done(result)
+
+    def _run(self, batch: list[QueuedStep]) -> list[Result]:
+        results = self._blocks.run([step.job for step in batch], batch[0].span)
+        return [result._replace(hidden=result.hidden.contiguous().cpu()) for result in results]
+
+
+def take_batch(waiting: list[QueuedStep], max_tokens: int) -> list[QueuedStep]:
+    """Removes the oldest step and all that can run with it. Each owner's steps keep their order."""
+    batch: list[QueuedStep] = []
+    passed_over: set[int] = set()
+    sequences: set[tuple[int, int]] = set()
+    for step in waiting:
+        owner, rows, hidden = step.job
+        own = {(owner, row.sequence) for row in rows}
+        parents = {(owner, row.parent) for row in rows}
+        fits = len(hidden) <= max_tokens and step.span == waiting[0].span
+        if not batch or (fits and owner not in passed_over and sequences.isdisjoint(own | parents)):
+            batch.append(step)
+            sequences |= own
+            max_tokens -= len(hidden)
+        else:
+            passed_over.add(owner)
+    waiting[:] = [step for step in waiting if step not in batch]
+    return batch

@@ -1,0 +1,98 @@
+"""Length-checked frames on a libp2p stream, and the hidden states inside them. See `node.proto`."""
+
+import asyncio
+import struct
+
+import numpy as np
+import torch
+from google.protobuf.message import DecodeError
+
+from petalgate_proto.tasks import Watchdog
+from petalgate_proto.v1 import node_pb2 as pb
+
+MAX_STEPS_IN_FLIGHT = 16
+MAX_HEADER_BYTES = 2**20
+
+_LENGTHS = struct.Struct("<II")
+_DTYPES = {
+    pb.DTYPE_FLOAT32: torch.float32,
+    pb.DTYPE_BFLOAT16: torch.bfloat16,
+    pb.DTYPE_FLOAT16: torch.float16,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+# All of these bits are set in a NaN or an infinity, and in nothing else.
+_EXPONENTS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
+
+
+class ProtocolError(Exception):
+    pass
+
+
+class Wire:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, silence_seconds: float
+    ) -> None:
+        self._reader = reader
+        self._writer = writer
+        self.watchdog = Watchdog(silence_seconds)
+        # Zero until the hello is through.
+        self.max_states_bytes = 0
+
+    async def receive(self) -> tuple[pb.Frame, bytearray]:
+        header_bytes, states_bytes = _LENGTHS.unpack(await self._read(_LENGTHS.size))
+        if header_bytes > MAX_HEADER_BYTES or states_bytes > self.max_states_bytes:
+            raise ProtocolError(f"a frame of {header_bytes} + {states_bytes} bytes is too large")
+        try:
+            frame = pb.Frame.FromString(bytes(await self._read(header_bytes)))
+        except DecodeError as error:
+            raise ProtocolError("a frame is malformed") from error
+        return frame, await self._read(states_bytes)
+
+    def send(self, frame: pb.Frame, states: torch.Tensor | None = None) -> None:
+        """Never waits. What can be unsent is bounded by the steps in flight; a peer that lets more pile up is cut."""
+        unsent = self._writer.transport.get_write_buffer_size() if not self._writer.is_closing() else None
+        if unsent is None or unsent > MAX_STEPS_IN_FLIGHT * (self.max_states_bytes + MAX_HEADER_BYTES):
+            self.abort()
+            return
+        header = frame.SerializeToString()
+        body = b"" if states is None or not states.numel() else states.view(torch.uint8).numpy().tobytes()
+        self._writer.write(b"".join((_LENGTHS.pack(len(header), len(body)), header, body)))
+
+    def close(self) -> None:
+        """Lets a short last frame through, and waits for nothing else."""
+        if not self._writer.is_closing() and self._writer.transport.get_write_buffer_size():
+            self.abort()
+        self._writer.close()
+
+    def abort(self) -> None:
+        self._writer.transport.abort()
+
+    async def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            chunk = await self._reader.read(size - len(data))
+            if not chunk:
+                raise ConnectionResetError("the stream was closed")
+            # Bytes count as life, so a large frame on a slow link is not a hang.
+            self.watchdog.feed()
+            data += chunk
+        return data
+
+
+def dtype_code(states: torch.Tensor) -> pb.Dtype.ValueType:
+    return _CODES[states.dtype]
+
+
+def decode_states(data: bytearray, code: pb.Dtype.ValueType, tokens: int, hidden_size: int) -> torch.Tensor:
+    if code not in _DTYPES:
+        raise ProtocolError(f"unknown dtype {code}")
+    dtype = _DTYPES[code]
+    if len(data) != tokens * hidden_size * dtype.itemsize:
+        raise ProtocolError(f"{len(data)} bytes are not the states of {tokens} tokens of size {hidden_size}")
+    if not tokens:
+        return torch.empty(0, hidden_size, dtype=dtype)
+    # numpy, because a torch reduction would wake the compute threads from the event loop.
+    exponent = _EXPONENTS[dtype]
+    if (np.frombuffer(data, dtype=f"<u{dtype.itemsize}") & exponent).max() == exponent:
+        raise ProtocolError("the states hold a NaN or an infinity")
+    return torch.frombuffer(data, dtype=dtype).view(tokens, hidden_size)
