@@ -1,0 +1,1 @@
+"""The gateway, which speaks the OpenAI API, and the `petalgate` command."""

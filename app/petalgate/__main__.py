@@ -1,0 +1,3 @@
+from petalgate.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""HTTP: each route parses into one request for the pool, and encodes its stream of deltas."""

@@ -1,0 +1,62 @@
+"""What the completion and chat encoders share: the envelope around `choices`, and the end of a stream."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from petalgate.api.encoding import DONE, PING, dumps, event
+from petalgate.api.errors import error_body
+from petalgate.api.options import StreamOptions
+from petalgate.pool.errors import GatewayError
+from petalgate.pool.generation import Generation
+from petalgate.pool.request import Delta
+
+
+class ChoicesEncoder(ABC):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, generation: Generation, options: StreamOptions) -> None:
+        self._generation = generation
+        self._options = options
+        self._envelope = {"id": generation.request.id, "created": int(time.time()), "model": generation.model}
+        # Everything around the choice is the same in each chunk, so it is encoded once.
+        self._head = b"data: " + dumps({**self._envelope, "object": self.chunk_object})[:-1] + b',"choices":['
+        self._tail = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+
+    @abstractmethod
+    def streamed_choices(self, delta: Delta) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def whole_choice(self, delta: Delta) -> dict[str, Any]: ...
+
+    def opening(self) -> bytes:
+        return b""
+
+    def events(self, deltas: list[Delta]) -> bytes:
+        return b"".join(self._chunk(choice) for delta in deltas for choice in self.streamed_choices(delta))
+
+    def keep_alive(self) -> bytes:
+        return PING
+
+    def closing(self) -> bytes:
+        if not self._options.include_usage:
+            return DONE
+        return (
+            event({**self._envelope, "object": self.chunk_object, "choices": [], "usage": self._usage()})
+            + DONE
+        )
+
+    def failure(self, error: GatewayError) -> bytes:
+        return event(error_body(error))
+
+    def whole(self, choices: list[Delta]) -> dict[str, Any]:
+        encoded = [self.whole_choice(choice) for choice in choices]
+        return {**self._envelope, "object": self.whole_object, "choices": encoded, "usage": self._usage()}
+
+    def _chunk(self, choice: dict[str, Any]) -> bytes:
+        return self._head + dumps(choice) + self._tail
+
+    def _usage(self) -> dict[str, Any]:
+        prompt, completion = self._generation.prompt_tokens, self._generation.completion_tokens
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

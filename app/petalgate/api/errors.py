@@ -1,0 +1,109 @@
+"""One table from gateway errors to OpenAI's error bodies."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from petalgate.api.encoding import json_response
+from petalgate.pool import errors
+
+_RETRY_AFTER_SECONDS = "1"
+_MAX_MESSAGE_CHARACTERS = 4000
+
+
+class TooLargeError(errors.GatewayError):
+    pass
+
+
+class ForeignOriginError(errors.GatewayError):
+    pass
+
+
+_TABLE: dict[type[errors.GatewayError], tuple[int, str]] = {
+    errors.InvalidRequestError: (400, "invalid_request"),
+    errors.TooLongError: (400, "context_length_exceeded"),
+    ForeignOriginError: (403, "foreign_origin"),
+    errors.UnknownModelError: (404, "model_not_found"),
+    TooLargeError: (413, "request_too_large"),
+    errors.OverloadedError: (429, "rate_limit_exceeded"),
+    errors.GenerationFailedError: (500, "generation_failed"),
+    errors.UnavailableError: (503, "model_unavailable"),
+}
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(BaseModel):
+    error: Error
+
+
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {"default": {"model": ErrorBody, "description": "Error"}}
+
+
+def error_body(error: errors.GatewayError) -> dict[str, Any]:
+    return _body(*_TABLE[type(error)], str(error), error.param)
+
+
+def error_response(error: errors.GatewayError) -> Response:
+    status, _ = _TABLE[type(error)]
+    headers = {"Retry-After": _RETRY_AFTER_SECONDS} if status in (429, 503) else None
+    return json_response(error_body(error), status, headers)
+
+
+def install_handlers(app: FastAPI) -> None:
+    @app.exception_handler(errors.GatewayError)
+    async def refused(_: Request, error: errors.GatewayError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> Response:
+        # Of a union's complaints, the deepest is about the form that the client meant.
+        first = error.errors()[0]["loc"][:2]
+        return error_response(
+            _explain(max((e for e in error.errors() if e["loc"][:2] == first), key=lambda e: len(e["loc"])))
+        )
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")
+        body = _body(
+            error.status_code, code, f"{error.detail}: {request.method} {request.scope['path']}", None
+        )
+        return json_response(body, error.status_code, error.headers)
+
+    @app.exception_handler(Exception)
+    async def crashed(_: Request, error: Exception) -> Response:
+        return error_response(errors.GenerationFailedError("the gateway failed; its log has the cause"))
+
+
+def _body(status: int, code: str, message: str, param: str | None) -> dict[str, Any]:
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
+    text = message[:_MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode()
+    return {"error": {"message": text, "type": kind, "param": param, "code": code}}
+
+
+def _explain(problem: Mapping[str, Any]) -> errors.InvalidRequestError:
+    # Pydantic puts the name of a union's branch in the path.
+    path = [part for part in problem["loc"][1:] if isinstance(part, int) or _is_field(part)]
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] in ("model_attributes_type", "model_type") or (
+        problem["type"] == "missing" and not path
+    ):
+        message = "expected a JSON object" if path else "the body must be a JSON object"
+    return errors.InvalidRequestError(f"{param}: {message}" if param else message, param or None)
+
+
+def _is_field(part: str) -> bool:
+    return part.isidentifier() and part.islower() and part not in ("str", "int", "float", "bool", "none")

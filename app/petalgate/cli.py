@@ -1,0 +1,77 @@
+"""The `petalgate` command."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from petalgate.launch.roles import role_command, role_environment
+from petalgate.options import command
+from petalgate_proto.process import ERROR_PREFIX, StartupError
+from petalgate_proto.settings import GatewaySettings, NodeSettings, Settings, UpSettings, WorkerSettings
+
+
+def _up(settings: UpSettings) -> None:
+    """Start and supervise a gateway, workers and a private swarm on this machine.
+
+    \b
+    Example: petalgate up --model HuggingFaceTB/SmolLM2-135M-Instruct --nodes 2 --replicas 2
+    """
+    from petalgate.launch.up import up
+
+    up(settings)
+
+
+def _gateway(settings: GatewaySettings) -> None:
+    """Serve the OpenAI API from a pool of workers.
+
+    \b
+    Example: petalgate gateway --worker 127.0.0.1:50051
+    """
+    _become("gateway", settings)
+
+
+def _worker(settings: WorkerSettings) -> None:
+    """Generate tokens for gateways, through a swarm or alone.
+
+    \b
+    Example: petalgate worker --local --gateway http://127.0.0.1:8000
+    """
+    _become("worker", settings)
+
+
+def _node(settings: NodeSettings) -> None:
+    """Serve a span of a model's blocks to a swarm. Without --peer it starts a new swarm.
+
+    \b
+    Example: petalgate node --blocks 0:16
+    """
+    _become("node", settings)
+
+
+def _become(role: str, settings: Settings) -> None:
+    os.execve(sys.executable, role_command(role), role_environment(settings))
+
+
+COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
+    "up": (UpSettings, _up),
+    "gateway": (GatewaySettings, _gateway),
+    "worker": (WorkerSettings, _worker),
+    "node": (NodeSettings, _node),
+}
+
+
+def main() -> None:
+    keys = {key for kind, _ in COMMANDS.values() for key in kind.model_fields}
+    group = click.Group(
+        "petalgate",
+        commands=[command(name, kind, run, keys) for name, (kind, run) in COMMANDS.items()],
+        help="Serve a model that is split over several machines behind the OpenAI API.\n\nExample: petalgate up",
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    try:
+        click.version_option(package_name="petalgate")(group)(prog_name="petalgate")
+    except StartupError as error:
+        sys.exit(f"{ERROR_PREFIX}{error}")

@@ -1,0 +1,128 @@
+"""One supervised process: its log, its restarts and its end."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from petalgate.launch.roles import role_command, role_environment
+from petalgate_proto.process import ERROR_PREFIX, SUPERVISED_VARIABLE, StartupError
+from petalgate_proto.settings import Settings
+
+MAX_CRASHES = 5
+_FIRST_BACKOFF_SECONDS = 0.25
+_MAX_LOG_BYTES = 64 * 2**20
+
+
+class Child:
+    def __init__(self, name: str, role: str, settings: Settings, logdir: Path) -> None:
+        self.name = name
+        self.role = role
+        self.log_path = logdir / f"{name}.log"
+        # Whether this run of the process has been seen serving; if so its end is a loss, not a crash.
+        self.serving = False
+        self._settings = settings
+        self._process: asyncio.subprocess.Process | None = None
+        self._last_line = ""
+        self._stopping = False
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process and self._process.returncode is None else None
+
+    async def supervise(self, may_restart: Callable[[], bool]) -> None:
+        """Keeps the process running until `stop`. Raises when it cannot."""
+        crashes = 0
+        while not self._stopping:
+            ending = await self._run_once()
+            if self._stopping:
+                return
+            explained = self._last_line.startswith(ERROR_PREFIX)
+            cause = (
+                self._last_line.removeprefix(ERROR_PREFIX) if explained else f"{ending}; see {self.log_path}"
+            )
+            if explained and not may_restart():
+                raise StartupError(cause)
+            crashes = 1 if self.serving else crashes + 1
+            self.serving = False
+            if crashes >= MAX_CRASHES:
+                raise StartupError(f"gave up on {self.name}, which ended {crashes} times in a row: {cause}")
+            backoff = _FIRST_BACKOFF_SECONDS * 2 ** (crashes - 1)
+            say(f"{self.name} {ending}; restarting it in {backoff:g} s")
+            await asyncio.sleep(backoff)
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
+                # A stopped process would not act on it.
+                os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._stopping = True
+        if self.pid:
+            _kill_group(self.pid)
+
+    async def _run_once(self) -> str:
+        # Its own group keeps the terminal's Ctrl-C from it, so that roles stop in order, and holds its p2pd.
+        self._process = process = await asyncio.create_subprocess_exec(
+            *role_command(self.role),
+            env={**role_environment(self._settings), SUPERVISED_VARIABLE: "1"},
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            process_group=0,
+        )
+        assert process.stdin and process.stdout
+        self._last_line = ""
+        if self._stopping:
+            self.kill()
+        relay = asyncio.create_task(self._relay(process.stdout))
+        try:
+            # Not `wait`, which also waits for whoever inherited the pipes.
+            while process.returncode is None:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+        finally:
+            _kill_group(process.pid)
+            process.stdin.close()
+            await asyncio.wait([relay], timeout=1)
+        code = process.returncode
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+
+    async def _relay(self, output: asyncio.StreamReader) -> None:
+        while True:
+            try:
+                line = await output.readline()
+            except ValueError:
+                line = b"(a line of over 64 KiB was left out)\n"
+            if not line:
+                return
+            self._last_line = line.decode(errors="replace").rstrip()
+            self._append_to_log(line)
+            # An error is the supervisor's to report, once.
+            if not self._last_line.startswith(ERROR_PREFIX):
+                say(self._last_line, self.name)
+
+    def _append_to_log(self, line: bytes) -> None:
+        # A full disk must not stop the service; the terminal still gets the line.
+        with contextlib.suppress(OSError):
+            with self.log_path.open("ab") as log:
+                log.write(line)
+                full = log.tell() > _MAX_LOG_BYTES
+            if full:
+                self.log_path.replace(self.log_path.with_suffix(".log.1"))
+
+
+def say(line: str, name: str = "up") -> None:
+    with contextlib.suppress(OSError):
+        print(f"{name:<10}| {line}", file=sys.stderr, flush=True)
+
+
+def _kill_group(pid: int) -> None:
+    # macOS answers EPERM for a group that holds only zombies.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)

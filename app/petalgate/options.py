@@ -1,0 +1,134 @@
+"""Makes a command of a settings class: a flag, a `PETALGATE_*` variable and a config key for each field."""
+
+import difflib
+import json
+import os
+import tomllib
+import typing
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from click.core import ParameterSource
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from petalgate_proto.process import StartupError
+from petalgate_proto.settings import Settings
+
+_S = TypeVar("_S", bound=Settings)
+
+_PREFIX = "PETALGATE_"
+_MAX_CONFIG_BYTES = 2**20
+
+
+def command(
+    name: str, kind: type[_S], run: Callable[[_S], None], known_keys: Collection[str]
+) -> click.Command:
+    """One file can serve several commands: a key in `known_keys` that `kind` lacks is passed over."""
+
+    def callback(config: Path | None, **given: Any) -> None:
+        run(_resolve(kind, config, given, known_keys))
+
+    config = click.Option(
+        ["--config"],
+        envvar=f"{_PREFIX}CONFIG",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="TOML file of options. A flag beats a PETALGATE_* variable, which beats the file.",
+    )
+    options = [_option(key, field) for key, field in sorted(kind.model_fields.items())]
+    return click.Command(name, callback=callback, params=[config, *options], help=run.__doc__)
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def describe(field: FieldInfo) -> str:
+    text = field.description or ""
+    if field.default_factory or field.is_required() or field.default in (None, ()) or field.default is False:
+        return text
+    whole_mebibytes = isinstance(field.default, int) and field.default and not field.default % 2**20
+    return f"{text} Default: {f'{field.default // 2**20}M' if whole_mebibytes else field.default}."
+
+
+def _repeats(field: FieldInfo) -> bool:
+    return typing.get_origin(field.annotation) is tuple and ... in typing.get_args(field.annotation)
+
+
+def _option(key: str, field: FieldInfo) -> click.Option:
+    if field.annotation is bool:
+        return click.Option(
+            [f"{flag(key)}/{flag('no_' + key)}" if field.default else flag(key)],
+            is_flag=True,
+            help=describe(field),
+        )
+    literal = typing.get_origin(field.annotation) is typing.Literal
+    metavar = "|".join(typing.get_args(field.annotation)) if literal else key.rpartition("_")[2].upper()
+    return click.Option([flag(key)], multiple=_repeats(field), metavar=metavar, help=describe(field))
+
+
+def _resolve(kind: type[_S], config: Path | None, flags: dict[str, Any], known_keys: Collection[str]) -> _S:
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    from_file = _read_config(config, known_keys) if config else {}
+    context = click.get_current_context()
+    for key, field in kind.model_fields.items():
+        variable = _PREFIX + key.upper()
+        if context.get_parameter_source(key) is ParameterSource.COMMANDLINE:
+            values[key], origins[key] = flags[key], flag(key)
+        elif text := os.environ.get(variable):
+            values[key], origins[key] = text.replace(",", " ").split() if _repeats(field) else text, variable
+        elif key in from_file:
+            written, value = from_file[key]
+            values[key], origins[key] = (
+                [value] if _repeats(field) and isinstance(value, str) else value,
+                f"{config}: {written}",
+            )
+            if isinstance(value, bool) and field.annotation is not bool:
+                raise StartupError(f"{origins[key]}: true or false is no value for this option")
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] != "value_error" and problem["type"] != "missing":
+            message += f", got {problem['input']!r}"
+        if problem["type"] == "literal_error":
+            choices = typing.get_args(kind.model_fields[str(problem["loc"][0])].annotation)
+            message += _suggestion(str(problem["input"]), choices)
+        where = [origins.get(str(key), flag(str(key))) for key in problem["loc"][:1]]
+        raise StartupError(": ".join([*where, message])) from error
+
+
+def _read_config(path: Path, known_keys: Collection[str]) -> dict[str, tuple[str, Any]]:
+    """For each option, its key as written and its value."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_CONFIG_BYTES + 1)
+        if len(data) > _MAX_CONFIG_BYTES:
+            raise ValueError("it is larger than 1 MiB")
+        # Windows editors write a BOM, and PowerShell writes UTF-16.
+        text = data.decode(json.detect_encoding(data))
+        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartupError(f"cannot read the config file {path}: {error}") from error
+    found: dict[str, tuple[str, Any]] = {}
+    for written, value in table.items():
+        key = written.replace("-", "_").lower()
+        if key not in known_keys:
+            spellings = [known.replace("_", "-") for known in known_keys]
+            raise StartupError(
+                f"{path}: unknown key {written!r}{_suggestion(key.replace('_', '-'), spellings)}"
+            )
+        if key in found:
+            raise StartupError(f"{path}: {found[key][0]!r} and {written!r} are the same option; keep one")
+        found[key] = (written, value)
+    return found
+
+
+def _suggestion(wrong: str, choices: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(wrong.lower(), choices, n=1, cutoff=0.5)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

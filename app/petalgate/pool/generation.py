@@ -1,0 +1,118 @@
+"""One running request, as its reader sees it. It is also all that another worker needs to go on."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+
+from petalgate.pool.errors import GatewayError
+from petalgate.pool.request import Delta, FinishReason, Request
+from petalgate_proto.v1 import worker_pb2 as pb
+
+_FINISH: dict[int, FinishReason] = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
+# Most replies end long before a large limit, so the limit counts as load only up to this.
+_LIKELY_REPLY_TOKENS = 512
+
+
+class Generation:
+    """Deltas that the reader has not taken are merged, so a slow reader holds up no worker."""
+
+    def __init__(self, request: Request, model: str) -> None:
+        self.request = request
+        self.model = model
+        self.prompt_tokens = 0
+        # Of the deltas that the reader has taken.
+        self.completion_tokens = 0
+        self.task: asyncio.Task[None] | None = None
+        sampling = request.sampling
+        self._message = pb.GenerateRequest(
+            request_id=request.id,
+            n=request.n,
+            arrived=time.time(),
+            sampling=pb.Sampling(
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                top_k=sampling.top_k,
+                seed=secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64,
+                stop=sampling.stop,
+                ignore_eos=sampling.ignore_eos,
+            ),
+            resume=[pb.Progress() for _ in range(request.choices)],
+        )
+        self._unfinished = request.choices
+        self._accepted = False
+        self._pending: dict[int, Delta] = {}
+        self._error: GatewayError | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    async def accepted(self) -> None:
+        """Waits until a worker has taken the request; whatever refuses it is raised here."""
+        while not self._accepted:
+            if self._error:
+                raise self._error
+            await self._changed.wait()
+            self._changed.clear()
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        while True:
+            if self._pending:
+                deltas, self._pending = list(self._pending.values()), {}
+                self.completion_tokens += sum(len(delta.token_ids) for delta in deltas)
+                yield deltas
+            elif self.finished:
+                return
+            elif self._error:
+                raise self._error
+            else:
+                await self._changed.wait()
+                self._changed.clear()
+
+    def close(self) -> None:
+        """Frees the request's place here, its sequences on the worker and their KV on the nodes."""
+        if self.task and not self.finished:
+            self.task.cancel()
+
+    def fail(self, error: GatewayError) -> None:
+        self._error = self._error or error
+        self._changed.set()
+
+    def add_prompt(self, token_ids: tuple[int, ...], max_tokens: int) -> None:
+        self._message.prompts.add(token_ids=token_ids, max_tokens=max_tokens)
+        self.prompt_tokens += len(token_ids)
+
+    def message(self, fingerprint: str) -> pb.GenerateRequest:
+        """The request with the progress so far; the same for the first worker and for every later one."""
+        self._message.fingerprint = fingerprint
+        return self._message
+
+    def likely_reply_tokens(self) -> int:
+        prompts, n = self._message.prompts, self.request.n
+        return sum(
+            min(prompts[index // n].max_tokens - len(progress.token_ids), _LIKELY_REPLY_TOKENS)
+            for index, progress in enumerate(self._message.resume)
+            if not progress.finished
+        )
+
+    def record(self, response: pb.GenerateResponse) -> int:
+        """Takes a worker's response, and returns how many tokens it brought."""
+        tokens = 0
+        for message in response.deltas:
+            delta = Delta(
+                message.choice, message.text, list(message.token_ids), _FINISH.get(message.finish_reason)
+            )
+            progress = self._message.resume[delta.choice]
+            progress.token_ids.extend(delta.token_ids)
+            progress.text_offset += len(delta.text)
+            if delta.finish:
+                progress.finished = True
+                self._unfinished -= 1
+            tokens += len(delta.token_ids)
+            if (waiting := self._pending.setdefault(delta.choice, delta)) is not delta:
+                waiting.absorb(delta)
+        self._accepted = True
+        self._changed.set()
+        return tokens

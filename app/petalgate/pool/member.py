@@ -1,0 +1,125 @@
+"""The gateway's connection to one worker address: its state while it answers, and probes while it does not."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+
+from petalgate.pool.dispatcher import WorkerView
+from petalgate_proto.tasks import Watchdog, race
+from petalgate_proto.transport import CHANNEL_OPTIONS
+from petalgate_proto.v1 import worker_pb2 as pb
+from petalgate_proto.v1.worker_pb2_grpc import WorkerStub
+
+_log = logging.getLogger(__name__)
+
+_SILENCE_SECONDS = 5
+_PROBE_SECONDS = 0.2
+_PHASES = {pb.PHASE_READY: "ready", pb.PHASE_INCOMPLETE: "incomplete", pb.PHASE_DRAINING: "draining"}
+
+
+class Member:
+    def __init__(self, address: str, on_change: Callable[[], None]) -> None:
+        self.address = address
+        # The last one heard, also after the worker is lost.
+        self.state: pb.WorkerState | None = None
+        self.heard_at = 0.0
+        self.connected = False
+        self._on_change = on_change
+        self._channel = grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self.stub = WorkerStub(self._channel)
+        self._calls: set[grpc.aio.Call] = set()
+        self._doubted = False
+
+    @property
+    def phase(self) -> str:
+        if self.state is None:
+            return "connecting"
+        return _PHASES.get(self.state.phase, "unknown") if self.connected else "lost"
+
+    def view(self) -> WorkerView | None:
+        state = self.state
+        if state is None:
+            return None
+        problem = ""
+        if self.phase == "incomplete":
+            problem = "no node serves blocks " + ", ".join(
+                f"{gap.start}:{gap.end}" for gap in state.missing_blocks
+            )
+        elif self.phase != "ready" or self._doubted:
+            problem = f"a worker is {'failing' if self.phase == 'ready' else self.phase}"
+        return WorkerView(
+            self.address,
+            state.model,
+            state.fingerprint,
+            state.max_active,
+            state.window,
+            problem,
+            self.connected,
+        )
+
+    def doubt(self) -> None:
+        """Takes the worker out until its next state, since a failed call can be ahead of the state stream."""
+        self._doubted = True
+        self._on_change()
+
+    @contextlib.contextmanager
+    def track(self, call: Any) -> Iterator[None]:
+        """The call is cancelled when the block ends, or when the worker is lost."""
+        self._calls.add(call)
+        try:
+            yield
+        finally:
+            self._calls.remove(call)
+            call.cancel()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                watchdog = Watchdog(_SILENCE_SECONDS)
+                try:
+                    await race(self._listen(watchdog), watchdog.watch())
+                    self._lose("it ended its state stream")
+                except grpc.aio.AioRpcError as error:
+                    self._lose(error.details() or error.code().name)
+                except TimeoutError as error:
+                    self._lose(str(error))
+                await asyncio.sleep(_PROBE_SECONDS)
+        finally:
+            self._lose("its address is no longer listed")
+            await self._channel.close()
+
+    async def _listen(self, watchdog: Watchdog) -> None:
+        call = self.stub.WatchState(pb.WatchStateRequest(), wait_for_ready=True)
+        with self.track(call):
+            async for state in call:
+                watchdog.feed()
+                before = self.view()
+                if not self.connected:
+                    _log.info("worker %s serves %r", self.address, state.model)
+                self.state, self.heard_at, self.connected, self._doubted = (
+                    state,
+                    time.monotonic(),
+                    True,
+                    False,
+                )
+                if self.view() != before:
+                    self._on_change()
+
+    def _lose(self, reason: str) -> None:
+        if self.connected:
+            left = self.phase == "draining"
+            _log.log(
+                logging.INFO if left else logging.WARNING,
+                "lost worker %s: %s",
+                self.address,
+                "it shut down" if left else reason,
+            )
+            self.connected = False
+            self._on_change()
+        for call in self._calls:
+            call.cancel()

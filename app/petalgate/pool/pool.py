@@ -1,0 +1,175 @@
+"""Runs each request to its end: tokenize, queue, stream, and move it whenever its worker is lost."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from petalgate.pool.calls import WorkerLostError, calling
+from petalgate.pool.dispatcher import MAX_STRIKES, Dispatcher, Ticket, prefix_keys
+from petalgate.pool.errors import GatewayError, GenerationFailedError, TooLongError, UnavailableError
+from petalgate.pool.generation import Generation
+from petalgate.pool.member import Member
+from petalgate.pool.request import Chat, Prompt, Request
+from petalgate.pool.roster import Roster
+from petalgate_proto.limits import window_refusal
+from petalgate_proto.settings import GatewaySettings
+from petalgate_proto.tasks import race
+from petalgate_proto.v1 import worker_pb2 as pb
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+# A worker that gave a request this many tokens did not die of that request.
+_ACQUITTING_TOKENS = 16
+_DEADLINE_CHECK_SECONDS = 0.25
+_UNARY_TIMEOUT_SECONDS = 120
+_MIN_LEASE_SECONDS = 10
+
+
+class Pool:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.draining = False
+        self.dispatcher = Dispatcher(settings.max_queued, settings.queue_timeout, settings.recovery_timeout)
+        self.roster = Roster(
+            settings.worker, max(settings.recovery_timeout, _MIN_LEASE_SECONDS), self._refresh
+        )
+        self._recovery_seconds = settings.recovery_timeout
+        self._generations: set[Generation] = set()
+
+    async def run(self) -> None:
+        async def enforce_deadlines() -> None:
+            while True:
+                await asyncio.sleep(_DEADLINE_CHECK_SECONDS)
+                self.dispatcher.dispatch(time.monotonic())
+
+        await race(self.roster.run(), enforce_deadlines())
+
+    def window(self, model: str) -> int:
+        workers = self.dispatcher.ready(model) or [
+            w for w in self.dispatcher.workers.values() if w.model == model
+        ]
+        return max((worker.window for worker in workers), default=0)
+
+    def require_ready(self) -> None:
+        """Raises unless some model can be served now."""
+        self._refuse_if_draining()
+        models = self.dispatcher.models()
+        if not any(self.dispatcher.ready(model) for model in models):
+            raise UnavailableError(
+                "; ".join(map(self.dispatcher.why_unavailable, models)) or "no worker is connected"
+            )
+
+    def generate(self, request: Request) -> Generation:
+        """Admits the request or raises at once. The caller must close what it gets."""
+        self._refuse_if_draining()
+        generation = Generation(request, self.dispatcher.resolve(request.model))
+        seats: asyncio.Queue[str | GatewayError] = asyncio.Queue(1)
+        ticket = self.dispatcher.open(generation.model, request.choices, seats.put_nowait)
+
+        # A callback, since a task that is cancelled before its first step runs no `finally`.
+        def release(task: asyncio.Task[None]) -> None:
+            self._generations.remove(generation)
+            self.dispatcher.close(ticket, time.monotonic())
+            error = None if task.cancelled() else task.exception()
+            if isinstance(error, GatewayError):
+                generation.fail(error)
+            elif not generation.finished:
+                if error:
+                    _log.error("request %s failed", request.id, exc_info=error)
+                generation.fail(GenerationFailedError("the gateway failed; its log has the cause"))
+
+        self._generations.add(generation)
+        generation.task = asyncio.create_task(self._run(generation, ticket, seats))
+        generation.task.add_done_callback(release)
+        return generation
+
+    def abandon(self) -> None:
+        for generation in self._generations:
+            generation.fail(UnavailableError("the gateway shut down before the reply was complete"))
+            generation.close()
+
+    async def tokenize(
+        self, model: str, prompts: tuple[Prompt, ...], limit: int | None
+    ) -> list[tuple[int, ...]]:
+        request = pb.TokenizeRequest(max_tokens=limit)
+        for prompt in prompts:
+            if isinstance(prompt, Chat):
+                request.inputs.add().chat.messages_json = prompt.messages_json
+            elif isinstance(prompt, str):
+                request.inputs.add(text=prompt)
+        response = pb.TokenizeResponse()
+        if request.inputs:
+            response = await self._ask(
+                model, lambda m: m.stub.Tokenize(request, timeout=_UNARY_TIMEOUT_SECONDS)
+            )
+        results = iter(response.results)
+        return [prompt if isinstance(prompt, tuple) else tuple(next(results).token_ids) for prompt in prompts]
+
+    async def _run(
+        self, generation: Generation, ticket: Ticket, seats: asyncio.Queue[str | GatewayError]
+    ) -> None:
+        request, window = generation.request, self.window(ticket.model)
+        prompts = await self.tokenize(ticket.model, request.prompts, window)
+        for token_ids in prompts:
+            if refusal := window_refusal(len(token_ids), request.max_tokens, window):
+                raise TooLongError(refusal)
+            max_tokens = window - len(token_ids) if request.max_tokens is None else request.max_tokens
+            generation.add_prompt(token_ids, max_tokens)
+            ticket.window = max(ticket.window, len(token_ids) + max_tokens)
+        ticket.prefixes = prefix_keys(prompts[0])
+
+        while not generation.finished:
+            ticket.outstanding_tokens = generation.prompt_tokens + generation.likely_reply_tokens()
+            self.dispatcher.enqueue(ticket, time.monotonic())
+            if isinstance(seat := await seats.get(), GatewayError):
+                raise seat
+            # The address can leave the roster between the choice and this turn of the loop.
+            if member := self.roster.members.get(seat):
+                try:
+                    await self._stream(member, generation, ticket)
+                except WorkerLostError as loss:
+                    ticket.strikes += not loss.drained
+                    _log.info("moving request %s from worker %s", request.id, seat)
+
+    async def _stream(self, member: Member, generation: Generation, ticket: Ticket) -> None:
+        call = member.stub.Generate(generation.message(ticket.fingerprint or ""))
+        tokens = 0
+        with calling(member, call):
+            async for response in call:
+                tokens += generation.record(response)
+                if tokens:
+                    ticket.outstanding_tokens = generation.likely_reply_tokens()
+                if tokens >= _ACQUITTING_TOKENS:
+                    ticket.strikes = 0
+        if not generation.finished:
+            raise GenerationFailedError("the worker ended the reply before it was complete")
+
+    async def _ask(self, model: str, start: Callable[[Member], Awaitable[_T]]) -> _T:
+        """A short call that any worker of the model can answer, tried again if that worker is lost."""
+        deadline = time.monotonic() + self._recovery_seconds
+        strikes = 0
+        while strikes < MAX_STRIKES - 1:
+            if ready := self.dispatcher.ready(model):
+                member = self.roster.members[random.choice(ready).address]
+                try:
+                    with calling(member, call := start(member)):
+                        return await call
+                except WorkerLostError as loss:
+                    strikes += not loss.drained
+            elif time.monotonic() < deadline:
+                await asyncio.sleep(_DEADLINE_CHECK_SECONDS)
+            else:
+                raise UnavailableError(self.dispatcher.why_unavailable(model))
+        raise GenerationFailedError(f"gave up on the request: {strikes} workers in a row died on it")
+
+    def _refuse_if_draining(self) -> None:
+        if self.draining:
+            raise UnavailableError("the gateway is shutting down")
+
+    def _refresh(self) -> None:
+        views = (member.view() for member in self.roster.distinct())
+        self.dispatcher.workers = {view.address: view for view in views if view}
+        self.dispatcher.dispatch(time.monotonic())
