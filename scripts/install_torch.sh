@@ -4,7 +4,7 @@ set -eu
 python="$1/bin/python"
 pin=$(grep '^torch==' "$(dirname "$0")/../constraints.txt")
 
-"$python" -m pip freeze | grep -q "^$pin" && exit 0
+"$python" -m pip freeze | grep "^$pin" >/dev/null && exit 0
 if [ "$(uname -s)" = Linux ]; then
     # The default Linux build brings gigabytes of CUDA libraries, of no use without a GPU.
     if ! nvidia-smi -L >/dev/null 2>&1; then

@@ -10,7 +10,7 @@ import grpc
 from petalgate.pool import errors
 from petalgate.pool.member import Member
 from petalgate_proto.transport import SHUTTING_DOWN
-from petalgate_proto.v1.worker_pb2 import PHASE_DRAINING
+from petalgate_proto.v1.worker_pb2 import PHASE_READY
 
 _Code = grpc.StatusCode
 _REFUSALS: dict[grpc.StatusCode, type[errors.GatewayError]] = {
@@ -22,16 +22,16 @@ _REFUSALS: dict[grpc.StatusCode, type[errors.GatewayError]] = {
 
 
 class WorkerLostError(Exception):
-    def __init__(self, *, drained: bool) -> None:
-        self.drained = drained
+    def __init__(self, *, crashed: bool) -> None:
+        self.crashed = crashed
 
 
 @contextlib.contextmanager
 def calling(member: Member, call: Any) -> Iterator[None]:
     def lost(details: str = "") -> WorkerLostError:
         member.doubt()
-        draining = member.state is not None and member.state.phase == PHASE_DRAINING
-        return WorkerLostError(drained=draining or details == SHUTTING_DOWN)
+        serving = member.state is not None and member.state.phase == PHASE_READY
+        return WorkerLostError(crashed=serving and details != SHUTTING_DOWN)
 
     try:
         with member.track(call):

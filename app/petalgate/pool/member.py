@@ -67,6 +67,10 @@ class Member:
         self._doubted = True
         self._on_change()
 
+    def cancel_calls(self) -> None:
+        for call in self._calls:
+            call.cancel()
+
     @contextlib.contextmanager
     def track(self, call: Any) -> Iterator[None]:
         """The call is cancelled when the block ends, or when the worker is lost."""
@@ -90,12 +94,11 @@ class Member:
                     self._lose(str(error))
                 await asyncio.sleep(_PROBE_SECONDS)
         finally:
-            self._lose("its address is no longer listed")
             await self._channel.close()
 
     async def _listen(self, watchdog: Watchdog) -> None:
         call = self.stub.WatchState(pb.WatchStateRequest(), wait_for_ready=True)
-        with self.track(call):
+        try:
             async for state in call:
                 watchdog.feed()
                 before = self.view()
@@ -109,6 +112,8 @@ class Member:
                 )
                 if self.view() != before:
                     self._on_change()
+        finally:
+            call.cancel()
 
     def _lose(self, reason: str) -> None:
         if self.connected:
@@ -121,5 +126,4 @@ class Member:
             )
             self.connected = False
             self._on_change()
-        for call in self._calls:
-            call.cancel()
+        self.cancel_calls()

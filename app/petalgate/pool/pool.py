@@ -25,6 +25,8 @@ _T = TypeVar("_T")
 # A worker that gave a request this many tokens did not die of that request.
 _ACQUITTING_TOKENS = 16
 _DEADLINE_CHECK_SECONDS = 0.25
+# Workers learn of a lost or a new node at slightly different times.
+_STRANDED_SECONDS = 1
 _UNARY_TIMEOUT_SECONDS = 120
 _MIN_LEASE_SECONDS = 10
 
@@ -45,7 +47,7 @@ class Pool:
                 await asyncio.sleep(_DEADLINE_CHECK_SECONDS)
                 self.dispatcher.dispatch(time.monotonic())
 
-        await race(self.roster.run(), enforce_deadlines())
+        await race(self.roster.run(), enforce_deadlines(), self._rescue_stranded())
 
     def window(self, model: str) -> int:
         workers = self.dispatcher.ready(model) or [
@@ -131,7 +133,7 @@ class Pool:
                 try:
                     await self._stream(member, generation, ticket)
                 except WorkerLostError as loss:
-                    ticket.strikes += not loss.drained
+                    ticket.strikes += loss.crashed
                     _log.info("moving request %s from worker %s", request.id, seat)
 
     async def _stream(self, member: Member, generation: Generation, ticket: Ticket) -> None:
@@ -158,12 +160,28 @@ class Pool:
                     with calling(member, call := start(member)):
                         return await call
                 except WorkerLostError as loss:
-                    strikes += not loss.drained
+                    strikes += loss.crashed
             elif time.monotonic() < deadline:
                 await asyncio.sleep(_DEADLINE_CHECK_SECONDS)
             else:
                 raise UnavailableError(self.dispatcher.why_unavailable(model))
         raise GenerationFailedError(f"gave up on the request: {strikes} workers in a row died on it")
+
+    async def _rescue_stranded(self) -> None:
+        """Moves streams from a worker that cannot reach the nodes that another one can."""
+        before: set[Member] = set()
+        while True:
+            await asyncio.sleep(_STRANDED_SECONDS)
+            ready = {(w.model, w.fingerprint) for w in self.dispatcher.workers.values() if not w.problem}
+            members = self.roster.members.values()
+            now = {
+                m
+                for m in members
+                if m.state and m.phase == "incomplete" and (m.state.model, m.state.fingerprint) in ready
+            }
+            for member in now & before:
+                member.cancel_calls()
+            before = now
 
     def _refuse_if_draining(self) -> None:
         if self.draining:

@@ -59,6 +59,15 @@ class PackedStep:
             np.concatenate([slots[row.start :] for row, slots in zip(rows, self._slots, strict=True)])
         )
         self._groups: dict[int | None, list[_Group]] = {}
+        self._rotation: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def rotation(self, tables: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The rotary tables as [tokens, 1, head_dim], with the sign that a swap of halves needs."""
+        if self._rotation is None:
+            cos, sin = (table.transpose(0, 1) for table in tables)
+            first, second = sin.chunk(2, -1)
+            self._rotation = cos, torch.cat((-first, second), -1)
+        return self._rotation
 
     def attend(
         self, layer: int, query: torch.Tensor, new: torch.Tensor, scale: float | None, window: int | None

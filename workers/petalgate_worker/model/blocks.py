@@ -109,7 +109,7 @@ class Blocks:
         hidden = hidden[None]
         rotation = self._rotary(hidden, step.positions[None])
         for index in span:
-            hidden = self._layers[index](hidden, position_embeddings=rotation, packed_step=step)
+            hidden = self._layers[index].forward(hidden, position_embeddings=rotation, packed_step=step)
         return hidden[0]
 
     def _note_occupancy(self) -> None:

@@ -102,7 +102,7 @@ class PageTable:
         if partial and not in_place:
             copies.append((tail[0], pages[whole]))
         self._entries[key] = _Entry(pages, end, span, row.arrived)
-        self._settled[key] = row.start if in_place else whole * PAGE_TOKENS
+        self._settled[key] = row.start if in_place else whole * PAGE_TOKENS if source_key == key else 0
         return Answer(Outcome.DONE, end)
 
     def _make_room(self, pages: int, arrived: float) -> bool:

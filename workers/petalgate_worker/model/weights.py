@@ -7,6 +7,7 @@ from torch import nn
 from petalgate_proto.process import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
+from petalgate_worker.model.fusion import fuse
 from petalgate_worker.model.linear import fastest
 
 
@@ -18,11 +19,7 @@ def load_module(architecture: Architecture, name: str, placement: Placement) -> 
     }
     module.load_state_dict(state, assign=True)
     state.clear()
-    for parent in [child for child in module.modules() if not isinstance(child, nn.Linear)]:
-        for key in list(parent._modules):
-            if isinstance(child := getattr(parent, key), nn.Linear):
-                setattr(parent, key, fastest(child))
-    return module.requires_grad_(False)
+    return fuse(module.requires_grad_(False), fastest)
 
 
 def read_tensor(

@@ -1,0 +1,108 @@
+"""Unmodified Petals, as a server or as a client. Runs in `.venv-stock`, on loopback only."""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import hivemind
+import torch
+
+PRIVATE = {
+    "host_maddrs": ["/ip4/127.0.0.1/tcp/0"],
+    "nat_port_map": False,
+    "auto_nat": False,
+    "use_relay": False,
+}
+
+
+def restore_hivemind_names() -> None:
+    """Petals expects the top-level names of hivemind 1.1.10."""
+    for name in ("p2p", "compression", "utils", "utils.asyncio", "utils.nested", "utils.tensor_descr"):
+        for key, value in vars(importlib.import_module(f"hivemind.{name}")).items():
+            if not key.startswith("_"):
+                vars(hivemind).setdefault(key, value)
+
+
+def serve(args: argparse.Namespace) -> None:
+    from petals.server.server import Server
+
+    server = Server(
+        initial_peers=args.peer,
+        dht_prefix=args.dht_prefix,
+        converted_model_name_or_path=args.model,
+        block_indices=args.blocks,
+        # A number, since "auto" runs an internet speed test.
+        throughput=100.0,
+        torch_dtype="float32",
+        device="cpu",
+        num_handlers=2,
+        attn_cache_tokens=16384,
+        reachable_via_relay=False,
+        use_auto_relay=False,
+        **PRIVATE,
+    )
+    print(f"--peer {server.dht.get_visible_maddrs()[0]}", flush=True)
+    server.run()
+
+
+def generate(args: argparse.Namespace) -> None:
+    """Reads a list of prompts per client, as JSON; each client is a thread that sends its own in turn."""
+    from petals import AutoDistributedModelForCausalLM
+    from petals.client.routing import sequence_manager
+
+    dht = hivemind.DHT(args.peer, client_mode=True, start=True, **PRIVATE)
+
+    class PrivateDHT(type):
+        """The client builds its own DHT, with port mapping on, and takes no argument for another."""
+
+        def __call__(cls, *_: object, **__: object) -> hivemind.DHT:
+            return dht
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return value is dht
+
+    sequence_manager.DHT = PrivateDHT("DHT", (), {})
+    model = AutoDistributedModelForCausalLM.from_pretrained(
+        args.model,
+        initial_peers=args.peer,
+        dht_prefix=args.dht_prefix,
+        torch_dtype=torch.float32,
+        max_retries=3,
+    )
+    sampling = {"do_sample": True, "top_k": 0} if args.temperature else {"do_sample": False}
+
+    def client(prompts: list[list[int]], tokens: int = args.tokens) -> list[list[int]]:
+        options = {"max_new_tokens": tokens, "min_new_tokens": tokens, **sampling}
+        return [model.generate(torch.tensor([ids]), **options)[0, len(ids) :].tolist() for ids in prompts]
+
+    clients = json.loads(args.prompts)
+    client(clients[0][:1], tokens=4)
+    started = time.perf_counter()
+    with ThreadPoolExecutor(len(clients)) as threads:
+        replies = list(threads.map(client, clients))
+    print("result", json.dumps({"replies": replies, "seconds": time.perf_counter() - started}), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("role", choices=["serve", "generate"])
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--dht-prefix", default="stock")
+    parser.add_argument("--peer", action="append", default=[])
+    parser.add_argument("--blocks")
+    parser.add_argument("--prompts")
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--temperature", type=int, choices=[0, 1], default=1)
+    parser.add_argument("--threads", type=int)
+    arguments = parser.parse_args()
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    restore_hivemind_names()
+    {"serve": serve, "generate": generate}[arguments.role](arguments)
+    sys.stdout.flush()
+    # A client's destructors can block for ever.
+    os._exit(0)

@@ -1,0 +1,38 @@
+"""Starts stock Petals servers and clients from our own environment."""
+
+import json
+from pathlib import Path
+
+from tests.support.cluster import Launcher, flags, multiaddr
+from tests.support.processes import ROOT, Process
+
+_RUN = [ROOT / ".venv-stock/bin/python", "-u", Path(__file__).with_name("run.py")]
+# Its processes share the cores as ours do, so they get our OpenMP wait policy.
+TUNED = {"GOMP_SPINCOUNT": "10000"}
+
+
+def start(launcher: Launcher, role: str, env: dict[str, str] | None = None, **options: object) -> Process:
+    return launcher.run(
+        [*_RUN, role, *flags(options)], {"HF_HUB_OFFLINE": "1", **(env or {})}, f"stock-{role}"
+    )
+
+
+def servers(
+    launcher: Launcher, spans: list[str], peer: str | None = None, **options
+) -> tuple[str, list[Process]]:
+    """The swarm's address, and a server for each span, all serving."""
+    started = []
+    for span in spans:
+        started.append(start(launcher, "serve", blocks=span, peer=peer, **options))
+        peer = peer or multiaddr(started[0])
+    for server in started:
+        server.wait_for_log("Started")
+    return peer, started
+
+
+def generate(launcher: Launcher, prompts: list[list[list[int]]], timeout: float = 300, **options) -> dict:
+    client = start(launcher, "generate", prompts=json.dumps(prompts), **options)
+    try:
+        return json.loads(client.wait_for_log(r"result (.*)\n", timeout)[1])
+    finally:
+        client.close()

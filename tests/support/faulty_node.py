@@ -1,0 +1,50 @@
+"""A real node with a fault in its arithmetic: `python faulty_node.py node ...`, as `petalgate node ...`.
+
+The file named by FAULT_FILE says which, and is read at every step: `nan`, `shape`, `hang`,
+`pause SECONDS` or `slower FACTOR`.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from petalgate_proto.process import SETTINGS_VARIABLE
+
+
+def add_fault():
+    from petalgate_worker.model.blocks import Blocks
+
+    forward, path = Blocks._forward, Path(os.environ["FAULT_FILE"])
+
+    def faulty(self, hidden, step, span):
+        started = time.perf_counter()
+        hidden = forward(self, hidden, step, span)
+        match path.read_text().split() if path.exists() else []:
+            case ["nan"]:
+                return hidden * float("nan")
+            case ["shape"]:
+                return hidden[:, 1:]
+            case ["hang"]:
+                while path.exists():
+                    time.sleep(0.05)
+            case ["pause", seconds] if len(hidden) > 1:
+                time.sleep(float(seconds))
+            case ["slower", factor]:
+                time.sleep((float(factor) - 1) * (time.perf_counter() - started))
+        return hidden
+
+    Blocks._forward = faulty
+
+
+if SETTINGS_VARIABLE in os.environ:
+    from petalgate_worker import __main__ as role
+
+    role.set_environment()
+    add_fault()
+    role.main()
+else:
+    from petalgate import cli
+
+    cli.role_command = lambda name: [sys.executable, "-u", __file__, name]
+    cli.main()

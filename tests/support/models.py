@@ -1,0 +1,121 @@
+"""Tiny random models, and plain transformers as the reference."""
+
+import functools
+import shutil
+
+import tokenizers
+import torch
+import transformers
+from filelock import FileLock
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CONTROLS = ["<s>", "<|im_end|>", "<|im_start|>"]
+BOS, EOS, IM_START = range(3)
+VOCAB_SIZE = 320
+WINDOW = 4096
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def make_tokenizer(kind="byte-level", chat_template=CHATML):
+    """Both kinds spell any text from single bytes, know a few longer pieces, and add a BOS."""
+    merges = [("o", "k"), ("N", "D"), ("ND", "!"), ("h", "e"), ("t", "he")]
+    if kind == "byte-level":
+        space, pieces = "Ġ", sorted(pre_tokenizers.ByteLevel.alphabet())
+    else:
+        space, pieces = "▁", [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"okND!het"]
+    merges += [(space, "the"), ("ok", space)]
+    vocabulary = {piece: i for i, piece in enumerate([*CONTROLS, *pieces, *(a + b for a, b in merges)])}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=kind != "byte-level"))
+    if kind == "byte-level":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.decoder = decoders.ByteLevel()
+    else:
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        steps = [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+        backend.decoder = decoders.Sequence(steps)
+    backend.add_special_tokens(CONTROLS)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="<|im_end|>", chat_template=chat_template
+    )
+
+
+class Zoo:
+    """Makes each model once, also when several pytest processes ask for it."""
+
+    def __init__(self, folder):
+        self._folder = folder
+
+    def get(self, name="tiny", family="llama", seed=0, shard_size="1GB", tokenizer=None, **config):
+        folder = self._folder / name
+        with FileLock(self._folder / f"{name}.lock"):
+            if not folder.exists():
+                draft = self._folder / f"{name}.draft"
+                shutil.rmtree(draft, ignore_errors=True)
+                _random_model(family, seed, config).save_pretrained(draft, max_shard_size=shard_size)
+                make_tokenizer(**(tokenizer or {})).save_pretrained(draft)
+                draft.rename(folder)
+        return folder
+
+
+def _random_model(family, seed, overrides):
+    shape = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": WINDOW,
+        # Large enough that a wrong cache changes the tokens.
+        "initializer_range": 0.2,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **shape | overrides)
+    )
+    for name, parameter in model.named_parameters():
+        # They start as ones and zeros, which would hide one that was never loaded.
+        if "norm" in name or "bias" in name:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+class Reference:
+    def __init__(self, model):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+
+    @torch.inference_mode()
+    def logits(self, token_ids):
+        return self.model(torch.tensor([token_ids])).logits[0]
+
+    def greedy(self, token_ids, count):
+        """Goes on past an end-of-text token, as `ignore_eos` does."""
+        ids = torch.tensor([token_ids])
+        options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": -1, "repetition_penalty": 1.0}
+        return self.model.generate(ids, attention_mask=torch.ones_like(ids), **options)[
+            0, len(token_ids) :
+        ].tolist()
+
+    def text(self, token_ids):
+        return self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+reference = functools.cache(Reference)

@@ -1,0 +1,115 @@
+"""Real processes for tests and benchmarks. None outlives the one that started it."""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+PETALGATE = str(Path(sys.executable).with_name("petalgate"))
+RUNNING = []
+
+_numbers = itertools.count()
+
+
+def wait_for(condition, what, timeout=90):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@functools.cache
+def _reaper():
+    script = Path(__file__).with_name("reaper.py")
+    return subprocess.Popen(
+        [sys.executable, script], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+    )
+
+
+class Process:
+    def __init__(self, command, folder, env=None, name="process"):
+        self.command = [str(part) for part in command]
+        self.log_path = Path(folder) / f"{name}-{next(_numbers)}.log"
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith("PETALGATE_")}
+        self._env = {**inherited, "PETALGATE_DATA_DIR": str(Path(folder) / "data"), **(env or {})}
+        self._folder = folder
+        self.start()
+
+    def start(self):
+        with self.log_path.open("wb") as log:
+            self._popen = subprocess.Popen(
+                self.command,
+                env=self._env,
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                # A shell's background jobs inherit an ignored SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
+            )
+        self.pid = self._popen.pid
+        _reaper().stdin.write(b"+%d\n" % self.pid)
+        RUNNING.append(self)
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def wait_for_log(self, pattern, timeout=180):
+        def found():
+            ended = self._popen.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, f"{self.command} ended without printing {pattern!r}:\n{self.log}"
+            return match
+
+        return wait_for(found, f"{pattern!r} in {self.log_path}", timeout)
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def wait(self, timeout=90):
+        return self._popen.wait(timeout)
+
+    def family(self):
+        parent = psutil.Process(self.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def close(self):
+        if self not in RUNNING:
+            return
+        if self._popen.poll() is None and "up" in self.command:
+            # Two signals end it at once, and it still removes its scratch folder.
+            self.signal(signal.SIGINT)
+            self.signal(signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.wait(10)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.wait()
+        _reaper().stdin.write(b"-%d\n" % self.pid)
+        RUNNING.remove(self)

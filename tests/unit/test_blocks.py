@@ -1,0 +1,132 @@
+"""Packed steps give the logits of plain transformers, however the rows are cut, forked and rewound."""
+
+import random
+
+import pytest
+import torch
+
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.blocks import Blocks, Job
+from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.device import Placement
+from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.rows import Answer, Outcome, Row
+from tests.support.models import VOCAB_SIZE, reference
+
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 24},
+    "olmo2": {},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 2},
+    "qwen3": {},
+}
+
+
+class Model:
+    def __init__(self, folder, kv_tokens=4096, device="cpu"):
+        self.folder = folder
+        architecture = Architecture(Checkpoint(str(folder)))
+        placement = Placement(torch.device(device), torch.float32)
+        self.ends = Ends(architecture, placement)
+        self.blocks = Blocks(
+            architecture, range(4), placement, kv_tokens * architecture.kv_bytes_per_token(4, torch.float32)
+        )
+
+    def step(self, *rows):
+        """Each row is (sequence, all its tokens, start, parent). Checks the logits of those that are done."""
+        packed = [
+            Row(number, start, len(ids) - start, len(ids) - start, parent)
+            for number, ids, start, parent in rows
+        ]
+        hidden = self.ends.embed([token for _, ids, start, _ in rows for token in ids[start:]])
+        ((answers, hidden),) = self.blocks.run([Job(0, packed, hidden)], range(4))
+        done = [row for row, answer in zip(rows, answers, strict=True) if answer.outcome is Outcome.DONE]
+        expected = [reference(self.folder).logits(ids)[start:] for _, ids, start, _ in done]
+        if done:
+            torch.testing.assert_close(self.ends.logits(hidden).cpu(), torch.cat(expected), atol=5e-4, rtol=0)
+        return answers
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(VOCAB_SIZE), k=count)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_mix_of_decoding_prefill_rewind_and_fork(zoo, family, device):
+    model = Model(zoo.get(f"family-{family}", family, **FAMILIES[family]), device=device)
+    draw = random.Random(1)
+    held = {}
+    for _ in range(14):
+        rows = []
+        chosen = draw.sample(range(7), 4)
+        for number in chosen:
+            idle = [other for other in held if other not in chosen]
+            parent = draw.choice(idle) if idle and draw.random() < 0.2 else None
+            before = held.get(number if parent is None else parent, [])
+            start = draw.choice([len(before)] * 3 + [draw.randint(0, len(before))])
+            rows.append(
+                (
+                    number,
+                    before[:start] + tokens(draw.choice([1, 1, 1, 3, 3, 40]), draw.random()),
+                    start,
+                    parent,
+                )
+            )
+        assert model.step(*rows) == [Answer(Outcome.DONE, len(ids)) for _, ids, _, _ in rows]
+        held.update({number: ids for number, ids, _, _ in rows})
+
+
+def test_a_miss_and_a_full_row_leave_the_others_right(tiny):
+    model = Model(tiny, kv_tokens=64)
+    first = tokens(21)
+    model.step((1, first[:20], 0, None), (2, tokens(5, 2), 0, None))
+    answers = model.step((2, tokens(9, 2), 8, None), (3, tokens(40, 3), 0, None), (1, first, 20, None))
+    assert answers == [Answer(Outcome.MISS, 5), Answer(Outcome.FULL, 0), Answer(Outcome.DONE, 21)]
+
+
+def test_a_fork_shares_pages_and_outlives_its_parent(tiny):
+    model = Model(tiny)
+    parent = tokens(70)
+    model.step((1, parent, 0, None))
+    model.step((2, [*parent[:68], 5], 68, 1))
+    assert model.blocks.occupancy.used_tokens == 80 + 16
+    model.blocks.release(0, [1])
+    model.step((3, tokens(30, 3), 0, None), (2, [*parent[:68], 5, 6], 69, None))
+
+
+def test_parts_of_a_span_add_up_to_the_whole(tiny):
+    model = Model(tiny)
+    ids = tokens(10)
+    hidden = model.ends.embed(ids)
+    for sequence, (part, outputs) in enumerate([(range(1), 10), (range(1, 4), 2)]):
+        ((_, hidden),) = model.blocks.run([Job(0, [Row(sequence, 0, 10, outputs)], hidden)], part)
+    torch.testing.assert_close(model.ends.logits(hidden), reference(tiny).logits(ids)[-2:], atol=5e-4, rtol=0)
+
+
+def test_one_owners_nan_does_not_reach_another(tiny):
+    model = Model(tiny)
+    for start, poisoned, clean in [(0, 30, 3), (3, 1, 1)]:
+        jobs = [
+            Job(1, [Row(1, 30 if start else 0, poisoned, 1)], torch.full((poisoned, 64), torch.nan)),
+            Job(2, [Row(1, start, clean, 1)], model.ends.embed(tokens(clean))),
+        ]
+        bad, good = model.blocks.run(jobs, range(4))
+        assert bad.hidden.isnan().all()
+        assert good.hidden.isfinite().all()
+
+
+def test_kv_tensors_follow_the_tokens_in_use(tiny):
+    model = Model(tiny, kv_tokens=100_000)
+
+    def slots():
+        return len(model.blocks._store.layers[0])
+
+    kept = tokens(11)
+    model.step((1, kept[:10], 0, None))
+    small = slots()
+    model.blocks.run([Job(0, [Row(2, 0, 1, 1, reserve=4000)], model.ends.embed([1]))], range(4))
+    assert small < 4000 < slots() < 8000
+    model.blocks.release(0, [2])
+    assert slots() == small
+    model.step((1, kept, 10, None))

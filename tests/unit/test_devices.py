@@ -1,0 +1,106 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from petalgate_proto.process import StartupError
+from petalgate_proto.settings import UpSettings
+from petalgate_worker.engine.sampler import Draw, Sampler, Sampling
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.blocks import Blocks, Job
+from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.device import Placement, list_devices
+from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.rows import Row
+from petalgate_worker.prepare import share_out
+from tests.support.models import VOCAB_SIZE
+
+GIB = 2**30
+META = torch.device("meta")
+
+
+class OneDevice(TorchDispatchMode):
+    """`meta` alone lets a product of tensors on different devices pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        # CUDA, too, takes a scalar from the CPU.
+        devices = {tensor.device for tensor in tensors if tensor.dim()}
+        assert len(devices) <= 1, f"{function} mixes {devices}"
+        self.calls.add(function.overloadpacket.__name__)
+        if function.overloadpacket.__name__ in ("_local_scalar_dense", "is_nonzero", "item"):
+            return False
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_check_catches_a_mixed_product():
+    with pytest.raises(AssertionError, match="mixes"), OneDevice():
+        torch.ones(2, 2) @ torch.ones(2, 2, device=META)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_mixes_no_devices(zoo, dtype):
+    architecture = Architecture(Checkpoint(str(zoo.get("sliding", "mistral", sliding_window=24))))
+    placement = Placement(META, dtype)
+    ends, blocks = Ends(architecture, placement), Blocks(architecture, range(4), placement, 2**24)
+    sampler = Sampler(VOCAB_SIZE, META)
+    samplings = [Sampling(0), Sampling(0.7, top_p=0.9), Sampling(top_k=5), Sampling()]
+    steps = [
+        [Row(1, 0, 40, 1), Row(2, 0, 3, 1), Row(3, 0, 1, 1), Row(4, 0, 3, 1)],
+        [Row(1, 40, 1, 1), Row(9, 5, 1, 1), Row(5, 20, 30, 1, parent=1), Row(2, 2, 1, 1), Row(3, 1, 1, 1)],
+    ]
+    with OneDevice() as mode:
+        for rows in steps:
+            # The second comes as from the wire: on the CPU, and in another type.
+            count = sum(row.length for row in rows)
+            hidden = (
+                ends.embed([1] * count) if rows is steps[0] else torch.zeros(count, 64, dtype=torch.float16)
+            )
+            ((_, hidden),) = blocks.run([Job(0, rows, hidden)], range(4))
+            tokens = sampler.sample(ends.logits(hidden), [Draw(sampling, 0, 0) for sampling in samplings])
+    assert (tokens.device, tokens.shape) == (META, (4,))
+    assert {"index_copy_", "index_select", "topk"} <= mode.calls
+
+
+def test_a_missing_device_is_an_error():
+    with pytest.raises(StartupError, match="--device cuda:99 is missing"):
+        list_devices("cuda:99")
+
+
+def plan(tiny, free, **options):
+    settings = UpSettings(model=str(tiny), dtype="float32", **options)
+    return share_out(
+        settings, Architecture(Checkpoint(str(tiny))), {torch.device(d): size for d, size in free.items()}
+    )
+
+
+def test_up_spreads_nodes_over_gpus_and_divides_their_memory(tiny):
+    free = {"cuda:0": 8 * GIB, "cuda:1": 8 * GIB}
+    result = plan(tiny, free, nodes=4, workers=2)
+    assert [node.blocks for node in result.nodes] == [(0, 1), (1, 2), (2, 3), (3, 4)]
+    assert [node.device for node in result.nodes] == ["cuda:0", "cuda:1"] * 2
+    for device, size in free.items():
+        shares = [share.max_memory for share in result.nodes + result.workers if share.device == device]
+        assert 0.75 * size < sum(shares) < size
+
+
+def test_workers_that_hold_the_blocks_share_the_memory(tiny):
+    result = plan(tiny, {"cpu": 64 * GIB}, nodes=0, workers=2, max_memory="2G")
+    assert [worker.max_memory for worker in result.workers] == [GIB, GIB]
+
+
+def test_replicas_and_uneven_spans(tiny):
+    result = plan(tiny, {"cpu": 8 * GIB}, nodes=3, replicas=2)
+    assert [node.blocks for node in result.nodes] == [(0, 1), (0, 1), (1, 2), (1, 2), (2, 4), (2, 4)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"nodes": 5}, "--nodes can be 4"), ({"max_memory": "1K"}, "too little memory")]
+)
+def test_a_plan_that_cannot_work_is_refused(tiny, options, message):
+    with pytest.raises(StartupError, match=message):
+        plan(tiny, {"cpu": 8 * GIB}, **options)

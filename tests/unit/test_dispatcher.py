@@ -1,0 +1,182 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from petalgate.pool.dispatcher import MAX_STRIKES, Dispatcher, WorkerView, prefix_keys
+from petalgate.pool.errors import GatewayError, GenerationFailedError, OverloadedError, UnavailableError
+
+MAX_QUEUED, QUEUE_SECONDS, RECOVERY_SECONDS = 3, 10, 20
+
+
+def make(*addresses, max_active=2):
+    dispatcher = Dispatcher(MAX_QUEUED, QUEUE_SECONDS, RECOVERY_SECONDS)
+    dispatcher.workers = {address: WorkerView(address, "m", "f", max_active, 100) for address in addresses}
+    return dispatcher
+
+
+def set_problem(dispatcher, address, problem):
+    dispatcher.workers[address] = replace(dispatcher.workers[address], problem=problem)
+
+
+class Client:
+    def __init__(self, dispatcher, sequences=1, tokens=0, prompt=(), model="m"):
+        self.answers = []
+        self.ticket = dispatcher.open(model, sequences, self.answers.append)
+        self.ticket.outstanding_tokens, self.ticket.prefixes = tokens, prefix_keys(prompt)
+        self.asked = 0
+
+    def wait(self, dispatcher, now=0):
+        self.asked += 1
+        self.since = now
+        dispatcher.enqueue(self.ticket, now)
+        return self
+
+    @property
+    def waiting(self):
+        return len(self.answers) < self.asked
+
+
+class Pool(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.dispatcher = make("a", "b")
+        self.clients = []
+        self.now = 0
+
+    def pick(self, data, condition):
+        found = [client for client in self.clients if condition(client)]
+        return found[data.draw(st.integers(0, len(found) - 1))] if found else None
+
+    def close(self, client):
+        self.clients.remove(client)
+        self.dispatcher.close(client.ticket, self.now)
+
+    @rule(sequences=st.sampled_from([1, 1, 1, 2, 5]), tokenized=st.booleans())
+    def arrive(self, sequences, tokenized):
+        try:
+            self.clients.append(Client(self.dispatcher, sequences))
+        except UnavailableError:
+            assert not self.dispatcher.ready("m")
+        except OverloadedError:
+            assert len(self.clients) >= MAX_QUEUED
+        else:
+            if tokenized:
+                self.clients[-1].wait(self.dispatcher, self.now)
+
+    @rule(data=st.data())
+    def finish_tokenizing(self, data):
+        if client := self.pick(data, lambda client: not client.asked):
+            client.wait(self.dispatcher, self.now)
+
+    @precondition(lambda self: self.clients)
+    @rule(data=st.data())
+    def leave(self, data):
+        self.close(self.pick(data, bool))
+
+    @rule(address=st.sampled_from("ab"))
+    def lose_worker(self, address):
+        set_problem(self.dispatcher, address, "lost")
+        for client in self.clients:
+            if client.ticket.worker == address:
+                client.ticket.strikes += 1
+                client.wait(self.dispatcher, self.now)
+                assert client.ticket.worker != address
+
+    @rule(address=st.sampled_from("ab"))
+    def worker_returns(self, address):
+        set_problem(self.dispatcher, address, "")
+        self.dispatcher.dispatch(self.now)
+
+    @rule(seconds=st.integers(1, 12))
+    def time_passes(self, seconds):
+        self.now += seconds
+        self.dispatcher.dispatch(self.now)
+
+    @invariant()
+    def each_wait_gets_one_answer_in_time(self):
+        for client in self.clients:
+            assert client.asked - 1 <= len(client.answers) <= client.asked
+            assert not client.waiting or self.now - client.since < RECOVERY_SECONDS
+            if client.answers and isinstance(client.answers[-1], GatewayError):
+                assert client.ticket.worker is None
+
+    @invariant()
+    def the_queue_is_bounded_and_no_worker_idles_beside_it(self):
+        fresh = [client for client in self.clients if client.waiting and client.asked == 1]
+        assert len(fresh) <= MAX_QUEUED
+        assert self.dispatcher.queued == sum(client.waiting for client in self.clients)
+        used = {client.ticket.worker for client in self.clients}
+        assert not fresh or all(worker.address in used for worker in self.dispatcher.ready("m"))
+
+    @invariant()
+    def only_moved_streams_overfill_a_worker(self):
+        for address in "ab":
+            fresh = [c.ticket.sequences for c in self.clients if c.ticket.worker == address and c.asked == 1]
+            assert sum(fresh) <= 2 or len(fresh) == 1
+
+    def teardown(self):
+        for client in list(self.clients):
+            self.close(client)
+        assert not (self.dispatcher._lines or self.dispatcher._seated or self.dispatcher._sequences)
+
+
+TestPool = Pool.TestCase
+TestPool.settings = settings(max_examples=100, stateful_step_count=40)
+
+
+def test_the_worker_with_fewest_outstanding_tokens_is_chosen():
+    dispatcher = make("a", "b", max_active=8)
+    seats = [
+        Client(dispatcher, tokens=tokens).wait(dispatcher).answers for tokens in (1000, 400, 400, 400, 1)
+    ]
+    assert seats == [["a"], ["b"], ["b"], ["b"], ["a"]]
+
+
+@pytest.mark.parametrize(("busier_by", "expected"), [(300, "a"), (3000, "b")])
+def test_a_conversation_returns_to_its_worker_unless_that_is_clearly_busier(busier_by, expected):
+    dispatcher = make("a", "b")
+    first_turn = Client(dispatcher, prompt=range(500)).wait(dispatcher)
+    dispatcher.close(first_turn.ticket, 0)
+    assert Client(dispatcher, tokens=busier_by).wait(dispatcher).answers == first_turn.answers == ["a"]
+    assert Client(dispatcher, prompt=range(700)).wait(dispatcher).answers == [expected]
+
+
+def test_small_requests_do_not_overtake_a_large_one():
+    dispatcher = make("a")
+    running, large, small = (Client(dispatcher, sequences).wait(dispatcher) for sequences in (1, 2, 1))
+    assert large.waiting
+    assert small.waiting
+    dispatcher.close(running.ticket, 0)
+    assert (large.answers, small.answers) == (["a"], [])
+
+
+def test_a_stream_moves_only_to_the_same_weights():
+    dispatcher = make("a", "b")
+    dispatcher.workers["b"] = replace(dispatcher.workers["b"], fingerprint="other")
+    client = Client(dispatcher).wait(dispatcher)
+    set_problem(dispatcher, "a", "lost")
+    assert client.wait(dispatcher).waiting
+    dispatcher.dispatch(RECOVERY_SECONDS)
+    assert isinstance(client.answers[-1], UnavailableError)
+
+
+def test_a_request_that_kills_workers_spares_the_last_and_is_given_up():
+    dispatcher = make("a", "b", "c")
+    client = Client(dispatcher).wait(dispatcher)
+
+    def kill_its_worker():
+        set_problem(dispatcher, client.answers[-1], "lost")
+        client.ticket.strikes += 1
+        client.wait(dispatcher)
+
+    for _ in range(MAX_STRIKES - 1):
+        kill_its_worker()
+    assert client.waiting
+    set_problem(dispatcher, "a", "")
+    dispatcher.dispatch(0)
+    kill_its_worker()
+    assert isinstance(client.answers[-1], GenerationFailedError)
+    assert dispatcher.ready("m")
