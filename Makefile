@@ -3,7 +3,7 @@ PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11;
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install run test test-cuda lint format stubs bench soak
+.PHONY: install run test test-cuda test-install lint format stubs bench soak
 
 install: $(READY)
 
@@ -22,6 +22,9 @@ test: $(READY)
 
 test-cuda: $(READY)
 	$(BIN)/pytest --device cuda tests/e2e $(ARGS)
+
+test-install: $(READY)
+	$(BIN)/pytest tests/install $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -60,6 +60,7 @@ def _launcher(request, tmp_path_factory):
 
 
 launch = pytest.fixture(_launcher, name="launch")
+class_launch = pytest.fixture(_launcher, name="class_launch", scope="class")
 module_launch = pytest.fixture(_launcher, name="module_launch", scope="module")
 session_launch = pytest.fixture(_launcher, name="session_launch", scope="session")
 

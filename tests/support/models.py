@@ -56,13 +56,13 @@ class Zoo:
     """Makes each model once, also when several pytest processes ask for it."""
 
     def __init__(self, folder):
-        self._folder = folder
+        self.folder = folder
 
     def get(self, name="tiny", family="llama", seed=0, shard_size="1GB", tokenizer=None, **config):
-        folder = self._folder / name
-        with FileLock(self._folder / f"{name}.lock"):
+        folder = self.folder / name
+        with FileLock(self.folder / f"{name}.lock"):
             if not folder.exists():
-                draft = self._folder / f"{name}.draft"
+                draft = self.folder / f"{name}.draft"
                 shutil.rmtree(draft, ignore_errors=True)
                 _random_model(family, seed, config).save_pretrained(draft, max_shard_size=shard_size)
                 make_tokenizer(**(tokenizer or {})).save_pretrained(draft)

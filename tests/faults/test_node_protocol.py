@@ -1,0 +1,109 @@
+"""A real node, spoken to frame by frame over libp2p."""
+
+import asyncio
+import contextlib
+import struct
+
+import pytest
+import torch
+
+from petalgate_proto.settings import WorkerSettings
+from petalgate_proto.v1 import node_pb2 as pb
+from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.swarm.naming import PROTOCOL_VERSION, STREAM_PROTOCOL
+from petalgate_worker.swarm.peer import _peer_id, open_peer
+from petalgate_worker.swarm.wire import Wire
+from tests.support.cluster import multiaddr
+
+
+@pytest.fixture(scope="module")
+def address(module_launch, tiny):
+    node = module_launch.role("node", model=tiny, blocks="1:3", kv_memory=64 * 512, max_step_tokens=100)
+    node.wait_for_log("serving blocks")
+    return multiaddr(node)
+
+
+@pytest.fixture
+def connect(address, tiny):
+    @contextlib.asynccontextmanager
+    async def connect(version=PROTOCOL_VERSION, fingerprint=None):
+        async with asyncio.timeout(60), open_peer(WorkerSettings(peer=[address])) as peer:
+            _, reader, writer = await peer.p2p.call_binary_stream_handler(_peer_id(address), STREAM_PROTOCOL)
+            wire = Wire(reader, writer, 10)
+            wire.max_states_bytes = 2**20
+            hello = pb.Hello(
+                version=version, fingerprint=fingerprint or Checkpoint(str(tiny)).config_fingerprint
+            )
+            wire.send(pb.Frame(hello=hello))
+            yield wire
+            wire.abort()
+
+    return connect
+
+
+async def receive(wire, kind):
+    while (frame := await wire.receive())[0].WhichOneof("kind") != kind:
+        pass
+    return frame
+
+
+def send(wire, *rows, tokens=None, blocks=(1, 3)):
+    rows = [pb.Row(**row) for row in rows]
+    step = pb.Step(first_block=blocks[0], end_block=blocks[1], dtype=pb.DTYPE_BFLOAT16, rows=rows)
+    wire.send(
+        pb.Frame(step=step), torch.ones(tokens or sum(row.length for row in rows), 64, dtype=torch.bfloat16)
+    )
+
+
+async def test_each_row_gets_its_own_answer_and_sequences_end_with_their_stream(connect):
+    async with connect() as wire:
+        welcome = (await receive(wire, "welcome"))[0].welcome
+        assert (welcome.first_block, welcome.end_block, welcome.kv_capacity_tokens) == (1, 3, 64)
+        send(wire, {"sequence": 1, "length": 20})
+        await receive(wire, "result")
+        send(
+            wire,
+            {"sequence": 1, "start": 18, "length": 1, "outputs": 1},
+            {"sequence": 2, "start": 17, "length": 2, "outputs": 2, "parent": 1},
+            {"sequence": 3, "start": 4, "length": 1, "outputs": 1},
+            {"sequence": 4, "length": 30, "outputs": 1},
+        )
+        frame, states = await receive(wire, "result")
+        answers = [(pb.Outcome.Name(answer.outcome), answer.cached) for answer in frame.result.answers]
+        assert answers == [
+            ("OUTCOME_DONE", 19),
+            ("OUTCOME_DONE", 19),
+            ("OUTCOME_MISS", 0),
+            ("OUTCOME_FULL", 0),
+        ]
+        assert len(states) == 3 * 64 * 4
+    async with connect() as wire:
+        while (await receive(wire, "status"))[0].status.kv_used_tokens:
+            pass
+
+
+@pytest.mark.parametrize(
+    ("act", "reason"),
+    [
+        (lambda wire: send(wire, {"length": 1}, blocks=(0, 2)), "not within 1:3"),
+        (lambda wire: send(wire, {"length": 101}), "1 to 100 tokens"),
+        (lambda wire: send(wire, {"length": 2}, tokens=3), "not the states of 2 tokens"),
+        (lambda wire: send(wire, {"length": 1}, {"length": 1}), "two rows"),
+        (lambda wire: send(wire, {"length": 1, "outputs": 2}), "more states"),
+        (lambda wire: wire._writer.write(struct.pack("<II", 0, 2**31)), "too large"),
+        (lambda wire: wire._writer.write(struct.pack("<II", 1, 0) + b"\xff"), "malformed"),
+    ],
+)
+async def test_a_bad_frame_is_refused_with_its_reason(connect, act, reason):
+    async with connect() as wire:
+        await receive(wire, "welcome")
+        act(wire)
+        assert reason in (await receive(wire, "refusal"))[0].refusal
+
+
+@pytest.mark.parametrize(
+    ("hello", "reason"), [({"version": 99}, "protocol"), ({"fingerprint": "x"}, "another model")]
+)
+async def test_a_hello_that_does_not_fit_is_refused(connect, hello, reason):
+    async with connect(**hello) as wire:
+        assert reason in (await wire.receive())[0].refusal

@@ -1,0 +1,109 @@
+"""A swarm put together by hand, as on several machines."""
+
+import signal
+
+import pytest
+
+from tests.support.cluster import FAULTY_NODE, multiaddr
+from tests.support.processes import is_gone, wait_for
+from tests.support.streams import SHORT, undisturbed
+
+QUICK = {"threads": 1, "announce_period": 0.5}
+
+
+def spans(status):
+    return sorted(node["blocks"] for node in status["nodes"])
+
+
+def start_worker(launch, gateway, **options):
+    return launch.role("worker", addr="127.0.0.1:0", gateway=gateway.url, threads=1, **options)
+
+
+class TestFaultyNode:
+    """The faulty node is quick and its replica slow, so it is the one in use."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def swarm(cls, class_launch, tiny):
+        gateway = class_launch.gateway()
+        gateway.fault, slow = class_launch.folder / "fault", class_launch.folder / "slow"
+        slow.write_text("slower 4")
+        shared = {"model": tiny, "peer_dir": class_launch.folder / "peers"}
+        gateway.nodes = [
+            class_launch.role(
+                "node", blocks="0:4", program=FAULTY_NODE, env={"FAULT_FILE": str(path)}, **shared, **QUICK
+            )
+            for path in (gateway.fault, slow)
+        ]
+        gateway.worker = start_worker(class_launch, gateway, step_timeout=8, recovery_timeout=2, **shared)
+        gateway.wait_whole(workers=1, nodes=2)
+        return gateway
+
+    def begin(self, swarm):
+        def quicker(status):
+            speeds = {node["peer_id"]: node["blocks_per_second"] for node in status["nodes"]}
+            faulty, slow = (speeds.get(multiaddr(node).rpartition("/")[2], 0) for node in swarm.nodes)
+            return faulty > 1.5 * slow > 0
+
+        swarm.wait_until(quicker, "the nodes to have measured themselves")
+        swarm.wait_idle()
+        return undisturbed(swarm, SHORT)
+
+    def test_a_long_step_is_not_a_hang(self, swarm):
+        expected = self.begin(swarm)
+        swarm.fault.write_text("pause 6.5")
+        try:
+            assert undisturbed(swarm, SHORT) == expected
+        finally:
+            swarm.fault.unlink()
+        assert "node" not in "".join(line for line in swarm.worker.log.splitlines() if "WARNING" in line)
+
+    @pytest.mark.parametrize(
+        ("fault", "reason"), [("nan", "NaN"), ("shape", "not the states"), ("hang", "its step")]
+    )
+    def test_a_node_that_answers_wrongly_counts_as_lost(self, swarm, fault, reason):
+        expected = self.begin(swarm)
+        stream = swarm.stream(**SHORT[0]).read(lambda stream: stream.text)
+        swarm.fault.write_text(fault)
+        try:
+            assert [stream.read().outcome] == expected
+        finally:
+            swarm.fault.unlink()
+        assert reason in swarm.worker.log
+
+    def test_with_no_node_left_a_stream_ends_in_an_error_and_no_p2pd_stays(self, swarm):
+        stream = swarm.stream(prompt="hi", max_tokens=4000, ignore_eos=True).read(lambda stream: stream.text)
+        family = [process for node in swarm.nodes for process in node.family()]
+        for node in swarm.nodes:
+            node.signal(signal.SIGKILL)
+        assert "blocks 0:4" in stream.read().error["message"]
+        assert (stream.finishes, stream.done) == ({}, False)
+        wait_for(lambda: all(map(is_gone, family)), "p2pd to end")
+
+
+def test_nodes_choose_their_blocks_close_gaps_and_outlive_the_founder(launch, tiny, zoo):
+    gateway = launch.gateway()
+    founder = launch.role("node", model=tiny, blocks="0:2", **QUICK)
+    address = multiaddr(founder)
+    founder.wait_for_log("serving blocks 0:2")
+    roaming = {"model": tiny, "peer": address, "num_blocks": 2, "rebalance_after": 1, **QUICK}
+    worker = start_worker(launch, gateway, model=tiny, peer=address)
+    launch.role("node", **roaming).wait_for_log("serving blocks 2:4")
+    gateway.wait_whole(workers=1, nodes=2)
+    expected = undisturbed(gateway, SHORT)
+
+    # With a fixed replica of 2:4, the roaming node is free to take over the founder's blocks.
+    launch.role("node", model=tiny, peer=address, blocks="2:4", **QUICK)
+    gateway.wait_whole(workers=1, nodes=3)
+    founder.close()
+    gateway.wait_until(lambda status: spans(status) == [[0, 2], [2, 4]], "a node to move to 0:2")
+    gateway.wait_whole(workers=1, nodes=2)
+    assert undisturbed(gateway, SHORT) == expected
+
+    # The founder was given no --peer: it is back, under its old address, through those that it knew.
+    founder.start()
+    impostor = {"model": zoo.get("other-weights", seed=1), "dht_prefix": "tiny-hf", "blocks": "0:4"}
+    assert multiaddr(founder) == address
+    launch.role("node", peer=address, **impostor, **QUICK)
+    worker.wait_for_log("holds other weights under the same name")
+    gateway.wait_until(lambda status: spans(status) == [[0, 2], [0, 2], [2, 4]], "the founder's return")

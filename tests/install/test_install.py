@@ -1,0 +1,39 @@
+"""`make test-install`: a clean venv outside the checkout gets all that it needs from one pip command."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import ROOT
+
+
+def run(*command, cwd):
+    return subprocess.run(command, cwd=cwd, check=True, text=True, stdout=subprocess.PIPE).stdout
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_generates(launch, tiny, tmp_path, source):
+    """The git URL gives the last commit, not the working tree."""
+    url = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
+        url = next(tmp_path.glob("*.whl")).as_uri()
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    pip, program = tmp_path / "venv/bin/pip", [tmp_path / "venv/bin/petalgate"]
+
+    run(pip, "install", "--quiet", f"petalgate @ {url}", cwd=tmp_path)
+    assert "torch" not in run(pip, "list", cwd=tmp_path)
+    assert launch.gateway(program=program).http.get("/healthz").status_code == 200
+    launch.role("up", program=program, model=tiny, port=0, logdir=tmp_path).wait_for_log(
+        "needs the worker extra"
+    )
+
+    # Only to spare a machine without a GPU the CUDA libraries.
+    run("sh", ROOT / "scripts/install_torch.sh", tmp_path / "venv", cwd=tmp_path)
+    run(pip, "install", "--quiet", f"petalgate[worker] @ {url}", cwd=tmp_path)
+    run(pip, "check", cwd=tmp_path)
+    assert "MIT" in next(tmp_path.glob("venv/**/PETALS-LICENSE")).read_text()
+    swarm = launch.up(program=program, model=tiny, workers=1)
+    assert swarm.complete(prompt="hi", max_tokens=4, ignore_eos=True)["usage"]["completion_tokens"] == 4
