@@ -17,7 +17,8 @@ import psutil
 import torch
 
 from benchmarks import load
-from petalgate_worker.engine.sampler import Draw, Sampler, Sampling
+from petalgate_worker.engine.draw import Draw, Sampling
+from petalgate_worker.engine.sampler import Sampler
 from tests.support import rpc
 from tests.support.cluster import Gateway, Launcher
 from tests.support.models import reference

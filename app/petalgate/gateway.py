@@ -13,6 +13,8 @@ from sse_starlette.sse import AppStatus
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from petalgate.api.app import create_app
+from petalgate.api.responses.runs import Runs
+from petalgate.api.responses.store import Store
 from petalgate.listener import BACKLOG, listen
 from petalgate.pool.pool import Pool
 from petalgate_proto.process import SETTINGS_VARIABLE, Shutdown, run_role
@@ -59,9 +61,10 @@ async def serve(settings: GatewaySettings) -> None:
     # Else sse-starlette ends streams at SIGTERM as if they were complete.
     AppStatus.disable_automatic_graceful_drain()
     pool = Pool(settings)
+    runs = Runs(await Store.open(settings.data_dir, settings.retention_days, settings.max_stored))
     server = _Server(
         uvicorn.Config(
-            create_app(settings, pool),
+            create_app(settings, pool, runs),
             http=_protocol(settings.send_timeout),
             ws="none",
             log_config=None,
@@ -78,13 +81,14 @@ async def serve(settings: GatewaySettings) -> None:
         await shutdown.asked.wait()
         _log.info("draining")
         pool.draining = True
-        await shutdown.drain(lambda: bool(server.server_state.tasks), settings.grace)
+        await shutdown.drain(lambda: bool(server.server_state.tasks) or runs.busy, settings.grace)
         pool.abandon()
+        await runs.settle(_FAREWELL_SECONDS)
         server.should_exit = True
         await asyncio.Event().wait()
 
     _log.info("listening on http://%s", join_address(settings.host, listener.getsockname()[1]))
-    await race(server.serve([listener]), pool.run(), drain())
+    await race(server.serve([listener]), pool.run(), runs.store.keep_tidy(), drain())
 
 
 def _allow_many_connections() -> None:

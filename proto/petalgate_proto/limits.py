@@ -3,6 +3,10 @@
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 256
+MAX_BIASED_TOKENS = 4096
+MAX_TOP_LOGPROBS = 20
+MAX_GRAMMAR_CHARACTERS = 2**20
 
 
 def window_refusal(prompt_tokens: int, max_tokens: int | None, window: int) -> str | None:

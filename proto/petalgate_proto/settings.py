@@ -45,6 +45,10 @@ class _Gateway(_Process, _Recovery, _Storage):
     """Seconds that a client may leave its reply unread before it is dropped."""
     ping_interval: Seconds = 15
     """Seconds between keep-alive events on a stream."""
+    retention_days: float = Field(default=30, gt=0, allow_inf_nan=False)
+    """Days for which a stored response is kept."""
+    max_stored: Count = 100_000
+    """Stored responses to keep; the oldest go first."""
     max_body: Size = Field(default=16 * 2**20, le=32 * 2**20)
     """Largest request body, 32M at most."""
 

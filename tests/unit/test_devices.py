@@ -5,7 +5,8 @@ from torch.utils._pytree import tree_leaves
 
 from petalgate_proto.process import StartupError
 from petalgate_proto.settings import UpSettings
-from petalgate_worker.engine.sampler import Draw, Sampler, Sampling
+from petalgate_worker.engine.draw import Draw, Sampling
+from petalgate_worker.engine.sampler import Sampler
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.blocks import Blocks, Job
 from petalgate_worker.model.checkpoint import Checkpoint

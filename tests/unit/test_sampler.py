@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from petalgate_worker.engine.sampler import Draw, Sampler, Sampling
+from petalgate_worker.engine.draw import Draw, Sampling
+from petalgate_worker.engine.sampler import Sampler
 
 VOCAB = 50
 SAMPLER = Sampler(VOCAB, torch.device("cpu"))

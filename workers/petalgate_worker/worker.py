@@ -20,6 +20,7 @@ from petalgate_worker.model.compute import Compute
 from petalgate_worker.model.device import Placement, kv_budget_bytes, require_memory, usable_bytes
 from petalgate_worker.model.ends import Ends
 from petalgate_worker.rpc.registration import stay_registered
+from petalgate_worker.rpc.requests import sampling_defaults
 from petalgate_worker.rpc.server import Server
 from petalgate_worker.rpc.service import ModelCard, WorkerService
 
@@ -53,6 +54,7 @@ async def serve(settings: WorkerSettings) -> None:
             vocab_size=architecture.vocab_size,
             max_window=min(architecture.window, settings.max_context or architecture.window),
             max_active=settings.max_active,
+            defaults=sampling_defaults(checkpoint.read_json("generation_config.json")),
         )
         service = WorkerService(card, engine, tokenizer, router)
         shutdown = Shutdown()

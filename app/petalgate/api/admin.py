@@ -86,7 +86,7 @@ async def status(pool: ThePool) -> Status:
     )
 
 
-@router.post("/admin/workers")
+@router.post("/admin/workers", include_in_schema=False)
 async def register_worker(body: Registration, request: Request, pool: ThePool) -> Registration:
     """What `petalgate worker --gateway` calls. A wildcard host stands for the caller's address."""
     address = body.address

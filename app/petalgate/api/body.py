@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from petalgate.api.errors import ForeignOriginError, TooLargeError
 from petalgate.pool.errors import InvalidRequestError
 
+MAX_DEPTH = 100
 _CHARSETS = ("iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252")
 
 
@@ -39,6 +40,17 @@ class _ParsedRequest(Request):
         self._body = data
         if data:
             self._json = _parse(data, original.headers.get("content-type", ""))
+            check_depth(self._json, "the body")
+
+
+def check_depth(value: object, name: str) -> None:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        groups = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
+        level = [child for group in groups for child in group if type(child) in (dict, list)]
+        if not level:
+            return
+    raise InvalidRequestError(f"{name} is nested more than {MAX_DEPTH} levels deep")
 
 
 def _refuse_foreign_origin(request: Request) -> None:

@@ -55,6 +55,8 @@ class ChoicesEncoder(ABC):
         return {**self._envelope, "object": self.whole_object, "choices": encoded, "usage": self._usage()}
 
     def _chunk(self, choice: dict[str, Any]) -> bytes:
+        if self._options.continuous_usage_stats:
+            return self._head + dumps(choice) + b'],"usage":' + dumps(self._usage()) + b"}\n\n"
         return self._head + dumps(choice) + self._tail
 
     def _usage(self) -> dict[str, Any]:

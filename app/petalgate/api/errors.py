@@ -19,6 +19,14 @@ class TooLargeError(errors.GatewayError):
     pass
 
 
+class NotFoundError(errors.GatewayError):
+    pass
+
+
+class StorageError(errors.GatewayError):
+    pass
+
+
 class ForeignOriginError(errors.GatewayError):
     pass
 
@@ -28,9 +36,12 @@ _TABLE: dict[type[errors.GatewayError], tuple[int, str]] = {
     errors.TooLongError: (400, "context_length_exceeded"),
     ForeignOriginError: (403, "foreign_origin"),
     errors.UnknownModelError: (404, "model_not_found"),
+    NotFoundError: (404, "not_found"),
+    errors.GenerationCancelledError: (409, "cancelled"),
     TooLargeError: (413, "request_too_large"),
     errors.OverloadedError: (429, "rate_limit_exceeded"),
     errors.GenerationFailedError: (500, "generation_failed"),
+    StorageError: (500, "storage_failed"),
     errors.UnavailableError: (503, "model_unavailable"),
 }
 

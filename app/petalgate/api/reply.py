@@ -1,6 +1,7 @@
 """The response of every generating route. It owns the generation, and closes it however the request ends."""
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Protocol
 
 from fastapi import Response
@@ -17,6 +18,8 @@ from petalgate_proto.tasks import race
 
 
 class Encoder(Protocol):
+    def whole(self, choices: list[Delta]) -> dict[str, Any]: ...
+
     def opening(self) -> bytes: ...
 
     def events(self, deltas: list[Delta]) -> bytes: ...
@@ -27,44 +30,44 @@ class Encoder(Protocol):
 
     def failure(self, error: GatewayError) -> bytes: ...
 
-    def whole(self, choices: list[Delta]) -> dict[str, Any]: ...
-
 
 class Reply(Response):
-    def __init__(self, request: Request, encoder: Callable[[Generation], Encoder], *, stream: bool) -> None:
+    def __init__(self, request: Request, respond: Callable[[Generation], Awaitable[Response]]) -> None:
         super().__init__()
         self._request = request
-        self._encoder = encoder
-        self._stream = stream
-        self._response: Response | None = None
+        self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state = scope["app"].state
-        pool: Pool = state.pool
+        pool: Pool = scope["app"].state.pool
         generation = pool.generate(self._request)
         try:
-            # No header goes out before a worker has accepted, so a refusal keeps its status.
-            await race(self._prepare(generation, state.settings.ping_interval), _disconnect(receive))
-            if self._response:
-                await self._response(scope, receive, send)
+            responding = asyncio.ensure_future(self._prepare(generation))
+            await race(responding, _disconnect(receive))
+            if not responding.cancelled():
+                await responding.result()(scope, receive, send)
         finally:
             generation.close()
 
-    async def _prepare(self, generation: Generation, ping_seconds: float) -> None:
-        try:
-            await generation.accepted()
-            encoder = self._encoder(generation)
-            if self._stream:
-                self._response = EventSourceResponse(
-                    _events(generation, encoder),
-                    sep="\n",
-                    ping=ping_seconds,
-                    ping_message_factory=encoder.keep_alive,  # type: ignore[arg-type]
-                )
-            else:
-                self._response = json_response(encoder.whole(await _collect(generation)))
-        except GatewayError as error:
-            self._response = error_response(error)
+    async def _prepare(self, generation: Generation) -> Response:
+        # No header goes out before a worker has accepted, so a refusal keeps its status.
+        await generation.accepted()
+        return await self._respond(generation)
+
+
+def reply(request: Request, encoder: Callable[[Generation], Encoder], ping_seconds: float | None) -> Reply:
+    """Streams if it has `ping_seconds`."""
+
+    async def respond(generation: Generation) -> Response:
+        encoding = encoder(generation)
+        if ping_seconds:
+            return event_stream(_events(generation, encoding), ping_seconds, encoding.keep_alive)
+        return json_response(encoding.whole(await collect(generation)))
+
+    return Reply(request, respond)
+
+
+def event_stream(events: AsyncIterator[bytes], ping_seconds: float, keep_alive: Callable[[], bytes]) -> Response:
+    return EventSourceResponse(events, sep="\n", ping=ping_seconds, ping_message_factory=keep_alive)  # type: ignore[arg-type]
 
 
 async def _events(generation: Generation, encoder: Encoder) -> AsyncIterator[bytes]:
@@ -80,7 +83,7 @@ async def _events(generation: Generation, encoder: Encoder) -> AsyncIterator[byt
         yield encoder.closing()
 
 
-async def _collect(generation: Generation) -> list[Delta]:
+async def collect(generation: Generation) -> list[Delta]:
     choices = [Delta(index) for index in range(generation.request.choices)]
     async for deltas in generation:
         for delta in deltas:

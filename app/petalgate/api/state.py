@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from petalgate.pool.pool import Pool
+from petalgate_proto.settings import GatewaySettings
 
 
 async def _pool(request: Request) -> Pool:
@@ -13,3 +14,11 @@ async def _pool(request: Request) -> Pool:
 
 
 ThePool = Annotated[Pool, Depends(_pool)]
+
+
+async def _settings(request: Request) -> GatewaySettings:
+    settings: GatewaySettings = request.app.state.settings
+    return settings
+
+
+TheSettings = Annotated[GatewaySettings, Depends(_settings)]

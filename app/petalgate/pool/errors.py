@@ -29,3 +29,7 @@ class UnavailableError(GatewayError):
 
 class GenerationFailedError(GatewayError):
     pass
+
+
+class GenerationCancelledError(GatewayError):
+    pass

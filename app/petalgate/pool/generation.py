@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 
-from petalgate.pool.errors import GatewayError
+from petalgate.pool.errors import GatewayError, GenerationCancelledError
 from petalgate.pool.request import Delta, FinishReason, Request
 from petalgate_proto.v1 import worker_pb2 as pb
 
@@ -17,30 +17,17 @@ _LIKELY_REPLY_TOKENS = 512
 class Generation:
     """Deltas that the reader has not taken are merged, so a slow reader holds up no worker."""
 
-    def __init__(self, request: Request, model: str) -> None:
+    def __init__(self, request: Request, model: str, defaults: pb.Sampling) -> None:
         self.request = request
         self.model = model
         self.prompt_tokens = 0
+        self.opens_reasoning = False
         # Of the deltas that the reader has taken.
         self.completion_tokens = 0
         self.task: asyncio.Task[None] | None = None
-        sampling = request.sampling
-        self._message = pb.GenerateRequest(
-            request_id=request.id,
-            n=request.n,
-            arrived=time.time(),
-            sampling=pb.Sampling(
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                top_k=sampling.top_k,
-                seed=secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64,
-                stop=sampling.stop,
-                ignore_eos=sampling.ignore_eos,
-            ),
-            resume=[pb.Progress() for _ in range(request.choices)],
-        )
+        self._message = _first_message(request, defaults)
         self._unfinished = request.choices
-        self._accepted = False
+        self._accepted = self._queued = False
         self._pending: dict[int, Delta] = {}
         self._error: GatewayError | None = None
         self._changed = asyncio.Event()
@@ -49,9 +36,9 @@ class Generation:
     def finished(self) -> bool:
         return not self._unfinished
 
-    async def accepted(self) -> None:
+    async def accepted(self, *, or_queued: bool = False) -> None:
         """Waits until a worker has taken the request; whatever refuses it is raised here."""
-        while not self._accepted:
+        while not self._accepted and not (or_queued and self._queued):
             if self._error:
                 raise self._error
             await self._changed.wait()
@@ -74,10 +61,15 @@ class Generation:
     def close(self) -> None:
         """Frees the request's place here, its sequences on the worker and their KV on the nodes."""
         if self.task and not self.finished:
+            self.fail(GenerationCancelledError("the request was cancelled"))
             self.task.cancel()
 
     def fail(self, error: GatewayError) -> None:
         self._error = self._error or error
+        self._changed.set()
+
+    def note_queued(self) -> None:
+        self._queued = True
         self._changed.set()
 
     def add_prompt(self, token_ids: tuple[int, ...], max_tokens: int) -> None:
@@ -105,6 +97,11 @@ class Generation:
                 message.choice, message.text, list(message.token_ids), _FINISH.get(message.finish_reason)
             )
             progress = self._message.resume[delta.choice]
+            if message.logprobs:
+                delta.logprobs = list(message.logprobs)
+            if message.prompt_logprobs or message.embedding:
+                delta.prompt_logprobs, delta.embedding = message.prompt_logprobs, message.embedding
+                progress.prompt_read = True
             progress.token_ids.extend(delta.token_ids)
             progress.text_offset += len(delta.text)
             if delta.finish:
@@ -116,3 +113,23 @@ class Generation:
         self._accepted = True
         self._changed.set()
         return tokens
+
+
+def _first_message(request: Request, defaults: pb.Sampling) -> pb.GenerateRequest:
+    """Every sampling value is settled here, so that a later worker's own defaults do not matter."""
+    message = pb.GenerateRequest(
+        request_id=request.id,
+        n=request.n,
+        arrived=time.time(),
+        sampling=defaults,
+        logprobs=request.logprobs,
+        score_prompt=request.score_prompt,
+        embed_prompt=request.embed_prompt,
+        resume=[pb.Progress() for _ in range(request.choices)],
+    )
+    seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed % 2**64
+    message.sampling.MergeFrom(pb.Sampling(**{**vars(request.sampling), "seed": seed}))
+    if request.constraint:
+        setattr(message.constraint, request.constraint.kind, request.constraint.text)
+        message.constraint.trigger = request.constraint.trigger
+    return message

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from petalgate.pool.calls import WorkerLostError, calling
@@ -55,6 +55,14 @@ class Pool:
         ]
         return max((worker.window for worker in workers), default=0)
 
+    def describe(self, model: str | None) -> pb.WorkerState:
+        """The state of one of the model's workers, for what they all share."""
+        model = self.dispatcher.resolve(model)
+        ready = self.dispatcher.ready(model)
+        if not ready or not (state := self.roster.members[ready[0].address].state):
+            raise UnavailableError(self.dispatcher.why_unavailable(model))
+        return state
+
     def require_ready(self) -> None:
         """Raises unless some model can be served now."""
         self._refuse_if_draining()
@@ -67,7 +75,8 @@ class Pool:
     def generate(self, request: Request) -> Generation:
         """Admits the request or raises at once. The caller must close what it gets."""
         self._refuse_if_draining()
-        generation = Generation(request, self.dispatcher.resolve(request.model))
+        state = self.describe(request.model)
+        generation = Generation(request, state.model, state.defaults)
         seats: asyncio.Queue[str | GatewayError] = asyncio.Queue(1)
         ticket = self.dispatcher.open(generation.model, request.choices, seats.put_nowait)
 
@@ -95,11 +104,11 @@ class Pool:
 
     async def tokenize(
         self, model: str, prompts: tuple[Prompt, ...], limit: int | None
-    ) -> list[tuple[int, ...]]:
+    ) -> list[pb.TokenIds]:
         request = pb.TokenizeRequest(max_tokens=limit)
         for prompt in prompts:
             if isinstance(prompt, Chat):
-                request.inputs.add().chat.messages_json = prompt.messages_json
+                request.inputs.add(chat=pb.Chat(**vars(prompt)))
             elif isinstance(prompt, str):
                 request.inputs.add(text=prompt)
         response = pb.TokenizeResponse()
@@ -108,13 +117,19 @@ class Pool:
                 model, lambda m: m.stub.Tokenize(request, timeout=_UNARY_TIMEOUT_SECONDS)
             )
         results = iter(response.results)
-        return [prompt if isinstance(prompt, tuple) else tuple(next(results).token_ids) for prompt in prompts]
+        return [pb.TokenIds(token_ids=prompt) if isinstance(prompt, tuple) else next(results) for prompt in prompts]
+
+    async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids)
+        return (await self._ask(model, lambda m: m.stub.Detokenize(request, timeout=_UNARY_TIMEOUT_SECONDS))).text
 
     async def _run(
         self, generation: Generation, ticket: Ticket, seats: asyncio.Queue[str | GatewayError]
     ) -> None:
         request, window = generation.request, self.window(ticket.model)
-        prompts = await self.tokenize(ticket.model, request.prompts, window)
+        tokenized = await self.tokenize(ticket.model, request.prompts, window)
+        prompts = [tuple(result.token_ids) for result in tokenized]
+        generation.opens_reasoning = tokenized[0].opens_reasoning
         for token_ids in prompts:
             if refusal := window_refusal(len(token_ids), request.max_tokens, window):
                 raise TooLongError(refusal)
@@ -126,6 +141,8 @@ class Pool:
         while not generation.finished:
             ticket.outstanding_tokens = generation.prompt_tokens + generation.likely_reply_tokens()
             self.dispatcher.enqueue(ticket, time.monotonic())
+            if seats.empty():
+                generation.note_queued()
             if isinstance(seat := await seats.get(), GatewayError):
                 raise seat
             # The address can leave the roster between the choice and this turn of the loop.

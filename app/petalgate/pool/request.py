@@ -1,7 +1,10 @@
 """The one request that every route parses into, and the deltas that come back."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+from petalgate_proto.v1.worker_pb2 import TokenScore
 
 FinishReason = Literal["stop", "length"]
 
@@ -9,6 +12,7 @@ FinishReason = Literal["stop", "length"]
 @dataclass(frozen=True)
 class Chat:
     messages_json: str
+    variables_json: str = ""
 
 
 Prompt = str | Chat | tuple[int, ...]
@@ -16,14 +20,29 @@ Prompt = str | Chat | tuple[int, ...]
 
 @dataclass(frozen=True)
 class Sampling:
-    """None leaves the value to the model."""
+    """The fields of the message of that name in `worker.proto`. None leaves the value to the model."""
 
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
     seed: int | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
     ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: Literal["json_schema", "regex", "grammar"]
+    text: str
+    # If set, the reply is free until it holds this.
+    trigger: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,10 +51,15 @@ class Request:
     # None: the only model.
     model: str | None
     prompts: tuple[Prompt, ...]
-    sampling: Sampling
+    sampling: Sampling = field(default_factory=Sampling)
     n: int = 1
     # None: up to the end of the window.
     max_tokens: int | None = None
+    constraint: Constraint | None = None
+    # How many alternatives to give with each token's logprob.
+    logprobs: int | None = None
+    score_prompt: bool = False
+    embed_prompt: bool = False
 
     @property
     def choices(self) -> int:
@@ -48,8 +72,15 @@ class Delta:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     finish: FinishReason | None = None
+    logprobs: list[TokenScore] = field(default_factory=list)
+    # These two come whole, in a choice's first delta.
+    prompt_logprobs: Sequence[TokenScore] = ()
+    embedding: Sequence[float] = ()
 
     def absorb(self, later: "Delta") -> None:
         self.text += later.text
         self.token_ids += later.token_ids
         self.finish = later.finish
+        self.logprobs += later.logprobs
+        self.prompt_logprobs = self.prompt_logprobs or later.prompt_logprobs
+        self.embedding = self.embedding or later.embedding

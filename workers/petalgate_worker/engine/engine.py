@@ -11,10 +11,12 @@ import torch
 from petalgate_proto.tasks import nap
 from petalgate_proto.transport import SHUTTING_DOWN
 from petalgate_worker.engine.errors import DrainingError, EngineError, OverloadedError, UnservedError
-from petalgate_worker.engine.generation import Choice, Generation
+from petalgate_worker.engine.generation import Generation
+from petalgate_worker.engine.choice import Choice
+from petalgate_worker.engine.grammar import Grammar
 from petalgate_worker.engine.request import Request
 from petalgate_worker.engine.route import HopLostError, Router
-from petalgate_worker.engine.sampler import Draw, Sampler
+from petalgate_worker.engine.readout import Read, Reading, Readout
 from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler, Step
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.compute import Compute
@@ -37,7 +39,7 @@ class Engine:
         self._router = router
         self._compute = compute
         self._limits = limits
-        self._sampler = Sampler(len(tokenizer.bytes), ends.placement.device)
+        self._readout = Readout(ends, len(tokenizer.bytes))
         self._scheduler = Scheduler[Choice](router, limits, self._give_up)
         self._generations: set[Generation] = set()
         self._wake = asyncio.Event()
@@ -54,13 +56,13 @@ class Engine:
         return self._scheduler.active, self._scheduler.waiting
 
     @contextlib.contextmanager
-    def generate(self, request: Request) -> Iterator[Generation]:
+    def generate(self, request: Request, grammar: Grammar | None = None) -> Iterator[Generation]:
         """Leaving the block frees all that the request holds, here and on the nodes."""
         if self.draining:
             raise DrainingError(SHUTTING_DOWN)
         if self._scheduler.waiting + len(request.prompts) * request.n > MAX_WAITING:
             raise OverloadedError(f"the worker lets at most {MAX_WAITING} sequences wait")
-        generation = Generation(request, self._tokenizer)
+        generation = Generation(request, self._tokenizer, grammar)
         self._generations.add(generation)
         for choice in generation.choices:
             if not choice.finished:
@@ -89,8 +91,7 @@ class Engine:
     async def _run_step(self, step: Step[Choice]) -> None:
         try:
             outcomes, hidden = await self._traverse(step)
-            rows = [i for i, row in enumerate(step.rows) if row.outputs and outcomes[i] is Outcome.DONE]
-            await self._advance(step, rows, hidden)
+            await self._advance(step, [i for i, outcome in enumerate(outcomes) if outcome is Outcome.DONE], hidden)
         except HopLostError:
             self._scheduler.fail(step)
         except Exception as error:
@@ -121,24 +122,35 @@ class Engine:
                 outcomes[index] = answer.outcome
         return outcomes, hidden
 
-    async def _advance(self, step: Step[Choice], rows: list[int], hidden: torch.Tensor) -> None:
-        """Gives a token to the sequence of each of `rows`, whose last states are `hidden`."""
-        live = [(line, choice) for line, row in enumerate(rows) if (choice := step.sequence(row))]
-        if not live:
+    async def _advance(self, step: Step[Choice], done: list[int], hidden: torch.Tensor) -> None:
+        """`hidden` holds the states that the `done` rows asked for."""
+        readings: dict[int, Reading] = {}
+        line = 0
+        for index in done:
+            row = step.rows[index]
+            if row.outputs and (choice := step.sequence(index)):
+                readings[index] = Reading(choice, line, row.start + row.length - row.outputs, row.outputs)
+            line += row.outputs
+        if not readings:
             return
-        lines = [line for line, _ in live]
-        tokens = await self._compute(self._sample, hidden, lines, [choice.draw() for _, choice in live])
-        for (line, choice), token in zip(live, tokens, strict=True):
-            # It may have left while we sampled.
-            if step.sequence(rows[line]):
-                self._scheduler.extend(choice, token)
-                choice.publish_last_token()
-                if choice.finished:
-                    self._scheduler.remove(choice)
+        reads = await self._compute(self._readout.read, hidden, list(readings.values()))
+        for index, read in zip(readings, reads, strict=True):
+            # It may have left in the meantime.
+            if choice := step.sequence(index):
+                self._apply(choice, read)
 
-    def _sample(self, hidden: torch.Tensor, lines: list[int], draws: list[Draw]) -> list[int]:
-        logits = self._ends.logits(hidden if len(lines) == len(hidden) else hidden[lines])
-        return self._sampler.sample(logits, draws).tolist()
+    def _apply(self, choice: Choice, read: Read) -> None:
+        if read.error:
+            self._scheduler.remove(choice)
+            choice.generation.fail(read.error)
+            return
+        if choice.unread is not None:
+            choice.read_prompt(read.positions, read.prompt_scores, read.state_sum)
+        for token in read.tokens:
+            self._scheduler.extend(choice, token.token)
+            choice.publish_last_token(token)
+        if choice.finished:
+            self._scheduler.remove(choice)
 
     def _give_up(self, choice: Choice, stranded: bool) -> None:
         if not stranded:

@@ -1,9 +1,11 @@
 """A request as the engine takes it, and the deltas that it gives back."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from petalgate_worker.engine.sampler import Sampling
+from petalgate_worker.engine.draw import Sampling
 
 
 class Finish(enum.IntEnum):
@@ -24,6 +26,7 @@ class Progress:
     token_ids: tuple[int, ...] = ()
     text_offset: int = 0
     finished: bool = False
+    prompt_read: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,18 @@ class Request:
     n: int = 1
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    score_prompt: bool = False
+    embed_prompt: bool = False
     resume: tuple[Progress, ...] = ()
+
+
+class Score(NamedTuple):
+    token: int
+    logprob: float | None
+    top: Sequence[tuple[int, float]] = ()
 
 
 @dataclass
@@ -44,3 +58,6 @@ class Delta:
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
     finish: Finish | None = None
+    logprobs: list[Score] = field(default_factory=list)
+    prompt_logprobs: Sequence[Score] = ()
+    embedding: Sequence[float] = ()

@@ -12,23 +12,12 @@ from typing import NamedTuple
 
 import torch
 
+from petalgate_worker.engine.draw import Draw
+from petalgate_worker.engine.penalties import adjust
+
 # Below this, dividing by the temperature overflows and the result is greedy anyway.
 _GREEDY_BELOW = 1e-5
 _OFFSETS = 2**18
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
-
-
-class Draw(NamedTuple):
-    sampling: Sampling
-    choice: int
-    position: int
 
 
 class Sampler:
@@ -49,6 +38,7 @@ class Sampler:
     @torch.inference_mode()
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
         """Takes float32 [rows, vocabulary] logits, which it may overwrite."""
+        adjust(logits, draws)
         random = [index for index, draw in enumerate(draws) if draw.sampling.temperature >= _GREEDY_BELOW]
         if len(random) == len(draws):
             return self._draw(logits, draws)
@@ -81,7 +71,10 @@ class Sampler:
             k = self._column(top_k)
             floor = logits.topk(max(top_k)).values.gather(1, (k - 1).clamp_(min=0))
             logits.masked_fill_(logits < floor.masked_fill_(k == 0, -torch.inf), -torch.inf)
+        best = logits.amax(dim=-1, keepdim=True) if any(option.min_p for option in options) else None
         scores = self.noise(draws).add_(logits)
+        if best is not None:
+            scores.masked_fill_(logits < best + self._column([o.min_p for o in options]).log(), -torch.inf)
         if all(option.top_p >= 1 for option in options):
             return scores.max(dim=-1).indices
         top_p = self._column([option.top_p if option.top_p < 1 else torch.inf for option in options])

@@ -25,6 +25,8 @@ class Sequence:
     # The most tokens that it can come to hold.
     limit: int
     arrived: float
+    # Set while the states of the prompt are wanted too: the first position that has not been read.
+    unread: int | None = field(default=None, init=False)
     _losses: int = field(default=0, init=False)
     _stranded_at: float | None = field(default=None, init=False)
 
@@ -199,7 +201,8 @@ class Scheduler(Generic[S]):
                 break
             seat.sent += len(chunk)
             seat.in_flight += 1
-            outputs = int(seat.sent == len(tokens))
+            unread = len(tokens) - 1 if seat.sequence.unread is None else seat.sequence.unread
+            outputs = max(seat.sent - max(start, unread), 0)
             step.rows.append(
                 Row(seat.id, start, len(chunk), outputs, None, len(tokens), seat.sequence.arrived)
             )

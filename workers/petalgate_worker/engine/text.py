@@ -11,9 +11,11 @@ class ReplyText:
         self._held = ""
         self.stopped = False
 
-    def push(self, piece: bytes, *, last: bool = False) -> str:
+    def push(self, piece: bytes, *, last: bool = False, may_stop: bool = True) -> str:
         """The text that this piece releases. With `last`, nothing stays held."""
         text = self._held + self._decoder.decode(piece, final=last)
+        if not may_stop:
+            return text
         # The match that ends first wins, so the result does not depend on how the text was split.
         matches = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
         if matches:

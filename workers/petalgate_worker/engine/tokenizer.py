@@ -2,17 +2,27 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import tokenizers
 import transformers
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from petalgate_proto.process import StartupError
+from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.errors import InvalidRequestError, TooLongError
 from petalgate_worker.engine.vocabulary import token_bytes
 from petalgate_worker.model.checkpoint import Checkpoint
+
+_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
+_CALL_FORMATS = {
+    pb.CALL_FORMAT_HERMES: r'<tool_call>\s*\{"name": ?"probe_call"',
+    pb.CALL_FORMAT_MISTRAL: r'\[TOOL_CALLS\] ?\[\{"name": ?"probe_call"',
+    pb.CALL_FORMAT_MISTRAL_ARGS: r"\[TOOL_CALLS\]probe_call(\[CALL_ID\]\w+)?\[ARGS\]",
+    pb.CALL_FORMAT_LLAMA3: r'\{"name": ?"probe_call", ?"parameters"',
+}
 
 
 class Tokenizer:
@@ -55,7 +65,7 @@ class Tokenizer:
         )
         return ids[1:] if doubled_bos else ids
 
-    def encode_chat(self, messages: list[Any], max_tokens: int | None = None) -> list[int]:
+    def encode_chat(self, messages: list[Any], max_tokens: int | None = None, variables: dict[str, Any] | None = None) -> list[int]:
         """Only the template makes control tokens; a message that spells one stays text."""
         if not self._templates.chat_template:
             raise InvalidRequestError(
@@ -63,9 +73,7 @@ class Tokenizer:
             )
         hidden: list[str] = []
         try:
-            text = self._templates.apply_chat_template(
-                self._hide_controls(messages, hidden), tokenize=False, add_generation_prompt=True
-            )
+            text = self._render(*self._hide_controls([messages, variables or {}], hidden))
         except Exception as error:
             raise InvalidRequestError(f"the model's chat template refuses these messages: {error}") from error
         if not hidden:
@@ -80,6 +88,35 @@ class Tokenizer:
 
     def decode(self, token_ids: Iterable[int]) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=False))
+
+    def opens_reasoning(self, token_ids: Sequence[int]) -> bool:
+        return b"".join(self.text_bytes[token] for token in token_ids[-16:]).rstrip().endswith(b"<think>")
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    @cached_property
+    def call_format(self) -> pb.CallFormat.ValueType:
+        """Found by trial, since a template that knows no tools drops them without a word."""
+        function = {"name": "probe_tool", "description": "d", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe_call", "arguments": {"k": "v"}}}
+        messages = [
+            {"role": "user", "content": "q"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": "r"},
+        ]
+        try:
+            text = self._render(messages, {"tools": [{"type": "function", "function": function}]})
+        except Exception:
+            return pb.CALL_FORMAT_UNSPECIFIED
+        found = (kind for kind, pattern in _CALL_FORMATS.items() if "probe_tool" in text and re.search(pattern, text))
+        return next(found, pb.CALL_FORMAT_UNSPECIFIED)
+
+    def _render(self, messages: list[Any], variables: dict[str, Any]) -> str:
+        # Not `apply_chat_template`, whose own arguments, `chat_template` among them, a client could then set.
+        template = self._templates.get_chat_template(tools=variables.get("tools"))
+        given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
+        return str(_compile_jinja_template(template).render({**given, **self._templates.special_tokens_map, "messages": messages}))
 
     def _encode(
         self, backend: Any, text: str, max_tokens: int | None, *, add_special_tokens: bool

@@ -30,6 +30,11 @@ class Ends:
         return hidden
 
     @torch.inference_mode()
+    def final_states(self, hidden: torch.Tensor) -> torch.Tensor:
+        states: torch.Tensor = self._norm(hidden.to(self.placement.device, self.placement.dtype))
+        return states
+
+    @torch.inference_mode()
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._head(self._norm(hidden.to(self.placement.device, self.placement.dtype)))
+        logits: torch.Tensor = self._head(self.final_states(hidden))
         return logits.float()

@@ -4,15 +4,26 @@ import math
 import secrets
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from petalgate_proto import limits
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.errors import InvalidRequestError, TooLongError
 from petalgate_worker.engine.request import Progress, Prompt, Request
-from petalgate_worker.engine.sampler import Sampling
+from petalgate_worker.engine.draw import Sampling
+
+_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (0, 2**31),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
 
 
-def parse_request(message: pb.GenerateRequest, vocab_size: int, window: int) -> Request:
+def parse_request(message: pb.GenerateRequest, defaults: pb.Sampling, vocab_size: int, window: int) -> Request:
     n = message.n or 1
     choices = n * len(message.prompts)
     _require(0 < choices <= limits.MAX_CHOICES, f"prompts times n must be 1 to {limits.MAX_CHOICES}")
@@ -24,19 +35,29 @@ def parse_request(message: pb.GenerateRequest, vocab_size: int, window: int) -> 
         all(0 < len(text) <= limits.MAX_STOP_CHARACTERS for text in stop),
         f"a stop string has 1 to {limits.MAX_STOP_CHARACTERS} characters",
     )
+    _require(len(message.sampling.stop_token_ids) <= limits.MAX_STOP_TOKENS, "too many stop_token_ids")
+    _require(message.logprobs <= limits.MAX_TOP_LOGPROBS, f"logprobs may be {limits.MAX_TOP_LOGPROBS} at most")
+    if message.HasField("constraint"):
+        _require(not message.sampling.ignore_eos, "ignore_eos cannot be used with a constraint or a tool call")
+        _require(not message.sampling.min_tokens, "min_tokens cannot be used with a constraint or a tool call")
     prompts = tuple(_parse_prompt(prompt, vocab_size, window) for prompt in message.prompts)
     for index, progress in enumerate(message.resume):
         _require(len(progress.token_ids) <= prompts[index // n].max_tokens, "resume is past max_tokens")
     return Request(
         id=message.request_id,
         prompts=prompts,
-        sampling=_parse_sampling(message.sampling),
+        sampling=_parse_sampling(message.sampling, defaults, vocab_size),
         arrived=message.arrived if message.HasField("arrived") else time.time(),
         n=n,
         stop=stop,
         ignore_eos=message.sampling.ignore_eos,
+        min_tokens=message.sampling.min_tokens,
+        stop_token_ids=frozenset(parse_ids(message.sampling.stop_token_ids, vocab_size)),
+        logprobs=message.logprobs if message.HasField("logprobs") else None,
+        score_prompt=message.score_prompt,
+        embed_prompt=message.embed_prompt,
         resume=tuple(
-            Progress(parse_ids(p.token_ids, vocab_size), p.text_offset, p.finished) for p in message.resume
+            Progress(parse_ids(p.token_ids, vocab_size), p.text_offset, p.finished, p.prompt_read) for p in message.resume
         ),
     )
 
@@ -57,16 +78,29 @@ def _parse_prompt(prompt: pb.Prompt, vocab_size: int, window: int) -> Prompt:
     return Prompt(parse_ids(prompt.token_ids, vocab_size), window - length if asked is None else asked)
 
 
-def _parse_sampling(message: pb.Sampling) -> Sampling:
-    sampling = Sampling(
-        temperature=message.temperature if message.HasField("temperature") else 1.0,
-        top_p=message.top_p if message.HasField("top_p") else 1.0,
-        top_k=message.top_k,
-        seed=message.seed if message.HasField("seed") else secrets.randbits(64),
-    )
-    _require(0 <= sampling.temperature <= 100, "temperature must be 0 to 100")
-    _require(0 <= sampling.top_p <= 1, "top_p must be 0 to 1")
-    return sampling
+def sampling_defaults(generation_config: dict[str, Any]) -> pb.Sampling:
+    """The model's own values where it has usable ones, else OpenAI's."""
+    defaults = pb.Sampling(temperature=1, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
+    for field, _ in defaults.ListFields():
+        value, (low, high) = generation_config.get(field.name), _RANGES[field.name]
+        if isinstance(value, int | float) and low <= value <= high:
+            setattr(defaults, field.name, int(value) if field.name == "top_k" else value)
+    if generation_config.get("do_sample") is False:
+        defaults.temperature = 0
+    return defaults
+
+
+def _parse_sampling(given: pb.Sampling, defaults: pb.Sampling, vocab_size: int) -> Sampling:
+    message = pb.Sampling(seed=secrets.randbits(64))
+    message.MergeFrom(defaults)
+    message.MergeFrom(given)
+    values = {name: getattr(message, name) for name in _RANGES}
+    for name, (low, high) in _RANGES.items():
+        _require(low <= values[name] <= high, f"{name} must be {low} to {high}")
+    _require(len(message.logit_bias) <= limits.MAX_BIASED_TOKENS, "logit_bias has too many tokens")
+    _require(all(abs(bias) <= 100 for bias in message.logit_bias.values()), "a logit_bias must be -100 to 100")
+    parse_ids(list(message.logit_bias), vocab_size)
+    return Sampling(seed=message.seed, logit_bias=tuple(message.logit_bias.items()), **values)
 
 
 def _require(condition: bool, message: str) -> None:

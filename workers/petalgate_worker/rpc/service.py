@@ -17,7 +17,8 @@ from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer
 from petalgate_worker.engine import errors
 from petalgate_worker.engine.engine import Engine
 from petalgate_worker.engine.generation import Generation
-from petalgate_worker.engine.request import Delta
+from petalgate_worker.engine.grammar import Grammars
+from petalgate_worker.rpc.responses import encode_response
 from petalgate_worker.engine.route import Router
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.rpc.requests import parse_ids, parse_request
@@ -44,6 +45,7 @@ class ModelCard:
     # Before the KV caches have their say.
     max_window: int
     max_active: int
+    defaults: pb.Sampling
 
 
 class WorkerService(WorkerServicer):
@@ -52,6 +54,7 @@ class WorkerService(WorkerServicer):
         self._engine = engine
         self._tokenizer = tokenizer
         self._router = router
+        self._grammars = Grammars(tokenizer)
         self._id = secrets.token_hex(6)
         self._window = card.max_window
         self._text_threads = ThreadPoolExecutor(2, thread_name_prefix="text")
@@ -76,21 +79,37 @@ class WorkerService(WorkerServicer):
             num_blocks=self._card.num_blocks,
             missing_blocks=[pb.BlockRange(start=gap.start, end=gap.stop) for gap in coverage.missing],
             nodes=self._router.nodes(),
+            defaults=self._card.defaults,
+            call_format=self._tokenizer.call_format,
+            markers=self._tokenizer.markers,
         )
 
     # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
         async with _errors_to_status(context):
-            if request.fingerprint not in ("", self._card.fingerprint):
-                raise errors.UnservedError(
-                    f"this worker holds other weights under the name {self._card.name}"
-                )
-            with self._engine.generate(
-                parse_request(request, self._card.vocab_size, self._window)
-            ) as generation:
+            async with self.generating(request) as generation:
                 await context.write(pb.GenerateResponse())
                 async for deltas in generation:
-                    await context.write(_response(generation, deltas))
+                    await context.write(encode_response(generation, deltas, self._tokenizer))
+
+    async def Embed(self, request: pb.EmbedRequest, context: _Context) -> pb.EmbedResponse:
+        prompts = [pb.Prompt(token_ids=item.token_ids, max_tokens=0) for item in request.inputs]
+        response = pb.EmbedResponse(embeddings=[pb.Embedding() for _ in prompts])
+        async with _errors_to_status(context), self.generating(pb.GenerateRequest(prompts=prompts, embed_prompt=True)) as generation:
+            async for deltas in generation:
+                for delta in deltas:
+                    response.embeddings[delta.choice].values.extend(delta.embedding)
+        return response
+
+    @contextlib.asynccontextmanager
+    async def generating(self, message: pb.GenerateRequest) -> AsyncIterator[Generation]:
+        card = self._card
+        if message.fingerprint not in ("", card.fingerprint):
+            raise errors.UnservedError(f"this worker holds other weights under the name {card.name}")
+        request = parse_request(message, card.defaults, card.vocab_size, self._window)
+        grammar = await self._grammars.compile(message.constraint) if message.HasField("constraint") else None
+        with self._engine.generate(request, grammar) as generation:
+            yield generation
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
         async with _errors_to_status(context):
@@ -118,34 +137,22 @@ class WorkerService(WorkerServicer):
         response = pb.TokenizeResponse()
         for item in request.inputs:
             if item.HasField("chat"):
-                ids = self._tokenizer.encode_chat(_parse_messages(item.chat.messages_json), limit)
+                messages, variables = _parse_chat(item.chat)
+                ids = self._tokenizer.encode_chat(messages, limit, variables)
             else:
                 ids = self._tokenizer.encode(item.text, limit)
-            response.results.add(token_ids=ids)
+            response.results.add(token_ids=ids, opens_reasoning=self._tokenizer.opens_reasoning(ids))
         return response
 
 
-def _parse_messages(text: str) -> list[Any]:
+def _parse_chat(chat: pb.Chat) -> tuple[list[Any], dict[str, Any]]:
     try:
-        messages = json.loads(text)
+        messages, variables = json.loads(chat.messages_json), json.loads(chat.variables_json or "{}")
     except (ValueError, RecursionError) as error:
-        raise errors.InvalidRequestError(f"messages_json is not JSON: {error}") from error
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise errors.InvalidRequestError("messages_json must be a list of objects")
-    return messages
-
-
-def _response(generation: Generation, deltas: list[Delta]) -> pb.GenerateResponse:
-    response = pb.GenerateResponse()
-    for delta in deltas:
-        reason = pb.FinishReason.ValueType(delta.finish or 0)
-        response.deltas.add(
-            choice=delta.choice, token_ids=delta.token_ids, text=delta.text, finish_reason=reason
-        )
-    if generation.finished:
-        response.usage.prompt_tokens = sum(len(prompt.token_ids) for prompt in generation.request.prompts)
-        response.usage.completion_tokens = sum(choice.generated for choice in generation.choices)
-    return response
+        raise errors.InvalidRequestError(f"the chat is not JSON: {error}") from error
+    if not isinstance(messages, list) or not all(isinstance(item, dict) for item in [*messages, variables]):
+        raise errors.InvalidRequestError("messages_json must be a list of objects, and variables_json an object")
+    return messages, variables
 
 
 @contextlib.asynccontextmanager

@@ -1,0 +1,89 @@
+"""The ways in which models write a tool call, and the grammar that makes a call fit its tool."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from petalgate.api.structure import Schema, literal, schema_text
+from petalgate.pool.request import Constraint
+from petalgate_proto.v1 import worker_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A reply of calls is `marker opening CALL (separator CALL)* closing`. The last three parts are Lark."""
+
+    marker: str
+    opening: str
+    # The text around a call's name and after its arguments.
+    before_name: str
+    after_name: str
+    after_arguments: str
+    # Empty where the model makes one call at a time.
+    separator: str
+    closing: str = ""
+    # Mistral's templates insist on nine letters and digits.
+    short_ids: bool = False
+
+    def call_id(self, source: str) -> str:
+        digest = hashlib.sha256(source.encode()).hexdigest()
+        return digest[:9] if self.short_ids else f"call_{digest[:24]}"
+
+
+_NAME, _ARGUMENTS, _BRACE = '{"name": "', '", "arguments": ', "}"
+HERMES = CallFormat("<tool_call>", '"\\n"?', _NAME, _ARGUMENTS, _BRACE, '"\\n" end "\\n" begin "\\n"', '"\\n" end')
+FORMATS = {
+    pb.CALL_FORMAT_HERMES: HERMES,
+    pb.CALL_FORMAT_LLAMA3: CallFormat("", "", _NAME, '", "parameters": ', _BRACE, ""),
+    pb.CALL_FORMAT_MISTRAL: CallFormat("[TOOL_CALLS]", '" "? "["', _NAME, _ARGUMENTS, _BRACE, '", "', '"]"', True),
+    pb.CALL_FORMAT_MISTRAL_ARGS: CallFormat("[TOOL_CALLS]", "", "", "[ARGS]", "", "begin", short_ids=True),
+}
+
+
+def call_constraint(
+    form: CallFormat,
+    markers: Mapping[str, int],
+    tools: Sequence[Tool],
+    *,
+    forced: bool,
+    several: bool,
+    otherwise: Constraint | None,
+) -> Constraint | None:
+    """Unless the call is `forced`, the reply may instead be free text, or the JSON of `otherwise`."""
+    lazy = not forced and otherwise is None
+    if lazy and not form.marker:
+        return None
+
+    def spelt(text: str) -> str:
+        # llguidance lets no literal match a control token.
+        return f"<[{markers[text]}]>" if text in markers else literal(text) if text else ""
+
+    calls = " | ".join(
+        f"{spelt(form.before_name + tool.name)} {spelt(form.after_name)} arguments_{index} {spelt(form.after_arguments)}"
+        for index, tool in enumerate(tools)
+    )
+    more = f"({form.separator} call)*" if several and form.separator else ""
+    rules = [
+        f"start: {'begin' if form.marker and not lazy else ''} {form.opening} call {more} {form.closing}",
+        f"call: {calls}",
+        *(f"arguments_{index}: %json {schema_text(_as_object(tool.parameters))}" for index, tool in enumerate(tools)),
+    ]
+    if form.marker:
+        rules += [f"begin: {spelt(form.marker)}", f"end: {spelt('</tool_call>')}"]
+    if otherwise and not forced:
+        rules[0] += " | answer"
+        rules.append(f"answer: %json {otherwise.text}")
+    return Constraint("grammar", "\n".join(rules), form.marker if lazy else "")
+
+
+def _as_object(parameters: Schema) -> Schema:
+    if set(parameters) <= {"type", "properties", "required", "title", "description"} and not parameters.get("properties"):
+        return {**parameters, "type": "object", "additionalProperties": bool(parameters.get("required"))}
+    return {**parameters, "type": "object"}

@@ -1,0 +1,1 @@
+"""The Responses API, whose replies can be stored and can outlive their connection."""

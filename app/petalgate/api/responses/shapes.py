@@ -1,0 +1,127 @@
+"""A request to the Responses API."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
+
+from petalgate.api.dialogue.conversation import Call, ToolUse, Turn
+from petalgate.api.dialogue.shapes import MAX_TOOLS, Content, Function, ToolMode, text_of
+from petalgate.api.options import SamplingOptions, Shape, TokenCount
+from petalgate.api.structure import JsonSchema
+
+
+class MessageItem(Shape):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content = ""
+
+
+class CallItem(Shape):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str = ""
+
+
+class CallOutputItem(Shape):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content
+
+
+class ReasoningItem(Shape):
+    """Accepted and left out of the prompt, as templates do with earlier reasoning."""
+
+    type: Literal["reasoning"]
+
+
+def _typed(item: Any) -> Any:
+    return {**item, "type": item.get("type") or "message"} if isinstance(item, dict) else item
+
+
+Item = Annotated[MessageItem | CallItem | CallOutputItem | ReasoningItem, Field(discriminator="type"), BeforeValidator(_typed)]
+ITEMS = TypeAdapter(list[Item])
+
+
+class ResponseTool(Function):
+    type: Literal["function"]
+    strict: bool | None = None
+
+
+class NamedTool(Shape):
+    type: Literal["function"]
+    name: str
+
+
+class TextFormat(JsonSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class TextOptions(Shape):
+    refused: ClassVar[dict[str, tuple[object, ...]]] = {"verbosity": ("medium",)}
+
+    format: TextFormat = TextFormat()
+
+
+class ReasoningOptions(Shape):
+    effort: str | None = None
+
+
+class ResponseRequest(SamplingOptions):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hello!", "max_output_tokens": 64}]})
+    refused: ClassVar[dict[str, tuple[object, ...]]] = {
+        **SamplingOptions.refused,
+        "conversation": (),
+        "prompt": (),
+        "truncation": ("disabled",),
+        "context_management": ([],),
+        "top_logprobs": (0,),
+        "n": (1,),
+    }
+
+    input: str | Annotated[list[Item], Field(fail_fast=True)] = []
+    instructions: str | None = None
+    """A system message for this response alone; `previous_response_id` does not carry it on."""
+    previous_response_id: str | None = None
+    max_output_tokens: TokenCount | None = None
+    tools: list[ResponseTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolMode | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: list[str] = Field(default=[], fail_fast=True)
+    """Logprobs are refused; the other values are ignored."""
+    store: bool = True
+    background: bool = False
+    metadata: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def items(self) -> list[Item]:
+        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def tool_use(self) -> ToolUse:
+        tools = [tool.tool() for tool in self.tools]
+        if isinstance(self.tool_choice, str):
+            return ToolUse(tools, self.tool_choice, several=self.parallel_tool_calls)
+        return ToolUse(tools, named=self.tool_choice.name)
+
+    def echoed(self) -> dict[str, Any]:
+        """The options that a response repeats."""
+        names = {"instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p", "reasoning"}
+        names |= {"tools", "tool_choice", "parallel_tool_calls", "store", "background", "metadata"}
+        form = {"type": self.text.format.type, **self.text.format.model_dump(by_alias=True, exclude_defaults=True)}
+        return {**self.model_dump(include=names), "text": {"format": form}, "truncation": "disabled"}
+
+
+def turns_of(items: list[Item]) -> list[Turn]:
+    turns: list[Turn] = []
+    for item in items:
+        if isinstance(item, MessageItem):
+            turns.append(Turn(item.role, text_of(item.content)))
+        elif isinstance(item, CallOutputItem):
+            turns.append(Turn("tool", text_of(item.output), call_id=item.call_id))
+        elif isinstance(item, CallItem):
+            # Calls are items of their own here, but part of the assistant's turn in a template.
+            said = turns.pop() if turns and turns[-1].role == "assistant" else Turn("assistant")
+            turns.append(Turn("assistant", said.content, calls=(*said.calls, Call(item.call_id, item.name, item.arguments))))
+    return turns

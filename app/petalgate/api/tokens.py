@@ -1,0 +1,50 @@
+"""`POST /tokenize` and `POST /detokenize`."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from petalgate.api.body import JsonRoute
+from petalgate.api.dialogue.conversation import Dialogue, ToolUse
+from petalgate.api.dialogue.shapes import MAX_TOOLS, FunctionTool, Message
+from petalgate.api.encoding import json_response
+from petalgate.api.options import Shape, TokenIds
+from petalgate.api.state import ThePool
+from petalgate.pool.errors import InvalidRequestError
+from petalgate.pool.request import Prompt
+
+router = APIRouter(route_class=JsonRoute)
+
+
+class TokenizeRequest(Shape):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] | None = Field(default=None, min_length=1, fail_fast=True)
+    tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class DetokenizeRequest(Shape):
+    model: str | None = None
+    tokens: TokenIds
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeRequest, pool: ThePool) -> Response:
+    """The ids that a completion of `prompt`, or a chat of `messages`, would start from."""
+    state = pool.describe(body.model or None)
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidRequestError("give either prompt or messages", "prompt")
+    prompt: Prompt = body.prompt or ""
+    if body.messages:
+        turns, use = [m.turn() for m in body.messages], ToolUse([tool.function.tool() for tool in body.tools])
+        prompt = Dialogue(state, turns, use, variables=body.chat_template_kwargs).chat()
+    (result,) = await pool.tokenize(state.model, (prompt,), None)
+    tokens = list(result.token_ids)
+    return json_response({"count": len(tokens), "max_model_len": pool.window(state.model), "tokens": tokens})
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeRequest, pool: ThePool) -> Response:
+    return json_response({"prompt": await pool.detokenize(pool.describe(body.model or None).model, body.tokens)})

@@ -1,0 +1,29 @@
+"""The engine's deltas, as gRPC messages."""
+
+from petalgate_proto.v1 import worker_pb2 as pb
+from petalgate_worker.engine.generation import Generation
+from petalgate_worker.engine.request import Delta, Score
+from petalgate_worker.engine.tokenizer import Tokenizer
+
+
+def encode_response(generation: Generation, deltas: list[Delta], tokenizer: Tokenizer) -> pb.GenerateResponse:
+    def scored(score: Score) -> pb.TokenScore:
+        return pb.TokenScore(
+            piece=tokenizer.bytes[score.token],
+            logprob=score.logprob,
+            silent=not tokenizer.text_bytes[score.token] or score.token in generation.choices[0].end_ids,
+            top=[pb.TokenScore(piece=tokenizer.bytes[token], logprob=logprob) for token, logprob in score.top],
+        )
+
+    response = pb.GenerateResponse()
+    for delta in deltas:
+        reason = pb.FinishReason.ValueType(delta.finish or 0)
+        message = response.deltas.add(choice=delta.choice, token_ids=delta.token_ids, text=delta.text, finish_reason=reason)
+        if delta.logprobs or delta.prompt_logprobs or delta.embedding:
+            message.logprobs.extend(map(scored, delta.logprobs))
+            message.prompt_logprobs.extend(map(scored, delta.prompt_logprobs))
+            message.embedding.extend(delta.embedding)
+    if generation.finished:
+        response.usage.prompt_tokens = sum(len(prompt.token_ids) for prompt in generation.request.prompts)
+        response.usage.completion_tokens = sum(choice.generated for choice in generation.choices)
+    return response
