@@ -3,25 +3,39 @@ PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11;
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install run test test-cuda test-install lint format stubs bench soak
+.PHONY: install run test test-cuda test-faults test-clients test-install lint format stubs bench soak
 
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Petalgate needs Python 3.11 or newer: make PYTHON=/path/to/python" >&2; exit 1; }
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	sh scripts/install_torch.sh .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[worker,dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[worker,bench,dev]"
 	@touch $@
 
 run: $(READY)
 	@exec $(BIN)/petalgate up $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-cuda: $(READY)
-	$(BIN)/pytest --device cuda tests/e2e $(ARGS)
+	$(BIN)/pytest --device cuda tests/e2e tests/unit/test_blocks.py $(ARGS)
+
+test-faults: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile tests/faults $(ARGS)
+
+test-clients: $(READY) .venv-clients/.installed
+	$(BIN)/pytest tests/clients $(ARGS)
+
+.venv-clients/.installed: tests/clients/requirements.txt tests/clients/package.json
+	test -x .venv-clients/bin/pip || $(PYTHON) -m venv .venv-clients
+	sh scripts/install_torch.sh .venv-clients
+	.venv-clients/bin/python -m pip install --quiet -r tests/clients/requirements.txt
+	cp tests/clients/package.json .venv-clients/
+	npm install --prefix .venv-clients --no-audit --no-fund --silent
+	@touch $@
 
 test-install: $(READY)
 	$(BIN)/pytest tests/install $(ARGS)
@@ -44,7 +58,7 @@ stubs: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/generate_stubs.sh proto
 
 .venv-stock/.installed: benchmarks/stock/requirements.txt benchmarks/stock/overridden.txt
-	test -x .venv-stock/bin/python || $(PYTHON) -m venv .venv-stock
+	test -x .venv-stock/bin/pip || $(PYTHON) -m venv .venv-stock
 	sh scripts/install_torch.sh .venv-stock
 	.venv-stock/bin/python -m pip install --quiet -r benchmarks/stock/requirements.txt
 	.venv-stock/bin/python -m pip install --quiet --no-deps -r benchmarks/stock/overridden.txt

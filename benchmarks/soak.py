@@ -36,6 +36,8 @@ class Soak:
         self.gateway, self.model = gateway, model
         self.random = random.Random(seed)
         self.cases = [load.body(load.prompt(), seed=index, temperature=index % 2) for index in range(CASES)]
+        # One of each role is only ever stopped.
+        self.spared = {role: gateway.status()[role][0]["pid"] for role in ("workers", "nodes")}
         self.expected: list[str] = []
         self.different: list[tuple[int, str]] = []
         self.counts: Counter[str] = Counter()
@@ -67,7 +69,11 @@ class Soak:
         while time.monotonic() < deadline - 20:
             await asyncio.sleep(self.random.uniform(2, 10))
             pid = self.random.choice((await asyncio.to_thread(self.gateway.status))[role])["pid"]
-            number = self.random.choice([signal.SIGKILL, signal.SIGSTOP])
+            number = (
+                signal.SIGSTOP
+                if pid == self.spared[role]
+                else self.random.choice([signal.SIGKILL, signal.SIGSTOP])
+            )
             os.kill(pid, number)
             self.counts[f"{number.name} of {role}"] += 1
             await asyncio.sleep(self.random.uniform(2, 15) if number is signal.SIGSTOP else 2)
@@ -79,13 +85,18 @@ class Soak:
             )
 
     def footprint(self) -> dict[str, int]:
+        """The sum, and apart from it the processes that are never killed, in which a leak would build up."""
         family: list[psutil.Process] = self.gateway.process.family()
-        return {
+        gateway = next(process for process in family if "petalgate.gateway" in process.cmdline())
+        figures = {
             "processes": len(family),
-            "memory in MiB": sum(process.memory_info().rss for process in family) // 2**20,
-            "descriptors": sum(process.num_fds() for process in family),
-            "KV tokens": sum(node["kv_used_tokens"] for node in self.gateway.status()["nodes"]),
+            "KV tokens": sum(n["kv_used_tokens"] for n in self.gateway.status()["nodes"]),
         }
+        spared = {role: [psutil.Process(pid)] for role, pid in self.spared.items()}
+        for name, group in {"all": family, "gateway": [gateway], **spared}.items():
+            figures[f"MiB, {name}"] = sum(process.memory_info().rss for process in group) // 2**20
+            figures[f"descriptors, {name}"] = sum(process.num_fds() for process in group)
+        return figures
 
     async def settle(self) -> tuple[list[str], dict[str, int]]:
         """The same load before each footprint, so that restarted processes are as warm as the others."""

@@ -63,13 +63,15 @@ class ModelSettings(_Process):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Type of weights and activations. auto is 16-bit on CUDA and float32 on CPU."""
     threads: Count | None = None
-    """CPU threads per process. Default: one per core."""
+    """CPU threads per process. Default: the cores that no other Petalgate process is using."""
     max_memory: Size | None = None
     """Device memory for weights and KV cache, such as 8G. Default: what is free."""
     kv_memory: Size | None = None
     """Most memory for one process's KV cache. Default: a share of what the weights leave."""
     max_step_tokens: int = Field(default=256, ge=1, le=8192)
     """Most tokens in one step; longer prompts go in chunks."""
+    step_timeout: Seconds = 120
+    """Seconds that one step may take before its process counts as hung."""
     dht_prefix: values.DhtPrefix | None = None
     """The model's name in the swarm. Default: derived from --model as Petals does."""
 
@@ -83,8 +85,6 @@ class _Worker(ModelSettings, _Recovery):
     """File with a Jinja chat template, in place of the model's own."""
     steps_in_flight: int | None = Field(default=None, ge=1, le=16)
     """Steps on a route at once. Default: one per node, or one where the nodes share a CPU under `up`."""
-    step_timeout: Seconds = 120
-    """Seconds that a node may take over one step while it still sends heartbeats."""
 
 
 class SwarmSettings(ModelSettings):

@@ -1,5 +1,6 @@
 """The kinds of value that options take, each checked where it is parsed."""
 
+import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated
@@ -21,6 +22,13 @@ def split_address(address: str, default_port: int | None = None) -> tuple[str, i
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def format_size(size_bytes: float) -> str:

@@ -115,3 +115,22 @@ def test_a_silent_call_survives_a_caller_that_pings_often(address):
     with grpc.insecure_channel(address, pings) as channel, pytest.raises(grpc.RpcError) as end:
         list(health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=2))
     assert end.value.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+def test_embed(stub):
+    inputs = [pb.TokenIds(token_ids=ids) for ids in ([5, 6], [7], [5, 6])]
+    first, other, again = (
+        list(found.values) for found in stub.Embed(pb.EmbedRequest(inputs=inputs)).embeddings
+    )
+    assert first == pytest.approx(again, abs=1e-5)
+    assert first != pytest.approx(other, abs=1e-2)
+    assert sum(value**2 for value in first) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("auto", marks=pytest.mark.cuda)])
+def test_a_16_bit_model_stays_close_to_float32(launch, tiny, dtype):
+    swarm = launch.up(model=tiny, workers=1, nodes=1, dtype=dtype)
+    prompt = list(range(3, 40))
+    scores = swarm.complete(prompt=prompt, echo=True, logprobs=0, max_tokens=2)["choices"][0]["logprobs"]
+    expected = reference(tiny).logits(prompt).log_softmax(-1)[range(36), prompt[1:]]
+    assert scores["token_logprobs"][1:37] == pytest.approx(expected.tolist(), abs=0.5)

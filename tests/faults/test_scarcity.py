@@ -45,6 +45,16 @@ def test_a_stream_waits_for_up_to_restart_the_only_one(swarm, role):
     assert [stream.read().outcome for stream in streams] == expected
 
 
+def test_a_node_without_a_replica_lets_its_streams_finish(swarm):
+    expected, streams = undisturbed(swarm, SINGLE), under_way(swarm, SINGLE)
+    node = busy(swarm, "nodes")[0]["pid"]
+    os.kill(node, signal.SIGTERM)
+    assert [stream.read().outcome for stream in streams] == expected
+    assert {member["pid"] for member in swarm.status()["nodes"] if member["blocks"] == [0, 2]} <= {node}
+    swarm.wait_until(lambda status: node not in [member["pid"] for member in status["nodes"]], "it to leave")
+    swarm.wait_whole(workers=1, nodes=2)
+
+
 def test_children_end_when_up_is_killed(swarm):
     family = swarm.process.family()
     assert sum(process.name() == "p2pd" for process in family) == 3

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.support.cluster import FAULTY_NODE, multiaddr
+from tests.support.models import EOS
 from tests.support.processes import is_gone, wait_for
 from tests.support.streams import SHORT, undisturbed
 
@@ -26,14 +27,14 @@ class TestFaultyNode:
     @classmethod
     def swarm(cls, class_launch, tiny):
         gateway = class_launch.gateway()
-        gateway.fault, slow = class_launch.folder / "fault", class_launch.folder / "slow"
-        slow.write_text("slower 4")
+        gateway.fault, gateway.slow = class_launch.folder / "fault", class_launch.folder / "slow"
+        gateway.slow.write_text("slower 4")
         shared = {"model": tiny, "peer_dir": class_launch.folder / "peers"}
         gateway.nodes = [
             class_launch.role(
                 "node", blocks="0:4", program=FAULTY_NODE, env={"FAULT_FILE": str(path)}, **shared, **QUICK
             )
-            for path in (gateway.fault, slow)
+            for path in (gateway.fault, gateway.slow)
         ]
         gateway.worker = start_worker(class_launch, gateway, step_timeout=8, recovery_timeout=2, **shared)
         gateway.wait_whole(workers=1, nodes=2)
@@ -48,6 +49,21 @@ class TestFaultyNode:
         swarm.wait_until(quicker, "the nodes to have measured themselves")
         swarm.wait_idle()
         return undisturbed(swarm, SHORT)
+
+    def test_one_requests_overflow_costs_nobody_else_a_node(self, swarm):
+        expected, poison = self.begin(swarm), {"prompt": [5] * 50, "temperature": 0}
+        sound = swarm.text(**poison)
+        stream = swarm.stream(**SHORT[0]).read(lambda stream: stream.text)
+        for path in (swarm.fault, swarm.slow):
+            path.write_text("overflow 50")
+        try:
+            assert "NaN on every route" in swarm.post(**poison).json()["error"]["message"]
+            swarm.slow.write_text("slower 4")
+            assert swarm.text(**poison) == sound
+        finally:
+            swarm.fault.unlink()
+        assert [stream.read().outcome] == expected
+        assert "not using node" not in swarm.worker.log
 
     def test_a_long_step_is_not_a_hang(self, swarm):
         expected = self.begin(swarm)
@@ -107,3 +123,23 @@ def test_nodes_choose_their_blocks_close_gaps_and_outlive_the_founder(launch, ti
     launch.role("node", peer=address, **impostor, **QUICK)
     worker.wait_for_log("holds other weights under the same name")
     gateway.wait_until(lambda status: spans(status) == [[0, 2], [0, 2], [2, 4]], "the founder's return")
+
+
+def test_a_stream_outgrows_a_small_replica_and_a_hung_node_ends_itself(launch, tiny):
+    gateway, fault = launch.gateway(), launch.folder / "fault"
+    shared = {"model": tiny, "peer_dir": launch.folder / "peers"}
+    faulty = {"program": FAULTY_NODE, "env": {"FAULT_FILE": str(fault)}, "step_timeout": 2}
+    large = launch.role("node", blocks="0:4", **faulty, **shared, **QUICK)
+    launch.role("node", blocks="0:4", kv_memory=256 * 1024, **shared, **QUICK)
+    start_worker(launch, gateway, **shared)
+    gateway.wait_whole(workers=1, nodes=2)
+    growing = gateway.stream(prompt="hi", max_tokens=300, n=12, ignore_eos=True)
+    gateway.wait_until(lambda status: all(node["active"] for node in status["nodes"]), "work on both")
+    assert growing.read().usage["completion_tokens"] == 3600
+
+    # With no limit of its own, a chat must not need the largest node: it ends at a token that it is made to write.
+    fault.write_text("hang")
+    chat = {"messages": [{"role": "user", "content": "hi"}], "min_tokens": 5, "logit_bias": {EOS: 100}}
+    assert gateway.complete(**chat, n=12)["usage"]["completion_tokens"] == 12 * 6
+    assert large.wait() == 1
+    assert "raise --step-timeout" in large.log

@@ -1,7 +1,7 @@
 """A real node with a fault in its arithmetic: `python faulty_node.py node ...`, as `petalgate node ...`.
 
 The file named by FAULT_FILE says which, and is read at every step: `nan`, `shape`, `hang`,
-`pause SECONDS` or `slower FACTOR`.
+`overflow TOKENS` (the last row of a step that long), `pause SECONDS` or `slower FACTOR`.
 """
 
 import os
@@ -23,6 +23,8 @@ def add_fault():
         match path.read_text().split() if path.exists() else []:
             case ["nan"]:
                 return hidden * float("nan")
+            case ["overflow", tokens] if len(hidden) >= int(tokens):
+                hidden[-1] = float("inf")
             case ["shape"]:
                 return hidden[:, 1:]
             case ["hang"]:

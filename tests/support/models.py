@@ -23,7 +23,7 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def make_tokenizer(kind="byte-level", chat_template=CHATML):
+def make_tokenizer(kind="byte-level", chat_template=CHATML, markers=(), special_markers=()):
     """Both kinds spell any text from single bytes, know a few longer pieces, and add a BOS."""
     merges = [("o", "k"), ("N", "D"), ("ND", "!"), ("h", "e"), ("t", "he")]
     if kind == "byte-level":
@@ -45,7 +45,8 @@ def make_tokenizer(kind="byte-level", chat_template=CHATML):
             decoders.Strip(" ", 1, 0),
         ]
         backend.decoder = decoders.Sequence(steps)
-    backend.add_special_tokens(CONTROLS)
+    backend.add_special_tokens([*CONTROLS, *special_markers])
+    backend.add_tokens(list(markers))
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="<|im_end|>", chat_template=chat_template

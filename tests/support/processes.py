@@ -69,8 +69,6 @@ class Process:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                # A shell's background jobs inherit an ignored SIGINT.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
             )
         self.pid = self._popen.pid
         _reaper().stdin.write(b"+%d\n" % self.pid)

@@ -49,7 +49,8 @@ def test_a_step_mixes_no_devices(zoo, dtype):
     placement = Placement(META, dtype)
     ends, blocks = Ends(architecture, placement), Blocks(architecture, range(4), placement, 2**24)
     sampler = Sampler(VOCAB_SIZE, META)
-    samplings = [Sampling(0), Sampling(0.7, top_p=0.9), Sampling(top_k=5), Sampling()]
+    penalised = Sampling(repetition_penalty=2, presence_penalty=1, logit_bias=((1, 1.0),))
+    samplings = [Sampling(0), Sampling(0.7, top_p=0.9), Sampling(top_k=5, min_p=0.1), penalised]
     steps = [
         [Row(1, 0, 40, 1), Row(2, 0, 3, 1), Row(3, 0, 1, 1), Row(4, 0, 3, 1)],
         [Row(1, 40, 1, 1), Row(9, 5, 1, 1), Row(5, 20, 30, 1, parent=1), Row(2, 2, 1, 1), Row(3, 1, 1, 1)],
@@ -62,7 +63,10 @@ def test_a_step_mixes_no_devices(zoo, dtype):
                 ends.embed([1] * count) if rows is steps[0] else torch.zeros(count, 64, dtype=torch.float16)
             )
             ((_, hidden),) = blocks.run([Job(0, rows, hidden)], range(4))
-            tokens = sampler.sample(ends.logits(hidden), [Draw(sampling, 0, 0) for sampling in samplings])
+            tokens = sampler.sample(
+                ends.logits(hidden),
+                [Draw(sampling, 0, 1, [1, 2], [3], bytes(VOCAB_SIZE)) for sampling in samplings],
+            )
     assert (tokens.device, tokens.shape) == (META, (4,))
     assert {"index_copy_", "index_select", "topk"} <= mode.calls
 

@@ -2,10 +2,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from petalgate_worker.engine.draw import Draw, Sampling
+from petalgate_worker.engine.penalties import adjust
 from petalgate_worker.engine.sampler import Sampler
+from petalgate_worker.rpc.requests import sampling_defaults
 
 VOCAB = 50
 SAMPLER = Sampler(VOCAB, torch.device("cpu"))
@@ -44,7 +52,13 @@ def test_tokens_follow_the_distribution_that_transformers_defines(temperature, t
     assert ((seen - count * expected).abs() <= 4 * (count * expected).sqrt() + 1).all()
 
 
-@given(st.lists(st.builds(Draw, samplings, st.integers(0, 3), st.integers(0, 10**6)), min_size=1, max_size=6))
+@given(
+    st.lists(
+        st.tuples(samplings, st.integers(0, 3), st.integers(0, 10**6)).map(lambda args: Draw(*args)),
+        min_size=1,
+        max_size=6,
+    )
+)
 def test_a_row_gets_the_same_token_in_any_batch(draws):
     assert sample(draws).tolist() == [sample([draw]).item() for draw in draws]
 
@@ -78,3 +92,36 @@ def test_the_noise_is_fixed_so_that_streams_can_move_between_versions():
         11,
         23,
     ]
+
+
+def test_each_row_gets_its_own_penalties_bias_and_mask():
+    history = [3, 4, 4, 5, 5, 5]
+    draws = [
+        Draw(Sampling(), 0, 4, history),
+        Draw(Sampling(repetition_penalty=1.7), 0, 4, history),
+        Draw(
+            Sampling(presence_penalty=0.5, frequency_penalty=-0.25, logit_bias=((5, 2.0), (9, -100))),
+            0,
+            4,
+            history,
+        ),
+        Draw(Sampling(), 0, 0, banned=[1], allowed=bytes([200] * 10 + [0] * (VOCAB - 10))),
+    ]
+    logits, expected = LOGITS.repeat(4, 1), LOGITS.repeat(4, 1)
+    adjust(logits, draws)
+    expected[1] = RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([history]), LOGITS[None].clone())
+    expected[2, [4, 5, 9]] += torch.tensor([-0.5 + 0.25, -0.5 + 0.75 + 2, -100])
+    expected[3, 1] = expected[3, 10:] = -torch.inf
+    torch.testing.assert_close(logits, expected)
+
+
+def test_min_p_keeps_what_transformers_keeps():
+    kept = MinPLogitsWarper(0.2)(None, LOGITS[None] / 2)[0].isfinite().nonzero()[:, 0]
+    tokens = sample([Draw(Sampling(2.0, min_p=0.2), 0, position) for position in range(2000)])
+    assert tokens.unique().tolist() == kept.tolist()
+
+
+def test_defaults_come_from_the_generation_config_where_they_are_usable():
+    found = sampling_defaults({"temperature": 0.6, "top_k": 20, "top_p": None, "repetition_penalty": -1})
+    assert (found.temperature, found.top_k, found.top_p, found.repetition_penalty) == (0.6, 20, 1, 1)
+    assert sampling_defaults({"do_sample": False, "temperature": 0.6}).temperature == 0

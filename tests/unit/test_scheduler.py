@@ -39,7 +39,7 @@ class World:
         self.everyone = list(self.hops)
         self.running, self.finished = [], []
 
-    def choose(self, tokens, load):
+    def choose(self, tokens, load, shunned=()):
         def busyness(hop):
             return hop.draining, sum(count for route, count in load.items() if hop in route)
 

@@ -1,7 +1,6 @@
 """The node process."""
 
 import asyncio
-import gc
 import logging
 import statistics
 import time
@@ -65,26 +64,25 @@ class _Node:
         self._peer = peer
         self._announcer = announcer
         self._kv_bytes = kv_bytes
-        self._compute = Compute()
+        self._compute = Compute(placement.cores, settings.step_timeout)
         self._shutdown = Shutdown()
 
     async def run(self, num_blocks: int) -> None:
         while not self._shutdown.asked.is_set():
             if self._settings.blocks:
+                self._announcer.claim(range(*self._settings.blocks), self._placement)
                 await self._hold(range(*self._settings.blocks))
             elif self._peer.stranded:
                 # Choosing now would be choosing for an empty swarm.
                 await asyncio.sleep(0.2)
             else:
-                await self._hold(await self._announcer.most_needed(num_blocks))
-                gc.collect()
+                await self._hold(await self._announcer.claim_most_needed(num_blocks, self._placement))
 
     async def _hold(self, span: range) -> None:
         """Loads the span and serves it, until the node is stopped or is needed elsewhere."""
         _log.info(
             "loading blocks %d:%d of %s (%s)", span.start, span.stop, self._settings.model, self._placement
         )
-        self._announcer.claim(span, self._placement)
         loading = self._compute(self._load, span)
         await race(asyncio.shield(loading), self._shutdown.asked.wait())
         if not loading.done():
@@ -102,9 +100,10 @@ class _Node:
         _log.info(
             "serving blocks %d:%d, with room for %d tokens", span.start, span.stop, blocks.capacity_tokens
         )
-        await race(queue.run(), self._stay(blocks, server))
+        await race(queue.run(), self._compute.watch(), self._stay(blocks, server))
         await self._peer.p2p.remove_binary_stream_handler(STREAM_PROTOCOL)
         server.close()
+        await self._compute(blocks.close)
 
     async def _stay(self, blocks: Blocks, server: NodeServer) -> None:
         reasons = [self._shutdown.asked.wait(), self._keep_measuring(blocks, server)]

@@ -36,7 +36,7 @@ async def serve(settings: WorkerSettings) -> None:
     checkpoint = Checkpoint(settings.model, settings.revision)
     architecture = Architecture(checkpoint)
     tokenizer = Tokenizer(checkpoint, architecture.vocab_size, _read_template(settings))
-    compute = Compute()
+    compute = Compute(placement.cores, settings.step_timeout)
     require_memory(
         architecture.ends_bytes(placement.dtype), usable_bytes(settings, placement.device), placement.device
     )
@@ -49,7 +49,7 @@ async def serve(settings: WorkerSettings) -> None:
         engine = Engine(ends, tokenizer, router, compute, limits)
         card = ModelCard(
             name=settings.model,
-            fingerprint=await compute(checkpoint.fingerprint, architecture.ends_shards()),
+            fingerprint=await asyncio.to_thread(checkpoint.fingerprint),
             num_blocks=architecture.num_blocks,
             vocab_size=architecture.vocab_size,
             max_window=min(architecture.window, settings.max_context or architecture.window),
@@ -63,6 +63,7 @@ async def serve(settings: WorkerSettings) -> None:
         duties = [
             engine.run(),
             router.run(),
+            compute.watch(),
             server.report_health(service),
             _drain(engine, shutdown, settings.grace),
         ]

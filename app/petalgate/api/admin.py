@@ -7,9 +7,10 @@ from pydantic import BaseModel
 
 from petalgate.api.body import JsonRoute
 from petalgate.api.state import ThePool
+from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.member import Member
 from petalgate_proto.v1 import worker_pb2 as pb
-from petalgate_proto.values import GrpcAddress, join_address, split_address
+from petalgate_proto.values import GrpcAddress, is_loopback, join_address, split_address
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -90,10 +91,14 @@ async def status(pool: ThePool) -> Status:
 async def register_worker(body: Registration, request: Request, pool: ThePool) -> Registration:
     """What `petalgate worker --gateway` calls. A wildcard host stands for the caller's address."""
     address = body.address
-    if not address.startswith("unix:") and request.client:
-        host, port = split_address(address)
-        if host in ("0.0.0.0", "::"):
-            address = join_address(request.client.host, port)
+    host, port = ("localhost", 0) if address.startswith("unix:") else split_address(address)
+    caller = request.client.host if request.client else ""
+    if host in ("0.0.0.0", "::"):
+        address = join_address(caller, port)
+    elif is_loopback(host) and not is_loopback(caller) and caller != request.scope["server"][0]:
+        raise InvalidRequestError(
+            f"the gateway cannot reach {address} on another machine; use --addr 0.0.0.0:PORT"
+        )
     pool.roster.register(address)
     return Registration(address=address)
 

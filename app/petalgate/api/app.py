@@ -6,9 +6,9 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from petalgate.api import admin, chat, completions, embeddings, models, tokens
+from petalgate.api.errors import ERROR_RESPONSES, install_handlers
 from petalgate.api.responses import routes as responses
 from petalgate.api.responses.runs import Runs
-from petalgate.api.errors import ERROR_RESPONSES, install_handlers
 from petalgate.pool.pool import Pool
 from petalgate_proto.settings import GatewaySettings
 

@@ -46,7 +46,9 @@ class _ParsedRequest(Request):
 def check_depth(value: object, name: str) -> None:
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
-        groups = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
+        groups = (
+            item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
+        )
         level = [child for group in groups for child in group if type(child) in (dict, list)]
         if not level:
             return

@@ -10,7 +10,14 @@ from petalgate.api.body import JsonRoute
 from petalgate.api.chunks import ChoicesEncoder
 from petalgate.api.dialogue.conversation import Dialogue, ToolUse
 from petalgate.api.dialogue.parser import Part
-from petalgate.api.dialogue.shapes import MAX_TOOLS, CalledFunction, FunctionTool, Message, ToolMode, template_variables
+from petalgate.api.dialogue.shapes import (
+    MAX_TOOLS,
+    CalledFunction,
+    FunctionTool,
+    Message,
+    ToolMode,
+    template_variables,
+)
 from petalgate.api.encoding import PING
 from petalgate.api.logprobs import Aligner, chat_shape
 from petalgate.api.options import Shape, StreamOptions, TokenCount
@@ -31,7 +38,9 @@ class NamedToolChoice(Shape):
 
 
 class ChatRequest(ChoicesOptions):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]})
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
+    )
     refused: ClassVar[dict[str, tuple[object, ...]]] = {
         **ChoicesOptions.refused,
         "functions": ([],),
@@ -80,14 +89,18 @@ class _Encoder(ChoicesEncoder):
 
     def opening(self) -> bytes:
         choices = range(self._generation.request.choices)
-        return b"".join(self._chunk(_choice(index, {"role": "assistant", "content": ""})) for index in choices)
+        return b"".join(
+            self._chunk(_choice(index, {"role": "assistant", "content": ""})) for index in choices
+        )
 
     def keep_alive(self) -> bytes:
         # Proxies are content with a comment, but LangChain counts only chunks.
         return PING + self._chunk(_choice(0, {}))
 
     def streamed_choices(self, delta: Delta) -> list[dict[str, Any]]:
-        choices = [_choice(delta.choice, self._streamed_part(delta.choice, part)) for part in self._parts(delta)]
+        choices = [
+            _choice(delta.choice, self._streamed_part(delta.choice, part)) for part in self._parts(delta)
+        ]
         if (logprobs := self._logprobs(delta)) and logprobs["content"]:
             choices = choices or [_choice(delta.choice, {})]
             choices[0]["logprobs"] = logprobs
@@ -105,7 +118,12 @@ class _Encoder(ChoicesEncoder):
         if "tool_calls" in message:
             message["content"] = message["content"] or None
         logprobs = self._logprobs(delta)
-        return {"index": delta.choice, "message": message, "logprobs": logprobs, "finish_reason": self._finish(delta)}
+        return {
+            "index": delta.choice,
+            "message": message,
+            "logprobs": logprobs,
+            "finish_reason": self._finish(delta),
+        }
 
     def _parts(self, delta: Delta) -> list[Part]:
         return self._parsers[delta.choice].feed(delta.text, last=delta.finish is not None)
@@ -113,7 +131,11 @@ class _Encoder(ChoicesEncoder):
     def _streamed_part(self, choice: int, part: Part) -> dict[str, Any]:
         if part.kind in _FIELDS:
             return {_FIELDS[part.kind]: part.text}
-        call = self._new_call(choice, part.text) if part.kind == "call" else {"function": {"arguments": part.text}}
+        call = (
+            self._new_call(choice, part.text)
+            if part.kind == "call"
+            else {"function": {"arguments": part.text}}
+        )
         return {"tool_calls": [{"index": self._calls[choice] - 1, **call}]}
 
     def _new_call(self, choice: int, name: str) -> dict[str, Any]:
@@ -124,7 +146,9 @@ class _Encoder(ChoicesEncoder):
     def _logprobs(self, delta: Delta) -> dict[str, Any] | None:
         if self._generation.request.logprobs is None:
             return None
-        return chat_shape([placed for placed in self._aligners[delta.choice].release(delta) if not placed[0].silent])
+        return chat_shape(
+            [placed for placed in self._aligners[delta.choice].release(delta) if not placed[0].silent]
+        )
 
     def _finish(self, delta: Delta) -> str | None:
         return "tool_calls" if delta.finish == "stop" and self._calls[delta.choice] else delta.finish

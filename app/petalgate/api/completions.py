@@ -22,7 +22,9 @@ router = APIRouter(route_class=JsonRoute)
 
 
 class CompletionRequest(ChoicesOptions):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 32}]})
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 32}]}
+    )
     refused: ClassVar[dict[str, tuple[object, ...]]] = {**ChoicesOptions.refused, "suffix": ("",)}
 
     prompt: str | TokenIds | Texts | Annotated[list[TokenIds], Field(fail_fast=True)]
@@ -64,8 +66,12 @@ class _Encoder(ChoicesEncoder):
             self._echoed.add(delta.choice)
             text = echo + text
         if request.logprobs is not None:
-            generated = [(score, len(echo) + offset) for score, offset in self._aligners[delta.choice].release(delta)]
-            logprobs = legacy_shape(place_in(echo, delta.prompt_logprobs) + generated if delta.prompt_logprobs else generated)
+            generated = [
+                (score, len(echo) + offset) for score, offset in self._aligners[delta.choice].release(delta)
+            ]
+            logprobs = legacy_shape(
+                place_in(echo, delta.prompt_logprobs) + generated if delta.prompt_logprobs else generated
+            )
         return {"index": delta.choice, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
 
 
@@ -87,6 +93,8 @@ async def create_completion(body: CompletionRequest, pool: ThePool, settings: Th
     echoes = []
     if body.echo:
         model = pool.describe(request.model).model
-        echoes = [prompt if isinstance(prompt, str) else await pool.detokenize(model, prompt) for prompt in prompts]
+        echoes = [
+            prompt if isinstance(prompt, str) else await pool.detokenize(model, prompt) for prompt in prompts
+        ]
     ping = settings.ping_interval if body.stream else None
     return reply(request, lambda generation: _Encoder(generation, body.stream_options, echoes), ping)

@@ -51,9 +51,14 @@ async def create_embeddings(body: EmbeddingRequest) -> Response:
         return base64.b64encode(struct.pack(f"<{len(delta.embedding)}f", *delta.embedding)).decode()
 
     async def respond(generation: Generation) -> Response:
-        data = [{"object": "embedding", "index": d.choice, "embedding": encoded(d)} for d in await collect(generation)]
+        data = [
+            {"object": "embedding", "index": d.choice, "embedding": encoded(d)}
+            for d in await collect(generation)
+        ]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), generation.prompt_tokens)
         return json_response({"object": "list", "model": generation.model, "data": data, "usage": usage})
 
-    request = Request(f"embd-{secrets.token_hex(12)}", body.model or None, texts, max_tokens=0, embed_prompt=True)
+    request = Request(
+        f"embd-{secrets.token_hex(12)}", body.model or None, texts, max_tokens=0, embed_prompt=True
+    )
     return Reply(request, respond)

@@ -43,7 +43,9 @@ def place_in(text: str, scores: Sequence[TokenScore]) -> list[Placed]:
     for score in scores:
         placed.append((score, offset))
         # SentencePiece puts a space before the first word.
-        piece = next((p for p in (score.piece, score.piece.removeprefix(b" ")) if data.startswith(p, cursor)), b"")
+        piece = next(
+            (p for p in (score.piece, score.piece.removeprefix(b" ")) if data.startswith(p, cursor)), b""
+        )
         # A character is passed once its last byte is.
         offset += sum(byte & 0xC0 != 0x80 for byte in data[cursor + 1 : cursor + len(piece) + 1])
         cursor += len(piece)
@@ -52,7 +54,11 @@ def place_in(text: str, scores: Sequence[TokenScore]) -> list[Placed]:
 
 def chat_shape(placed: Sequence[Placed]) -> dict[str, Any]:
     def entry(score: TokenScore) -> dict[str, Any]:
-        return {"token": score.piece.decode(errors="replace"), "logprob": _value(score), "bytes": list(score.piece)}
+        return {
+            "token": score.piece.decode(errors="replace"),
+            "logprob": _value(score),
+            "bytes": list(score.piece),
+        }
 
     content = [{**entry(score), "top_logprobs": list(map(entry, score.top))} for score, _ in placed]
     return {"content": content, "refusal": None}
@@ -63,11 +69,18 @@ def legacy_shape(placed: Sequence[Placed]) -> dict[str, Any]:
         "tokens": [_name(score) for score, _ in placed],
         "token_logprobs": [_value(score) for score, _ in placed],
         "top_logprobs": [
-            {_name(other): _value(other) for other in (*score.top, score)} if score.HasField("logprob") else None
-            for score, _ in placed
+            _by_name([*score.top, score]) if score.HasField("logprob") else None for score, _ in placed
         ],
         "text_offset": [offset for _, offset in placed],
     }
+
+
+def _by_name(scores: Sequence[TokenScore]) -> dict[str, float | None]:
+    """Where two tokens are spelt alike, the likelier one stands."""
+    found: dict[str, float | None] = {}
+    for score in scores:
+        found.setdefault(_name(score), _value(score))
+    return found
 
 
 def _value(score: TokenScore) -> float | None:

@@ -12,7 +12,7 @@ from petalgate_proto import limits
 
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**32)]
-TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True, max_length=2**21)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 _BiasedToken = Annotated[int, Field(ge=0, lt=2**32)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -80,15 +80,21 @@ class SamplingOptions(Shape):
     min_tokens: TokenCount = 0
     ignore_eos: bool = False
 
-    def request(self, id_prefix: str, prompts: tuple[Prompt, ...], max_tokens: int | None, **rest: Any) -> Request:
+    def request(
+        self, id_prefix: str, prompts: tuple[Prompt, ...], max_tokens: int | None, **rest: Any
+    ) -> Request:
         if max_tokens is not None and self.min_tokens > max_tokens:
-            raise InvalidRequestError(f"min_tokens is more than the {max_tokens} tokens allowed", "min_tokens")
+            raise InvalidRequestError(
+                f"min_tokens is more than the {max_tokens} tokens allowed", "min_tokens"
+            )
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
         given["top_k"] = self.top_k and max(self.top_k, 0)
         given["stop"] = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         given["stop_token_ids"] = tuple(self.stop_token_ids)
         request_id = id_prefix + secrets.token_hex(12)
-        request = Request(request_id, self.model or None, prompts, Sampling(**given), max_tokens=max_tokens, **rest)
+        request = Request(
+            request_id, self.model or None, prompts, Sampling(**given), max_tokens=max_tokens, **rest
+        )
         if request.choices > limits.MAX_CHOICES:
             raise InvalidRequestError(f"prompts times n may be {limits.MAX_CHOICES} at most", "n")
         return request

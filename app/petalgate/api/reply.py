@@ -9,7 +9,6 @@ from sse_starlette import EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
 from petalgate.api.encoding import json_response
-from petalgate.api.errors import error_response
 from petalgate.pool.errors import GatewayError
 from petalgate.pool.generation import Generation
 from petalgate.pool.pool import Pool
@@ -66,7 +65,9 @@ def reply(request: Request, encoder: Callable[[Generation], Encoder], ping_secon
     return Reply(request, respond)
 
 
-def event_stream(events: AsyncIterator[bytes], ping_seconds: float, keep_alive: Callable[[], bytes]) -> Response:
+def event_stream(
+    events: AsyncIterator[bytes], ping_seconds: float, keep_alive: Callable[[], bytes]
+) -> Response:
     return EventSourceResponse(events, sep="\n", ping=ping_seconds, ping_message_factory=keep_alive)  # type: ignore[arg-type]
 
 

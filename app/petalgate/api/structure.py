@@ -58,7 +58,9 @@ def format_constraint(kind: str, schema: Schema | None, param: str) -> Constrain
         raise InvalidRequestError(f"{param} of type json_schema needs a schema", param)
     if kind == "text":
         return None
-    return Constraint("json_schema", schema_text({"type": "object"} if kind == "json_object" else schema or {}))
+    return Constraint(
+        "json_schema", schema_text({"type": "object"} if kind == "json_object" else schema or {})
+    )
 
 
 class StructuredOutputs(Shape):
@@ -85,9 +87,15 @@ class ChoicesOptions(SamplingOptions):
     def constraint(self) -> Constraint | None:
         given, asked = self.structured_outputs, self.response_format
         found = [format_constraint(asked.type, asked.json_schema.schema_, "response_format")]
-        found += [Constraint("json_schema", schema_text(s)) for s in (given.json_, self.guided_json) if s is not None]
+        found += [
+            Constraint("json_schema", schema_text(s))
+            for s in (given.json_, self.guided_json)
+            if s is not None
+        ]
         found += [Constraint("regex", text) for text in (given.regex, self.guided_regex) if text is not None]
-        found += [Constraint("grammar", text) for text in (given.grammar, self.guided_grammar) if text is not None]
+        found += [
+            Constraint("grammar", text) for text in (given.grammar, self.guided_grammar) if text is not None
+        ]
         found += [
             Constraint("grammar", "start: " + " | ".join(map(literal, options)))
             for options in (given.choice, self.guided_choice)

@@ -47,4 +47,6 @@ async def tokenize(body: TokenizeRequest, pool: ThePool) -> Response:
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, pool: ThePool) -> Response:
-    return json_response({"prompt": await pool.detokenize(pool.describe(body.model or None).model, body.tokens)})
+    return json_response(
+        {"prompt": await pool.detokenize(pool.describe(body.model or None).model, body.tokens)}
+    )

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,16 +15,24 @@ from petalgate_proto.settings import Settings
 
 MAX_CRASHES = 5
 _FIRST_BACKOFF_SECONDS = 0.25
+# A process that has served this long was lost, rather than crashing again.
+_STABLE_SECONDS = 10
+# Its twin is rebuilding the moved streams, and a start would take a core from that.
+_REPLAY_SECONDS = 2
 _MAX_LOG_BYTES = 64 * 2**20
 
 
 class Child:
-    def __init__(self, name: str, role: str, settings: Settings, logdir: Path) -> None:
+    def __init__(
+        self, name: str, role: str, settings: Settings, logdir: Path, *, twinned: bool = False
+    ) -> None:
+        """A `twinned` process has another that does the same work."""
         self.name = name
         self.role = role
         self.log_path = logdir / f"{name}.log"
-        # Whether this run of the process has been seen serving; if so its end is a loss, not a crash.
-        self.serving = False
+        # When this run of the process was first seen serving.
+        self.serving_since: float | None = None
+        self._twinned = twinned
         self._settings = settings
         self._process: asyncio.subprocess.Process | None = None
         self._last_line = ""
@@ -46,11 +55,15 @@ class Child:
             )
             if explained and not may_restart():
                 raise StartupError(cause)
-            crashes = 1 if self.serving else crashes + 1
-            self.serving = False
+            served = None if self.serving_since is None else time.monotonic() - self.serving_since
+            clean = self._process is not None and self._process.returncode == 0
+            crashes = 1 if served is not None and (clean or served > _STABLE_SECONDS) else crashes + 1
+            self.serving_since = None
             if crashes >= MAX_CRASHES:
                 raise StartupError(f"gave up on {self.name}, which ended {crashes} times in a row: {cause}")
             backoff = _FIRST_BACKOFF_SECONDS * 2 ** (crashes - 1)
+            if self._twinned and served is not None and not clean:
+                backoff = max(backoff, _REPLAY_SECONDS)
             say(f"{self.name} {ending}; restarting it in {backoff:g} s")
             await asyncio.sleep(backoff)
 
@@ -103,8 +116,8 @@ class Child:
                 return
             self._last_line = line.decode(errors="replace").rstrip()
             self._append_to_log(line)
-            # An error is the supervisor's to report, once.
-            if not self._last_line.startswith(ERROR_PREFIX):
+            # An error at the start is the supervisor's to report, once.
+            if self.serving_since or not self._last_line.startswith(ERROR_PREFIX):
                 say(self._last_line, self.name)
 
     def _append_to_log(self, line: bytes) -> None:

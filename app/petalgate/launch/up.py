@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -100,10 +101,10 @@ def _children(settings: UpSettings, plan: Plan, scratch: Path, logdir: Path) -> 
             local=not plan.nodes,
             steps_in_flight=steps,
         )
-        children.append(Child(f"worker-{index}", "worker", worker, logdir))
+        children.append(Child(f"worker-{index}", "worker", worker, logdir, twinned=settings.workers > 1))
     for index, share in enumerate(plan.nodes):
         node = derive(NodeSettings, share, peer_dir=peer_dir, data_dir=scratch / f"node-{index}")
-        children.append(Child(f"node-{index}", "node", node, logdir))
+        children.append(Child(f"node-{index}", "node", node, logdir, twinned=settings.replicas > 1))
     return children
 
 
@@ -153,11 +154,12 @@ async def _watch(settings: UpSettings, children: list[Child], ready: asyncio.Eve
             workers = [worker for worker in status["workers"] if worker["state"] == "ready"]
             pids = {member["pid"] for member in workers + status["nodes"]} - {None}
             for child in children:
-                child.serving |= child.role == "gateway" or child.pid in pids
-            if not ready.is_set() and all(child.serving for child in children):
+                if not child.serving_since and (child.role == "gateway" or child.pid in pids):
+                    child.serving_since = time.monotonic()
+            if not ready.is_set() and all(child.serving_since for child in children):
                 ready.set()
                 print(_welcome(settings.model, f"http://{join_address(host, settings.port)}"), flush=True)
-        await asyncio.sleep(1 if all(child.serving for child in children) else 0.1)
+        await asyncio.sleep(1 if all(child.serving_since for child in children) else 0.1)
 
 
 def _get_status(host: str, port: int) -> Any:

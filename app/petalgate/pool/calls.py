@@ -22,16 +22,17 @@ _REFUSALS: dict[grpc.StatusCode, type[errors.GatewayError]] = {
 
 
 class WorkerLostError(Exception):
-    def __init__(self, *, crashed: bool) -> None:
+    def __init__(self, reason: str, *, crashed: bool) -> None:
+        super().__init__(reason)
         self.crashed = crashed
 
 
 @contextlib.contextmanager
 def calling(member: Member, call: Any) -> Iterator[None]:
-    def lost(details: str = "") -> WorkerLostError:
+    def lost(details: str = "it went silent or lost its nodes") -> WorkerLostError:
         member.doubt()
         serving = member.state is not None and member.state.phase == PHASE_READY
-        return WorkerLostError(crashed=serving and details != SHUTTING_DOWN)
+        return WorkerLostError(details, crashed=serving and details != SHUTTING_DOWN)
 
     try:
         with member.track(call):

@@ -49,7 +49,7 @@ class Ticket:
     prefixes: Sequence[int] = ()
     # Set by the first worker; the later ones must hold the same weights.
     fingerprint: str | None = None
-    strikes: int = 0
+    strikes: float = 0
     worker: str | None = None
     _deadline: float = 0.0
 
@@ -127,7 +127,9 @@ class Dispatcher:
         self._unseat(ticket)
         if ticket.strikes >= MAX_STRIKES:
             ticket.notify(
-                GenerationFailedError(f"gave up on the request: {MAX_STRIKES} workers in a row died on it")
+                GenerationFailedError(
+                    f"gave up on the request: {MAX_STRIKES} or more workers in a row failed on it"
+                )
             )
             return
         moved = ticket.fingerprint is not None
@@ -162,7 +164,7 @@ class Dispatcher:
             blocked = False
             waiting, line.waiting = line.waiting, []
             for ticket in waiting:
-                fitting = [] if blocked else self._fitting(ticket, ready)
+                fitting = [] if blocked else self._fitting(ticket, ready, now)
                 roomy = [worker for worker in fitting if self._has_room(worker, ticket)]
                 if roomy:
                     self._seat(ticket, self._best(ticket, roomy))
@@ -172,12 +174,13 @@ class Dispatcher:
                     line.waiting.append(ticket)
                     blocked |= bool(fitting)
 
-    def _fitting(self, ticket: Ticket, ready: list[WorkerView]) -> list[WorkerView]:
-        if ticket.strikes == MAX_STRIKES - 1:
-            # A suspect goes alone, and never to the last of several workers, so it cannot take down the pool.
-            known = sum(worker.model == ticket.model for worker in self.workers.values())
+    def _fitting(self, ticket: Ticket, ready: list[WorkerView], now: float) -> list[WorkerView]:
+        if ticket.strikes >= MAX_STRIKES - 1:
+            # A suspect goes alone, and gives the pool half its time to have a second worker again.
+            patient = ticket._deadline - now > self._recovery_seconds / 2
+            known = sum(worker.model == ticket.model for worker in self.workers.values()) if patient else 1
             others = (other for other in self._lines[ticket.model].tickets if other.worker)
-            if len(ready) < min(known, 2) or any(other.strikes == ticket.strikes for other in others):
+            if len(ready) < min(known, 2) or any(other.strikes >= MAX_STRIKES - 1 for other in others):
                 return []
         return [w for w in ready if w.window >= ticket.window and ticket.fingerprint in (None, w.fingerprint)]
 

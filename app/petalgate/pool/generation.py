@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import sys
 import time
 from collections.abc import AsyncIterator
 
@@ -72,9 +73,15 @@ class Generation:
         self._queued = True
         self._changed.set()
 
-    def add_prompt(self, token_ids: tuple[int, ...], max_tokens: int) -> None:
-        self._message.prompts.add(token_ids=token_ids, max_tokens=max_tokens)
+    def add_prompt(self, token_ids: tuple[int, ...]) -> None:
+        self._message.prompts.add(token_ids=token_ids, max_tokens=self.request.max_tokens)
         self.prompt_tokens += len(token_ids)
+
+    def window_needed(self) -> int:
+        """With no limit of its own, a request runs to the window of whichever worker has it."""
+        so_far = max(len(progress.token_ids) for progress in self._message.resume)
+        reply = so_far + 1 if self.request.max_tokens is None else self.request.max_tokens
+        return max(len(prompt.token_ids) for prompt in self._message.prompts) + reply
 
     def message(self, fingerprint: str) -> pb.GenerateRequest:
         """The request with the progress so far; the same for the first worker and for every later one."""
@@ -82,12 +89,9 @@ class Generation:
         return self._message
 
     def likely_reply_tokens(self) -> int:
-        prompts, n = self._message.prompts, self.request.n
-        return sum(
-            min(prompts[index // n].max_tokens - len(progress.token_ids), _LIKELY_REPLY_TOKENS)
-            for index, progress in enumerate(self._message.resume)
-            if not progress.finished
-        )
+        limit = self.request.max_tokens or sys.maxsize
+        running = (progress for progress in self._message.resume if not progress.finished)
+        return sum(min(limit - len(progress.token_ids), _LIKELY_REPLY_TOKENS) for progress in running)
 
     def record(self, response: pb.GenerateResponse) -> int:
         """Takes a worker's response, and returns how many tokens it brought."""

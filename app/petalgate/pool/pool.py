@@ -22,7 +22,7 @@ from petalgate_proto.v1 import worker_pb2 as pb
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-# A worker that gave a request this many tokens did not die of that request.
+# A worker that gave a request any token may have died of something else, and after this many it did.
 _ACQUITTING_TOKENS = 16
 _DEADLINE_CHECK_SECONDS = 0.25
 # Workers learn of a lost or a new node at slightly different times.
@@ -102,9 +102,7 @@ class Pool:
             generation.fail(UnavailableError("the gateway shut down before the reply was complete"))
             generation.close()
 
-    async def tokenize(
-        self, model: str, prompts: tuple[Prompt, ...], limit: int | None
-    ) -> list[pb.TokenIds]:
+    async def tokenize(self, model: str, prompts: tuple[Prompt, ...], limit: int | None) -> list[pb.TokenIds]:
         request = pb.TokenizeRequest(max_tokens=limit)
         for prompt in prompts:
             if isinstance(prompt, Chat):
@@ -117,11 +115,16 @@ class Pool:
                 model, lambda m: m.stub.Tokenize(request, timeout=_UNARY_TIMEOUT_SECONDS)
             )
         results = iter(response.results)
-        return [pb.TokenIds(token_ids=prompt) if isinstance(prompt, tuple) else next(results) for prompt in prompts]
+        return [
+            pb.TokenIds(token_ids=prompt) if isinstance(prompt, tuple) else next(results)
+            for prompt in prompts
+        ]
 
     async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
         request = pb.DetokenizeRequest(token_ids=token_ids)
-        return (await self._ask(model, lambda m: m.stub.Detokenize(request, timeout=_UNARY_TIMEOUT_SECONDS))).text
+        return (
+            await self._ask(model, lambda m: m.stub.Detokenize(request, timeout=_UNARY_TIMEOUT_SECONDS))
+        ).text
 
     async def _run(
         self, generation: Generation, ticket: Ticket, seats: asyncio.Queue[str | GatewayError]
@@ -133,13 +136,12 @@ class Pool:
         for token_ids in prompts:
             if refusal := window_refusal(len(token_ids), request.max_tokens, window):
                 raise TooLongError(refusal)
-            max_tokens = window - len(token_ids) if request.max_tokens is None else request.max_tokens
-            generation.add_prompt(token_ids, max_tokens)
-            ticket.window = max(ticket.window, len(token_ids) + max_tokens)
+            generation.add_prompt(token_ids)
         ticket.prefixes = prefix_keys(prompts[0])
 
         while not generation.finished:
             ticket.outstanding_tokens = generation.prompt_tokens + generation.likely_reply_tokens()
+            ticket.window = generation.window_needed()
             self.dispatcher.enqueue(ticket, time.monotonic())
             if seats.empty():
                 generation.note_queued()
@@ -147,22 +149,24 @@ class Pool:
                 raise seat
             # The address can leave the roster between the choice and this turn of the loop.
             if member := self.roster.members.get(seat):
-                try:
-                    await self._stream(member, generation, ticket)
-                except WorkerLostError as loss:
-                    ticket.strikes += loss.crashed
-                    _log.info("moving request %s from worker %s", request.id, seat)
+                await self._stream(member, generation, ticket)
 
     async def _stream(self, member: Member, generation: Generation, ticket: Ticket) -> None:
+        """Returns when the generation is finished, or must move."""
         call = member.stub.Generate(generation.message(ticket.fingerprint or ""))
         tokens = 0
-        with calling(member, call):
-            async for response in call:
-                tokens += generation.record(response)
-                if tokens:
-                    ticket.outstanding_tokens = generation.likely_reply_tokens()
-                if tokens >= _ACQUITTING_TOKENS:
-                    ticket.strikes = 0
+        try:
+            with calling(member, call):
+                async for response in call:
+                    tokens += generation.record(response)
+                    if tokens:
+                        ticket.outstanding_tokens = generation.likely_reply_tokens()
+                    if tokens >= _ACQUITTING_TOKENS:
+                        ticket.strikes = 0
+        except WorkerLostError as loss:
+            ticket.strikes += loss.crashed * (0.5 if tokens else 1)
+            _log.info("moving request %s from worker %s: %s", generation.request.id, member.address, loss)
+            return
         if not generation.finished:
             raise GenerationFailedError("the worker ended the reply before it was complete")
 

@@ -27,8 +27,8 @@ if _version_not_supported:
 
 class WorkerStub:
     """Errors: INVALID_ARGUMENT for a bad request, OUT_OF_RANGE for one that is too long, RESOURCE_EXHAUSTED
-    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE while it
-    drains, INTERNAL otherwise.
+    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE if it
+    drains or its step failed, INTERNAL otherwise.
     """
 
     def __init__(self, channel):
@@ -41,6 +41,11 @@ class WorkerStub:
                 '/petalgate.v1.Worker/Generate',
                 request_serializer=petalgate__proto_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=petalgate__proto_dot_v1_dot_worker__pb2.GenerateResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/petalgate.v1.Worker/Embed',
+                request_serializer=petalgate__proto_dot_v1_dot_worker__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=petalgate__proto_dot_v1_dot_worker__pb2.EmbedResponse.FromString,
                 _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/petalgate.v1.Worker/Tokenize',
@@ -61,13 +66,19 @@ class WorkerStub:
 
 class WorkerServicer:
     """Errors: INVALID_ARGUMENT for a bad request, OUT_OF_RANGE for one that is too long, RESOURCE_EXHAUSTED
-    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE while it
-    drains, INTERNAL otherwise.
+    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE if it
+    drains or its step failed, INTERNAL otherwise.
     """
 
     def Generate(self, request, context):
         """The first response is empty and says that the request was accepted.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -99,6 +110,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=petalgate__proto_dot_v1_dot_worker__pb2.GenerateRequest.FromString,
                     response_serializer=petalgate__proto_dot_v1_dot_worker__pb2.GenerateResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=petalgate__proto_dot_v1_dot_worker__pb2.EmbedRequest.FromString,
+                    response_serializer=petalgate__proto_dot_v1_dot_worker__pb2.EmbedResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=petalgate__proto_dot_v1_dot_worker__pb2.TokenizeRequest.FromString,
@@ -124,8 +140,8 @@ def add_WorkerServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Worker:
     """Errors: INVALID_ARGUMENT for a bad request, OUT_OF_RANGE for one that is too long, RESOURCE_EXHAUSTED
-    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE while it
-    drains, INTERNAL otherwise.
+    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE if it
+    drains or its step failed, INTERNAL otherwise.
     """
 
     @staticmethod
@@ -145,6 +161,33 @@ class Worker:
             '/petalgate.v1.Worker/Generate',
             petalgate__proto_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
             petalgate__proto_dot_v1_dot_worker__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/petalgate.v1.Worker/Embed',
+            petalgate__proto_dot_v1_dot_worker__pb2.EmbedRequest.SerializeToString,
+            petalgate__proto_dot_v1_dot_worker__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -28,8 +28,8 @@ GRPC_VERSION: str
 
 class WorkerStub:
     """Errors: INVALID_ARGUMENT for a bad request, OUT_OF_RANGE for one that is too long, RESOURCE_EXHAUSTED
-    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE while it
-    drains, INTERNAL otherwise.
+    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE if it
+    drains or its step failed, INTERNAL otherwise.
     """
 
     @_typing.overload
@@ -38,6 +38,7 @@ class WorkerStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateResponse]
     """The first response is empty and says that the request was accepted."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_worker_pb2.EmbedRequest, _worker_pb2.EmbedResponse]
     Tokenize: _grpc.UnaryUnaryMultiCallable[_worker_pb2.TokenizeRequest, _worker_pb2.TokenizeResponse]
     Detokenize: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DetokenizeRequest, _worker_pb2.DetokenizeResponse]
     WatchState: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchStateRequest, _worker_pb2.WorkerState]
@@ -46,13 +47,14 @@ class WorkerStub:
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
     """Errors: INVALID_ARGUMENT for a bad request, OUT_OF_RANGE for one that is too long, RESOURCE_EXHAUSTED
-    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE while it
-    drains, INTERNAL otherwise.
+    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE if it
+    drains or its step failed, INTERNAL otherwise.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateResponse]  # type: ignore[assignment]
     """The first response is empty and says that the request was accepted."""
+    Embed: _aio.UnaryUnaryMultiCallable[_worker_pb2.EmbedRequest, _worker_pb2.EmbedResponse]  # type: ignore[assignment]
     Tokenize: _aio.UnaryUnaryMultiCallable[_worker_pb2.TokenizeRequest, _worker_pb2.TokenizeResponse]  # type: ignore[assignment]
     Detokenize: _aio.UnaryUnaryMultiCallable[_worker_pb2.DetokenizeRequest, _worker_pb2.DetokenizeResponse]  # type: ignore[assignment]
     WatchState: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchStateRequest, _worker_pb2.WorkerState]  # type: ignore[assignment]
@@ -60,8 +62,8 @@ class WorkerAsyncStub(WorkerStub):
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Errors: INVALID_ARGUMENT for a bad request, OUT_OF_RANGE for one that is too long, RESOURCE_EXHAUSTED
-    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE while it
-    drains, INTERNAL otherwise.
+    for a full worker, FAILED_PRECONDITION for other weights or unserved blocks, UNAVAILABLE if it
+    drains or its step failed, INTERNAL otherwise.
     """
 
     @_abc_1.abstractmethod
@@ -71,6 +73,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.GenerateResponse], _abc.AsyncIterator[_worker_pb2.GenerateResponse]]:
         """The first response is empty and says that the request was accepted."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _worker_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.EmbedResponse, _abc.Awaitable[_worker_pb2.EmbedResponse]]: ...
 
     @_abc_1.abstractmethod
     def Tokenize(

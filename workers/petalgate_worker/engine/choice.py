@@ -21,7 +21,9 @@ _CHOICE_LAG_SECONDS = 1e-6
 
 
 class Choice(Sequence):
-    def __init__(self, generation: "Generation", index: int, tokenizer: Tokenizer, grammar: Grammar | None) -> None:
+    def __init__(
+        self, generation: "Generation", index: int, tokenizer: Tokenizer, grammar: Grammar | None
+    ) -> None:
         self.request = request = generation.request
         prompt = request.prompts[index // request.n]
         self.prompt_length = len(prompt.token_ids)
@@ -62,12 +64,16 @@ class Choice(Sequence):
             if not progress.finished and (text or finish):
                 self.generation.publish(Delta(self.index, [], text, finish))
         self.finished |= progress.finished
-        if (self.request.score_prompt or self.request.embed_prompt) and not (progress.prompt_read or self.generated):
+        if (self.request.score_prompt or self.request.embed_prompt) and not (
+            progress.prompt_read or self.generated
+        ):
             self.unread = 0
         else:
             self._finish_if_no_reply_is_wanted()
 
-    def read_prompt(self, positions: range, scores: list[Score], state_sum: NDArray[np.float32] | None) -> None:
+    def read_prompt(
+        self, positions: range, scores: list[Score], state_sum: NDArray[np.float32] | None
+    ) -> None:
         self.unread = positions.stop
         self._prompt_scores += scores
         if state_sum is not None:
@@ -76,7 +82,9 @@ class Choice(Sequence):
             self.unread = None
             total = self._state_sum
             embedding = [] if total is None else (total / max(float(np.linalg.norm(total)), 1e-12)).tolist()
-            self.generation.publish(Delta(self.index, prompt_logprobs=self._prompt_scores, embedding=embedding))
+            self.generation.publish(
+                Delta(self.index, prompt_logprobs=self._prompt_scores, embedding=embedding)
+            )
             self._finish_if_no_reply_is_wanted()
 
     def publish_last_token(self, score: Score) -> None:

@@ -10,13 +10,19 @@ import torch
 
 from petalgate_proto.tasks import nap
 from petalgate_proto.transport import SHUTTING_DOWN
-from petalgate_worker.engine.errors import DrainingError, EngineError, OverloadedError, UnservedError
-from petalgate_worker.engine.generation import Generation
 from petalgate_worker.engine.choice import Choice
+from petalgate_worker.engine.errors import (
+    DrainingError,
+    EngineError,
+    OverloadedError,
+    StepFailedError,
+    UnservedError,
+)
+from petalgate_worker.engine.generation import Generation
 from petalgate_worker.engine.grammar import Grammar
+from petalgate_worker.engine.readout import Read, Reading, Readout
 from petalgate_worker.engine.request import Request
 from petalgate_worker.engine.route import HopLostError, Router
-from petalgate_worker.engine.readout import Read, Reading, Readout
 from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler, Step
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.compute import Compute
@@ -91,7 +97,9 @@ class Engine:
     async def _run_step(self, step: Step[Choice]) -> None:
         try:
             outcomes, hidden = await self._traverse(step)
-            await self._advance(step, [i for i, outcome in enumerate(outcomes) if outcome is Outcome.DONE], hidden)
+            await self._advance(
+                step, [i for i, outcome in enumerate(outcomes) if outcome is Outcome.DONE], hidden
+            )
         except HopLostError:
             self._scheduler.fail(step)
         except Exception as error:
@@ -99,8 +107,10 @@ class Engine:
             for index in range(len(step.rows)):
                 if choice := step.sequence(index):
                     self._scheduler.remove(choice)
-                    choice.generation.fail(EngineError(f"a step failed: {type(error).__name__}: {error}"))
+                    choice.generation.fail(StepFailedError(f"a step failed: {type(error).__name__}: {error}"))
             self._scheduler.fail(step)
+            # If even this fails, as after a CUDA error, the process ends and can be started again.
+            await self._compute(lambda: self._ends.logits(self._ends.embed([0])).cpu())
         else:
             self._scheduler.complete(step, outcomes, time.monotonic())
         self._wake.set()
@@ -120,6 +130,8 @@ class Engine:
             answers, hidden = await hop.step(rows, hidden)
             for index, answer in zip(going, answers, strict=True):
                 outcomes[index] = answer.outcome
+                if answer.outcome is Outcome.BROKEN and (choice := step.sequence(index)):
+                    choice.shunned.add(hop)
         return outcomes, hidden
 
     async def _advance(self, step: Step[Choice], done: list[int], hidden: torch.Tensor) -> None:
@@ -154,8 +166,11 @@ class Engine:
 
     def _give_up(self, choice: Choice, stranded: bool) -> None:
         if not stranded:
-            choice.generation.fail(EngineError(f"the request lost {MAX_LOSSES} nodes in a row"))
+            overflow = "the request comes to NaN on every route; try a wider --dtype on the nodes"
+            choice.generation.fail(
+                EngineError(overflow if choice.shunned else f"the request lost {MAX_LOSSES} nodes in a row")
+            )
             return
         gaps = ", ".join(f"{gap.start}:{gap.stop}" for gap in self._router.coverage().missing)
-        lack = f"served blocks {gaps}" if gaps else f"had room for {choice.limit} tokens"
+        lack = f"served blocks {gaps}" if gaps else f"had room for {len(choice.tokens)} tokens"
         choice.generation.fail(UnservedError(f"no node has {lack} for {self._limits.recovery_seconds:g} s"))

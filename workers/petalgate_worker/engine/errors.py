@@ -23,3 +23,7 @@ class UnservedError(EngineError):
 
 class DrainingError(EngineError):
     pass
+
+
+class StepFailedError(EngineError):
+    """Another worker may do better."""

@@ -38,15 +38,21 @@ class Grammars:
     async def compile(self, constraint: pb.Constraint) -> Grammar:
         kind = constraint.WhichOneof("kind")
         if kind is None or len(text := getattr(constraint, kind)) > MAX_GRAMMAR_CHARACTERS:
-            raise InvalidRequestError(f"a constraint is a schema, regex or grammar of up to {MAX_GRAMMAR_CHARACTERS} characters")
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._cached, kind, text, constraint.trigger)
+            raise InvalidRequestError(
+                f"a constraint is a schema, regex or grammar of up to {MAX_GRAMMAR_CHARACTERS} characters"
+            )
+        return await asyncio.get_running_loop().run_in_executor(
+            self._thread, self._cached, kind, text, constraint.trigger
+        )
 
     @functools.cached_property
     def _vocabulary(self) -> "llguidance.LLTokenizer":
         import llguidance
 
         tokenizer = self._tokenizer
-        return llguidance.LLTokenizer(tokenizer.to_json(), len(tokenizer.bytes), sorted(tokenizer.end_ids) or None)
+        return llguidance.LLTokenizer(
+            tokenizer.to_json(), len(tokenizer.bytes), sorted(tokenizer.end_ids) or None
+        )
 
     def _compile(self, kind: str, text: str, trigger: str) -> Grammar:
         # Imported on first use, so that a worker without it still serves everything else.

@@ -1,12 +1,12 @@
 """The route of `--local`: one hop, with all the blocks in this process."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
 from petalgate_proto.v1 import worker_pb2
-from petalgate_worker.engine.route import Coverage, Route
+from petalgate_worker.engine.route import Coverage, Hop, Route
 from petalgate_worker.model.blocks import Blocks, Job, Result
 from petalgate_worker.model.compute import Compute
 from petalgate_worker.model.rows import Row
@@ -39,7 +39,7 @@ class LocalBlocks:
     def watch(self, on_change: Callable[[], None]) -> None:
         pass
 
-    def choose(self, tokens: int, load: Mapping[Route, int]) -> Route:
+    def choose(self, tokens: int, load: Mapping[Route, int], shunned: Collection[Hop] = ()) -> Route:
         return (self,)
 
     def coverage(self) -> Coverage:

@@ -84,7 +84,9 @@ class Readout:
         if choice.request.embed_prompt:
             read.state_sum = self._ends.final_states(hidden).float().sum(0).cpu().numpy()
         if choice.request.score_prompt:
-            following = choice.tokens[read.positions.start + 1 : min(read.positions.stop + 1, choice.prompt_length)]
+            following = choice.tokens[
+                read.positions.start + 1 : min(read.positions.stop + 1, choice.prompt_length)
+            ]
             for start in range(0, len(following), _SCORED_AT_ONCE):
                 tokens = following[start : start + _SCORED_AT_ONCE]
                 table = self._ends.logits(hidden[start : start + len(tokens)]).log_softmax(-1)

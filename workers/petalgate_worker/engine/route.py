@@ -1,6 +1,6 @@
 """The seam under the engine: routes of hops. Nothing above it knows where a hop's blocks are."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -53,8 +53,8 @@ class Router(Protocol):
     def watch(self, on_change: Callable[[], None]) -> None:
         """Has `on_change` called whenever a hop comes, goes or begins to drain."""
 
-    def choose(self, tokens: int, load: Mapping[Route, int]) -> Route | None:
-        """The best route for a sequence that may grow this long, given our sequences on each route."""
+    def choose(self, tokens: int, load: Mapping[Route, int], shunned: Collection[Hop] = ()) -> Route | None:
+        """The best route for a sequence of this length, given our sequences on each route."""
 
     def coverage(self) -> Coverage: ...
 

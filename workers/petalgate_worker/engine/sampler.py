@@ -7,8 +7,6 @@ same tokens in any batch, on any worker and on any device, except where two scor
 import hashlib
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 

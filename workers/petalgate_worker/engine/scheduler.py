@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from petalgate_worker.engine.route import Route, Router
+from petalgate_worker.engine.route import Hop, Route, Router
 from petalgate_worker.model.rows import Outcome, Row
 
 # Losing this many routes without gaining a token means that the sequence itself may be the cause.
@@ -27,6 +27,8 @@ class Sequence:
     arrived: float
     # Set while the states of the prompt are wanted too: the first position that has not been read.
     unread: int | None = field(default=None, init=False)
+    # Hops on which it comes to NaN.
+    shunned: set[Hop] = field(default_factory=set, init=False)
     _losses: int = field(default=0, init=False)
     _stranded_at: float | None = field(default=None, init=False)
 
@@ -81,7 +83,7 @@ class Limits:
 
 class Scheduler(Generic[S]):
     def __init__(self, router: Router, limits: Limits, give_up: Callable[[S, bool], None]) -> None:
-        """`give_up(sequence, stranded)` hears of a sequence that found no route in time, or lost too many."""
+        """`give_up(sequence, stranded)` hears of a sequence that found no route in time, or fails on all."""
         self._router = router
         self._limits = limits
         self._give_up = give_up
@@ -159,7 +161,7 @@ class Scheduler(Generic[S]):
             self._requeue(seat)
 
     def _has_lasting_route(self, sequence: S) -> bool:
-        route = self._router.choose(sequence.limit, {})
+        route = self._router.choose(len(sequence.tokens), {}, sequence.shunned)
         return route is not None and not any(hop.draining for hop in route)
 
     def _seat_waiting(self, now: float) -> None:
@@ -171,7 +173,9 @@ class Scheduler(Generic[S]):
             if len(self._seats) >= self._limits.max_active:
                 break
             load = {route: len(lane.seats) for route, lane in self._lanes.items()}
-            route = self._router.choose(sequence.limit, load) if sequence.limit < unroutable else None
+            # Not its limit, which is often the whole window: if it outgrows a node, it is replayed on another.
+            length = len(sequence.tokens)
+            route = self._router.choose(length, load, sequence.shunned) if length < unroutable else None
             if route is not None:
                 self._waiting.remove(sequence)
                 sequence._stranded_at = None
@@ -179,7 +183,11 @@ class Scheduler(Generic[S]):
                 seat = self._seats[sequence] = _Seat(next(self._ids), sequence, lane)
                 bisect.insort(lane.seats, seat, key=lambda other: other.sequence.arrived)
                 continue
-            unroutable = min(unroutable, sequence.limit)
+            if sequence.shunned and self._router.choose(length, load):
+                self._waiting.remove(sequence)
+                self._give_up(sequence, False)
+                continue
+            unroutable = min(unroutable, length)
             if sequence._stranded_at is None:
                 sequence._stranded_at = now
             elif now - sequence._stranded_at >= self._limits.recovery_seconds:

@@ -48,9 +48,10 @@ class Tokenizer:
 
         self.bytes = token_bytes(self._backend, vocab_size)
         # Control tokens add nothing to a reply's text.
-        self.text_bytes = [
-            b"" if index in self._controls else piece for index, piece in enumerate(self.bytes)
-        ]
+        added = {token.content: index for index, token in self._backend.get_added_tokens_decoder().items()}
+        self.markers = {marker: added[marker] for marker in _MARKERS if marker in added}
+        silent = self._controls.keys() - self.markers.values()
+        self.text_bytes = [b"" if index in silent else piece for index, piece in enumerate(self.bytes)]
         self._longest_token = max(map(len, self.bytes))
         ends = checkpoint.read_json("generation_config.json").get(
             "eos_token_id", checkpoint.config.get("eos_token_id")
@@ -65,7 +66,9 @@ class Tokenizer:
         )
         return ids[1:] if doubled_bos else ids
 
-    def encode_chat(self, messages: list[Any], max_tokens: int | None = None, variables: dict[str, Any] | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: list[Any], max_tokens: int | None = None, variables: dict[str, Any] | None = None
+    ) -> list[int]:
         """Only the template makes control tokens; a message that spells one stays text."""
         if not self._templates.chat_template:
             raise InvalidRequestError(
@@ -98,8 +101,16 @@ class Tokenizer:
     @cached_property
     def call_format(self) -> pb.CallFormat.ValueType:
         """Found by trial, since a template that knows no tools drops them without a word."""
-        function = {"name": "probe_tool", "description": "d", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe_call", "arguments": {"k": "v"}}}
+        function = {
+            "name": "probe_tool",
+            "description": "d",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        call = {
+            "id": "a" * 9,
+            "type": "function",
+            "function": {"name": "probe_call", "arguments": {"k": "v"}},
+        }
         messages = [
             {"role": "user", "content": "q"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -109,14 +120,22 @@ class Tokenizer:
             text = self._render(messages, {"tools": [{"type": "function", "function": function}]})
         except Exception:
             return pb.CALL_FORMAT_UNSPECIFIED
-        found = (kind for kind, pattern in _CALL_FORMATS.items() if "probe_tool" in text and re.search(pattern, text))
+        found = (
+            kind
+            for kind, pattern in _CALL_FORMATS.items()
+            if "probe_tool" in text and re.search(pattern, text)
+        )
         return next(found, pb.CALL_FORMAT_UNSPECIFIED)
 
     def _render(self, messages: list[Any], variables: dict[str, Any]) -> str:
         # Not `apply_chat_template`, whose own arguments, `chat_template` among them, a client could then set.
         template = self._templates.get_chat_template(tools=variables.get("tools"))
         given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
-        return str(_compile_jinja_template(template).render({**given, **self._templates.special_tokens_map, "messages": messages}))
+        return str(
+            _compile_jinja_template(template).render(
+                {**given, **self._templates.special_tokens_map, "messages": messages}
+            )
+        )
 
     def _encode(
         self, backend: Any, text: str, max_tokens: int | None, *, add_special_tokens: bool

@@ -95,6 +95,11 @@ class Blocks:
         self._store.shrink(self._table.extent_pages)
         self._note_occupancy()
 
+    def close(self) -> None:
+        """Frees the memory now, whoever still refers to this object."""
+        self._layers.clear()
+        self._store.layers.clear()
+
     @torch.inference_mode()
     def time_one_token(self) -> float:
         """Seconds for one token through all the blocks. Leaves the cache alone."""
@@ -109,6 +114,8 @@ class Blocks:
         hidden = hidden[None]
         rotation = self._rotary(hidden, step.positions[None])
         for index in span:
+            if self.placement.cores:
+                self.placement.cores.take()
             hidden = self._layers[index].forward(hidden, position_embeddings=rotation, packed_step=step)
         return hidden[0]
 

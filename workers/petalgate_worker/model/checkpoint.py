@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub. A file is downloaded only when it is asked for."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -35,6 +36,7 @@ class Checkpoint:
             # Every later file comes from the same commit, even if the branch moves.
             self.revision = folder.name
         self.folder = folder
+        self._digest = functools.cache(self._find_digest)
         self.config = self._parse(self.require("config.json"))
 
     def find(self, name: str) -> Path | None:
@@ -82,8 +84,8 @@ class Checkpoint:
     def config_fingerprint(self) -> str:
         return _hash({key: value for key, value in self.config.items() if key not in _INCIDENTAL_KEYS})
 
-    def fingerprint(self, shards: Iterable[str]) -> str:
-        return _hash([self.config_fingerprint, self.digests(shards)])
+    def fingerprint(self) -> str:
+        return _hash([self.config_fingerprint, self.digests()])
 
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
         """The SHA-256 of these shards, or of all, without those that are neither here nor on the hub."""
@@ -100,7 +102,7 @@ class Checkpoint:
                 raise StartupError(f"{_INDEX} of {self.name} names a file outside the model's folder: {name}")
         return index
 
-    def _digest(self, name: str) -> str | None:
+    def _find_digest(self, name: str) -> str | None:
         path = self.folder / name
         if path.is_file():
             # The hub's cache names a large file by its hash.

@@ -11,6 +11,7 @@ import torch
 from petalgate_proto.process import StartupError
 from petalgate_proto.settings import ModelSettings
 from petalgate_proto.values import format_size
+from petalgate_worker.model.cores import Cores
 
 # The rest is for activations and, on a CPU, for everything else that the machine does.
 _KV_SHARE = {"cuda": 0.8, "cpu": 0.5}
@@ -24,13 +25,15 @@ _CGROUP_FILES = (
 class Placement:
     device: torch.device
     dtype: torch.dtype
+    cores: Cores | None = None
 
     @classmethod
     def choose(cls, settings: ModelSettings) -> Self:
         device = list_devices(settings.device)[0]
         if settings.threads:
             torch.set_num_threads(settings.threads)
-        return cls(device, choose_dtype(settings.dtype, device))
+        cores = Cores() if device.type == "cpu" and not settings.threads else None
+        return cls(device, choose_dtype(settings.dtype, device), cores)
 
     def __str__(self) -> str:
         return f"{self.device}, {str(self.dtype).removeprefix('torch.')}"

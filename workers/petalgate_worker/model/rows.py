@@ -18,6 +18,8 @@ class Outcome(enum.IntEnum):
     DONE = 1
     MISS = 2
     FULL = 3
+    # Never on the wire: the row came back as NaN from a node that is otherwise sound.
+    BROKEN = 4
 
 
 class Answer(NamedTuple):

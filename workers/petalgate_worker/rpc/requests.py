@@ -8,9 +8,9 @@ from typing import Any
 
 from petalgate_proto import limits
 from petalgate_proto.v1 import worker_pb2 as pb
+from petalgate_worker.engine.draw import Sampling
 from petalgate_worker.engine.errors import InvalidRequestError, TooLongError
 from petalgate_worker.engine.request import Progress, Prompt, Request
-from petalgate_worker.engine.draw import Sampling
 
 _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 100),
@@ -23,7 +23,9 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 
 
-def parse_request(message: pb.GenerateRequest, defaults: pb.Sampling, vocab_size: int, window: int) -> Request:
+def parse_request(
+    message: pb.GenerateRequest, defaults: pb.Sampling, vocab_size: int, window: int
+) -> Request:
     n = message.n or 1
     choices = n * len(message.prompts)
     _require(0 < choices <= limits.MAX_CHOICES, f"prompts times n must be 1 to {limits.MAX_CHOICES}")
@@ -36,10 +38,16 @@ def parse_request(message: pb.GenerateRequest, defaults: pb.Sampling, vocab_size
         f"a stop string has 1 to {limits.MAX_STOP_CHARACTERS} characters",
     )
     _require(len(message.sampling.stop_token_ids) <= limits.MAX_STOP_TOKENS, "too many stop_token_ids")
-    _require(message.logprobs <= limits.MAX_TOP_LOGPROBS, f"logprobs may be {limits.MAX_TOP_LOGPROBS} at most")
+    _require(
+        message.logprobs <= limits.MAX_TOP_LOGPROBS, f"logprobs may be {limits.MAX_TOP_LOGPROBS} at most"
+    )
     if message.HasField("constraint"):
-        _require(not message.sampling.ignore_eos, "ignore_eos cannot be used with a constraint or a tool call")
-        _require(not message.sampling.min_tokens, "min_tokens cannot be used with a constraint or a tool call")
+        _require(
+            not message.sampling.ignore_eos, "ignore_eos cannot be used with a constraint or a tool call"
+        )
+        _require(
+            not message.sampling.min_tokens, "min_tokens cannot be used with a constraint or a tool call"
+        )
     prompts = tuple(_parse_prompt(prompt, vocab_size, window) for prompt in message.prompts)
     for index, progress in enumerate(message.resume):
         _require(len(progress.token_ids) <= prompts[index // n].max_tokens, "resume is past max_tokens")
@@ -57,7 +65,8 @@ def parse_request(message: pb.GenerateRequest, defaults: pb.Sampling, vocab_size
         score_prompt=message.score_prompt,
         embed_prompt=message.embed_prompt,
         resume=tuple(
-            Progress(parse_ids(p.token_ids, vocab_size), p.text_offset, p.finished, p.prompt_read) for p in message.resume
+            Progress(parse_ids(p.token_ids, vocab_size), p.text_offset, p.finished, p.prompt_read)
+            for p in message.resume
         ),
     )
 
@@ -98,7 +107,9 @@ def _parse_sampling(given: pb.Sampling, defaults: pb.Sampling, vocab_size: int) 
     for name, (low, high) in _RANGES.items():
         _require(low <= values[name] <= high, f"{name} must be {low} to {high}")
     _require(len(message.logit_bias) <= limits.MAX_BIASED_TOKENS, "logit_bias has too many tokens")
-    _require(all(abs(bias) <= 100 for bias in message.logit_bias.values()), "a logit_bias must be -100 to 100")
+    _require(
+        all(abs(bias) <= 100 for bias in message.logit_bias.values()), "a logit_bias must be -100 to 100"
+    )
     parse_ids(list(message.logit_bias), vocab_size)
     return Sampling(seed=message.seed, logit_bias=tuple(message.logit_bias.items()), **values)
 

@@ -12,13 +12,17 @@ def encode_response(generation: Generation, deltas: list[Delta], tokenizer: Toke
             piece=tokenizer.bytes[score.token],
             logprob=score.logprob,
             silent=not tokenizer.text_bytes[score.token] or score.token in generation.choices[0].end_ids,
-            top=[pb.TokenScore(piece=tokenizer.bytes[token], logprob=logprob) for token, logprob in score.top],
+            top=[
+                pb.TokenScore(piece=tokenizer.bytes[token], logprob=logprob) for token, logprob in score.top
+            ],
         )
 
     response = pb.GenerateResponse()
     for delta in deltas:
         reason = pb.FinishReason.ValueType(delta.finish or 0)
-        message = response.deltas.add(choice=delta.choice, token_ids=delta.token_ids, text=delta.text, finish_reason=reason)
+        message = response.deltas.add(
+            choice=delta.choice, token_ids=delta.token_ids, text=delta.text, finish_reason=reason
+        )
         if delta.logprobs or delta.prompt_logprobs or delta.embedding:
             message.logprobs.extend(map(scored, delta.logprobs))
             message.prompt_logprobs.extend(map(scored, delta.prompt_logprobs))

@@ -18,10 +18,10 @@ from petalgate_worker.engine import errors
 from petalgate_worker.engine.engine import Engine
 from petalgate_worker.engine.generation import Generation
 from petalgate_worker.engine.grammar import Grammars
-from petalgate_worker.rpc.responses import encode_response
 from petalgate_worker.engine.route import Router
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.rpc.requests import parse_ids, parse_request
+from petalgate_worker.rpc.responses import encode_response
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _STATE_PERIOD_SECONDS = 0.25
@@ -30,6 +30,7 @@ _CODES = {
     errors.TooLongError: grpc.StatusCode.OUT_OF_RANGE,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnservedError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.StepFailedError: grpc.StatusCode.UNAVAILABLE,
     errors.DrainingError: grpc.StatusCode.UNAVAILABLE,
 }
 # The reason travels in a header, and gRPC drops calls whose headers are large.
@@ -86,16 +87,18 @@ class WorkerService(WorkerServicer):
 
     # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
-        async with _errors_to_status(context):
-            async with self.generating(request) as generation:
-                await context.write(pb.GenerateResponse())
-                async for deltas in generation:
-                    await context.write(encode_response(generation, deltas, self._tokenizer))
+        async with _errors_to_status(context), self.generating(request) as generation:
+            await context.write(pb.GenerateResponse())
+            async for deltas in generation:
+                await context.write(encode_response(generation, deltas, self._tokenizer))
 
     async def Embed(self, request: pb.EmbedRequest, context: _Context) -> pb.EmbedResponse:
         prompts = [pb.Prompt(token_ids=item.token_ids, max_tokens=0) for item in request.inputs]
         response = pb.EmbedResponse(embeddings=[pb.Embedding() for _ in prompts])
-        async with _errors_to_status(context), self.generating(pb.GenerateRequest(prompts=prompts, embed_prompt=True)) as generation:
+        async with (
+            _errors_to_status(context),
+            self.generating(pb.GenerateRequest(prompts=prompts, embed_prompt=True)) as generation,
+        ):
             async for deltas in generation:
                 for delta in deltas:
                     response.embeddings[delta.choice].values.extend(delta.embedding)
@@ -151,7 +154,9 @@ def _parse_chat(chat: pb.Chat) -> tuple[list[Any], dict[str, Any]]:
     except (ValueError, RecursionError) as error:
         raise errors.InvalidRequestError(f"the chat is not JSON: {error}") from error
     if not isinstance(messages, list) or not all(isinstance(item, dict) for item in [*messages, variables]):
-        raise errors.InvalidRequestError("messages_json must be a list of objects, and variables_json an object")
+        raise errors.InvalidRequestError(
+            "messages_json must be a list of objects, and variables_json an object"
+        )
     return messages, variables
 
 

@@ -24,6 +24,7 @@ _log = logging.getLogger(__name__)
 # Petals' default: a move must raise the swarm's throughput by a third.
 _BALANCE_QUALITY = 0.75
 _LEAVE_TIMEOUT_SECONDS = 3
+_SECOND_LOOK_SECONDS = (0.5, 2.5)
 
 
 class _Thread(ModuleAnnouncerThread):  # type: ignore[misc]
@@ -44,9 +45,17 @@ class Announcer:
         self._blocks: Blocks | None = None
         self._thread: Any = None
 
-    async def most_needed(self, num_blocks: int) -> range:
-        chosen = choose_best_blocks(num_blocks, await self._swarm())
-        return range(chosen[0], chosen[-1] + 1)
+    async def claim_most_needed(self, num_blocks: int, placement: Placement) -> range:
+        while True:
+            chosen = choose_best_blocks(num_blocks, await self._swarm())
+            span = range(chosen[0], chosen[-1] + 1)
+            self.claim(span, placement)
+            # Nodes that start together choose alike; the first to look again gives way.
+            await asyncio.sleep(random.uniform(*_SECOND_LOOK_SECONDS))
+            swarm = await self._swarm()
+            if not (self._has_gap(swarm) and self._should_move(swarm)):
+                return span
+            await self.leave()
 
     def claim(self, span: range, placement: Placement) -> None:
         """Says that the span is being loaded, so that other nodes choose around it."""
@@ -106,16 +115,21 @@ class Announcer:
         while True:
             await asyncio.sleep(self._period_seconds * random.uniform(0.5, 1.5))
             swarm = await self._swarm()
-            spans = compute_spans(swarm, min_state=ServerState.JOINING)
-            served = {block for span in spans.values() for block in range(span.start, span.end)}
-            me = self._peer.dht.peer_id
-            if len(served) == len(swarm) or me not in spans:
+            if not self._has_gap(swarm):
                 whole_at = time.monotonic()
-            elif time.monotonic() - whole_at >= patience and should_choose_other_blocks(
-                me, swarm, _BALANCE_QUALITY
-            ):
+            elif time.monotonic() - whole_at >= patience and self._should_move(swarm):
                 _log.info("moving, to close a gap in the swarm")
                 return
+
+    @staticmethod
+    def _has_gap(swarm: Any) -> bool:
+        spans = compute_spans(swarm, min_state=ServerState.JOINING).values()
+        return len({block for span in spans for block in range(span.start, span.end)}) < len(swarm)
+
+    def _should_move(self, swarm: Any) -> bool:
+        me = self._peer.dht.peer_id
+        listed = me in compute_spans(swarm, min_state=ServerState.JOINING)
+        return listed and bool(should_choose_other_blocks(me, swarm, _BALANCE_QUALITY))
 
     async def _swarm(self) -> Any:
         uids = block_uids(self._prefix, range(self._architecture.num_blocks))

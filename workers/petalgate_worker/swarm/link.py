@@ -15,10 +15,19 @@ from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.engine.route import HopLostError
 from petalgate_worker.model.blocks import Result
 from petalgate_worker.model.rows import Answer, Outcome, Row
-from petalgate_worker.swarm.wire import MAX_STEPS_IN_FLIGHT, ProtocolError, Wire, decode_states, dtype_code
+from petalgate_worker.swarm.wire import (
+    MAX_STEPS_IN_FLIGHT,
+    ProtocolError,
+    Wire,
+    decode_states,
+    dtype_code,
+    finite_lines,
+)
 
 SILENCE_SECONDS = 5
 _PING_SECONDS = 1
+# A sequence number that the scheduler never uses.
+_PROBE = 0
 _ROUND_TRIPS_KEPT = 30
 
 
@@ -41,6 +50,8 @@ class Link:
         self.status = welcome.status
         self.blocks = range(welcome.first_block, welcome.end_block)
         self.alive = True
+        self.steps = 0
+        self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._wire = wire
         self._hidden_size = hidden_size
         self._on_drain = on_drain
@@ -56,10 +67,16 @@ class Link:
         """The least of the recent ones: the rest of a ping's time is other work, not distance."""
         return min(self._round_trips, default=0.0)
 
+    @property
+    def free_tokens(self) -> int:
+        return self.welcome.kv_capacity_tokens - self.status.kv_used_tokens
+
     async def run(self) -> None:
         """Raises the reason for the link's end."""
         try:
-            await race(self._listen(), self._ping(), self._wire.watchdog.watch(), self._watch_progress())
+            await race(
+                self._fault, self._listen(), self._ping(), self._wire.watchdog.watch(), self._watch_progress()
+            )
         finally:
             self.alive = False
             for sent in self._sent:
@@ -67,6 +84,31 @@ class Link:
                     sent.result.set_exception(HopLostError())
 
     async def step(self, span: range, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
+        result = await self._exchange(span, rows, hidden)
+        finite = finite_lines(result.hidden)
+        if finite.all():
+            self.steps += 1
+            return result
+        # One request can overflow a 16-bit type; only a node that fails a harmless row too is at fault.
+        probe = await self._exchange(span, [Row(_PROBE, 0, 1, 1)], torch.ones(1, self._hidden_size))
+        self.release([_PROBE])
+        if not finite_lines(probe.hidden).all():
+            self.alive = False
+            if not self._fault.done():
+                self._fault.set_exception(ProtocolError("its states hold a NaN or an infinity"))
+            raise HopLostError
+        answers, line = list(result.answers), 0
+        kept: list[int] = []
+        for index, row in enumerate(rows):
+            if answers[index].outcome is Outcome.DONE:
+                if finite[line : line + row.outputs].all():
+                    kept += range(line, line + row.outputs)
+                else:
+                    answers[index] = Answer(Outcome.BROKEN, 0)
+                line += row.outputs
+        return Result(answers, result.hidden[kept])
+
+    async def _exchange(self, span: range, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
         async with self._room:
             if not self.alive:
                 raise HopLostError

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,6 +24,7 @@ _LOOKUP_SECONDS = 3
 _URGENT_LOOKUP_SECONDS = 0.3
 _REDIAL_SECONDS = 0.3
 _MAX_BAN_SECONDS = 60
+_ACQUITTING_STEPS = 100
 
 
 class Links:
@@ -45,6 +45,7 @@ class Links:
         self._step_timeout = step_timeout
         self._announced: set[Any] = set()
         self._kept: set[Any] = set()
+        self._bans: dict[Any, int] = {}
         self._look = asyncio.Event()
         peer.on_meeting = self._look.set
 
@@ -68,21 +69,19 @@ class Links:
                 )
 
     async def _keep(self, node: Any) -> None:
-        ban_seconds = 1.0
         while node in self._announced:
-            started = time.monotonic()
             try:
                 await self._serve(node)
             except ProtocolError as error:
                 # A node that answers wrongly would do so again at once; one that was only away may be back.
-                lasted = time.monotonic() - started > _MAX_BAN_SECONDS
-                ban_seconds = 2.0 if lasted else min(2 * ban_seconds, _MAX_BAN_SECONDS)
+                ban_seconds = self._bans[node] = min(2 * self._bans.get(node, 1), _MAX_BAN_SECONDS)
                 _log.warning("not using node %s for %g s: %s", node, ban_seconds, error)
                 await asyncio.sleep(ban_seconds)
             except Exception as error:
                 _log.debug("no link to node %s: %r", node, error)
                 await asyncio.sleep(_REDIAL_SECONDS)
         self._kept.remove(node)
+        self._bans.pop(node, None)
 
     async def _serve(self, node: Any) -> None:
         async with asyncio.timeout(SILENCE_SECONDS):
@@ -103,6 +102,8 @@ class Links:
                 )
                 raise
             finally:
+                if link.steps >= _ACQUITTING_STEPS:
+                    self._bans.pop(node, None)
                 del self.live[node]
                 self.on_change()
                 self._look.set()

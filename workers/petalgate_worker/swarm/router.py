@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 
 from petalgate_proto.settings import WorkerSettings
 from petalgate_proto.tasks import race
 from petalgate_proto.v1 import worker_pb2 as pb
-from petalgate_worker.engine.route import Coverage, Route
+from petalgate_worker.engine.route import Coverage, Hop, Route
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.swarm.link import Link, NodeHop
 from petalgate_worker.swarm.links import Links
@@ -38,21 +38,23 @@ class SwarmRouter:
     def watch(self, on_change: Callable[[], None]) -> None:
         self._links.on_change = on_change
 
-    def choose(self, tokens: int, load: Mapping[Route, int]) -> Route | None:
+    def choose(self, tokens: int, load: Mapping[Route, int], shunned: Collection[Hop] = ()) -> Route | None:
         ours: Counter[Link] = Counter()
         for route, sequences in load.items():
             ours.update({hop.link: sequences for hop in route if isinstance(hop, NodeHop)})
         live = self._links.live
+        barred = {hop.link for hop in shunned if isinstance(hop, NodeHop)}
         offers = {
             node: _offer(link, ours[link])
             for node, link in live.items()
-            if link.alive and link.welcome.kv_capacity_tokens >= tokens
+            if link.alive and link not in barred and link.welcome.kv_capacity_tokens >= tokens
         }
         lasting = {node: offer for node, offer in offers.items() if not live[node].status.draining}
-        path = self._paths.find(lasting)
-        if path is None and len(lasting) < len(offers):
-            path = self._paths.find(offers)
-        return None if path is None else tuple(NodeHop(live[node], span) for node, span in path)
+        roomy = {node: offer for node, offer in lasting.items() if live[node].free_tokens >= tokens}
+        for allowed in {len(group): group for group in (roomy, lasting, offers)}.values():
+            if path := self._paths.find(allowed):
+                return tuple(NodeHop(live[node], span) for node, span in path)
+        return None
 
     def coverage(self) -> Coverage:
         room = [0] * self._num_blocks

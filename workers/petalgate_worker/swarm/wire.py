@@ -6,6 +6,7 @@ import struct
 import numpy as np
 import torch
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from petalgate_proto.tasks import Watchdog
 from petalgate_proto.v1 import node_pb2 as pb
@@ -91,8 +92,12 @@ def decode_states(data: bytearray, code: pb.Dtype.ValueType, tokens: int, hidden
         raise ProtocolError(f"{len(data)} bytes are not the states of {tokens} tokens of size {hidden_size}")
     if not tokens:
         return torch.empty(0, hidden_size, dtype=dtype)
-    # numpy, because a torch reduction would wake the compute threads from the event loop.
-    exponent = _EXPONENTS[dtype]
-    if (np.frombuffer(data, dtype=f"<u{dtype.itemsize}") & exponent).max() == exponent:
-        raise ProtocolError("the states hold a NaN or an infinity")
     return torch.frombuffer(data, dtype=dtype).view(tokens, hidden_size)
+
+
+def finite_lines(states: torch.Tensor) -> NDArray[np.bool_]:
+    """In numpy, because a torch reduction would wake the compute threads from the event loop."""
+    exponent = _EXPONENTS[states.dtype]
+    bits = states.view(torch.int32 if states.dtype.itemsize == 4 else torch.int16).numpy()
+    finite: NDArray[np.bool_] = (bits & exponent).max(axis=1) != exponent
+    return finite

@@ -1,6 +1,7 @@
 """The ways in which models write a tool call, and the grammar that makes a call fit its tool."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -38,11 +39,15 @@ class CallFormat:
 
 
 _NAME, _ARGUMENTS, _BRACE = '{"name": "', '", "arguments": ', "}"
-HERMES = CallFormat("<tool_call>", '"\\n"?', _NAME, _ARGUMENTS, _BRACE, '"\\n" end "\\n" begin "\\n"', '"\\n" end')
+HERMES = CallFormat(
+    "<tool_call>", '"\\n"?', _NAME, _ARGUMENTS, _BRACE, '"\\n" end "\\n" begin "\\n"', '"\\n" end'
+)
 FORMATS = {
     pb.CALL_FORMAT_HERMES: HERMES,
     pb.CALL_FORMAT_LLAMA3: CallFormat("", "", _NAME, '", "parameters": ', _BRACE, ""),
-    pb.CALL_FORMAT_MISTRAL: CallFormat("[TOOL_CALLS]", '" "? "["', _NAME, _ARGUMENTS, _BRACE, '", "', '"]"', True),
+    pb.CALL_FORMAT_MISTRAL: CallFormat(
+        "[TOOL_CALLS]", '" "? "["', _NAME, _ARGUMENTS, _BRACE, '", "', '"]"', True
+    ),
     pb.CALL_FORMAT_MISTRAL_ARGS: CallFormat("[TOOL_CALLS]", "", "", "[ARGS]", "", "begin", short_ids=True),
 }
 
@@ -65,15 +70,22 @@ def call_constraint(
         # llguidance lets no literal match a control token.
         return f"<[{markers[text]}]>" if text in markers else literal(text) if text else ""
 
+    def head(tool: Tool) -> str:
+        # Cut as JSON is, or llguidance's greedy lexer could not tell a call from a JSON answer.
+        pieces = re.findall(r'"[^"]*"|\[ARGS\]|[^"\[]+', form.before_name + tool.name + form.after_name)
+        return " ".join(map(spelt, pieces))
+
     calls = " | ".join(
-        f"{spelt(form.before_name + tool.name)} {spelt(form.after_name)} arguments_{index} {spelt(form.after_arguments)}"
-        for index, tool in enumerate(tools)
+        f"{head(tool)} arguments_{i} {spelt(form.after_arguments)}" for i, tool in enumerate(tools)
     )
     more = f"({form.separator} call)*" if several and form.separator else ""
     rules = [
         f"start: {'begin' if form.marker and not lazy else ''} {form.opening} call {more} {form.closing}",
         f"call: {calls}",
-        *(f"arguments_{index}: %json {schema_text(_as_object(tool.parameters))}" for index, tool in enumerate(tools)),
+        *(
+            f"arguments_{index}: %json {schema_text(_as_object(tool.parameters))}"
+            for index, tool in enumerate(tools)
+        ),
     ]
     if form.marker:
         rules += [f"begin: {spelt(form.marker)}", f"end: {spelt('</tool_call>')}"]
@@ -84,6 +96,8 @@ def call_constraint(
 
 
 def _as_object(parameters: Schema) -> Schema:
-    if set(parameters) <= {"type", "properties", "required", "title", "description"} and not parameters.get("properties"):
+    if set(parameters) <= {"type", "properties", "required", "title", "description"} and not parameters.get(
+        "properties"
+    ):
         return {**parameters, "type": "object", "additionalProperties": bool(parameters.get("required"))}
     return {**parameters, "type": "object"}

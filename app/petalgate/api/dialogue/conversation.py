@@ -61,8 +61,12 @@ class Dialogue:
     output: Constraint | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
 
-    def request(self, options: SamplingOptions, id_prefix: str, max_tokens: int | None, **rest: Any) -> Request:
-        request = options.request(id_prefix, (self.chat(),), max_tokens, constraint=self._constraint(), **rest)
+    def request(
+        self, options: SamplingOptions, id_prefix: str, max_tokens: int | None, **rest: Any
+    ) -> Request:
+        request = options.request(
+            id_prefix, (self.chat(),), max_tokens, constraint=self._constraint(), **rest
+        )
         if self._forced:
             # A reply that is only calls has no text for a stop string to end.
             sampling = dataclasses.replace(request.sampling, stop=(), stop_token_ids=())
@@ -73,7 +77,9 @@ class Dialogue:
         reasoning: Literal["open", "possible", "no"] = "no" if self.output or self._forced else "possible"
         if generation.opens_reasoning:
             reasoning = "open"
-        return ReplyParser(reasoning, self._form if self._tools else None, {tool.name for tool in self._tools})
+        return ReplyParser(
+            reasoning, self._form if self._tools else None, {tool.name for tool in self._tools}
+        )
 
     def call_id(self, request_id: str, choice: int, index: int) -> str:
         return self._form.call_id(f"{request_id}/{choice}/{index}")
@@ -95,7 +101,9 @@ class Dialogue:
         callable_ = [tool for tool in self._tools if use.named in (None, tool.name)]
         if self._forced and not callable_:
             wanted = "a tool call" if use.named is None else f"the tool {use.named!r}"
-            raise InvalidRequestError(f"tool_choice asks for {wanted}, which tools does not offer", "tool_choice")
+            raise InvalidRequestError(
+                f"tool_choice asks for {wanted}, which tools does not offer", "tool_choice"
+            )
         if not callable_:
             return self.output
         if len({tool.name for tool in use.tools}) < len(use.tools):
@@ -104,7 +112,12 @@ class Dialogue:
             raise InvalidRequestError("tools cannot be used with a regex, a choice or a grammar", "tools")
         several = use.several and use.named is None
         return call_constraint(
-            self._form, self.model.markers, callable_, forced=self._forced, several=several, otherwise=self.output
+            self._form,
+            self.model.markers,
+            callable_,
+            forced=self._forced,
+            several=several,
+            otherwise=self.output,
         )
 
     def chat(self) -> Chat:
@@ -125,7 +138,9 @@ class Dialogue:
         if turn.call_id is not None:
             message["tool_call_id"] = fitted(turn.call_id)
         if turn.calls:
-            message["tool_calls"] = [{"id": fitted(c.id), "type": "function", "function": _function(c)} for c in turn.calls]
+            message["tool_calls"] = [
+                {"id": fitted(c.id), "type": "function", "function": _function(c)} for c in turn.calls
+            ]
         return message
 
 
@@ -150,7 +165,10 @@ def _spelt_out(turns: Sequence[Turn], tools: list[dict[str, Any]]) -> list[dict[
     messages: list[dict[str, Any]] = []
     for before, turn in zip([None, *turns], turns, strict=False):
         message = _plain_message(turn)
-        calls = [f"<tool_call>\n{json.dumps(_function(call), ensure_ascii=False)}\n</tool_call>" for call in turn.calls]
+        calls = [
+            f"<tool_call>\n{json.dumps(_function(call), ensure_ascii=False)}\n</tool_call>"
+            for call in turn.calls
+        ]
         message["content"] = "\n".join(filter(None, [turn.content, *calls]))
         if turn.role == "tool":
             message = {"role": "user", "content": f"<tool_response>\n{turn.content}\n</tool_response>"}
@@ -158,7 +176,9 @@ def _spelt_out(turns: Sequence[Turn], tools: list[dict[str, Any]]) -> list[dict[
                 message["content"] = f"{messages.pop()['content']}\n{message['content']}"
         messages.append(message)
     if tools:
-        prompt = _TOOL_PROMPT.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+        prompt = _TOOL_PROMPT.format(
+            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        )
         if messages and messages[0]["role"] == "system":
             prompt = f"{messages.pop(0)['content']}\n\n{prompt}"
         messages.insert(0, {"role": "system", "content": prompt})

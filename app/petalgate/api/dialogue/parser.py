@@ -54,7 +54,10 @@ class _Braces:
 
 class ReplyParser:
     def __init__(
-        self, reasoning: Literal["open", "possible", "no"], form: CallFormat | None = None, names: Collection[str] = ()
+        self,
+        reasoning: Literal["open", "possible", "no"],
+        form: CallFormat | None = None,
+        names: Collection[str] = (),
     ) -> None:
         self.calls = 0
         self._form = form
@@ -85,7 +88,9 @@ class ReplyParser:
                 if not (yield from self._read_calls(form)):
                     self._emit("content", lead)
         while form and form.marker:
-            if not (yield from self._skip(form.marker)) and not (yield from self._pass_until(form.marker, "content")):
+            if not (yield from self._skip(form.marker)) and not (
+                yield from self._pass_until(form.marker, "content")
+            ):
                 return
             if not (yield from self._read_calls(form)):
                 self._emit("content", form.marker)
@@ -112,7 +117,9 @@ class ReplyParser:
     def _read_call(self, form: CallFormat, start: int) -> _Reading[bool]:
         wrapped = bool(form.before_name)
         braces, scanned, end = _Braces(), start, None
-        while not (head := (_HEAD if wrapped else _NAMED_HEAD).match(self._text, start, start + _MAX_HEAD_CHARACTERS)):
+        while not (
+            head := (_HEAD if wrapped else _NAMED_HEAD).match(self._text, start, start + _MAX_HEAD_CHARACTERS)
+        ):
             if wrapped and len(self._text) > start and self._text[start] != "{":
                 return False
             if wrapped and (end := braces.end(self._text[scanned:])) is not None:
@@ -174,7 +181,11 @@ class ReplyParser:
     def _skip(self, marker: str) -> _Reading[bool]:
         """Drops space and the marker, if the marker comes next."""
         start = yield from self._space()
-        while not self._ended and len(self._text) < start + len(marker) and marker.startswith(self._text[start:]):
+        while (
+            not self._ended
+            and len(self._text) < start + len(marker)
+            and marker.startswith(self._text[start:])
+        ):
             yield
         found = self._text.startswith(marker, start)
         if found:

@@ -61,7 +61,9 @@ class Message(Shape):
 
     def turn(self) -> Turn:
         calls = tuple(Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls)
-        return Turn(self.role, text_of(self.content), self.name, self.reasoning_content, calls, self.tool_call_id)
+        return Turn(
+            self.role, text_of(self.content), self.name, self.reasoning_content, calls, self.tool_call_id
+        )
 
 
 def template_variables(given: dict[str, Any], reasoning_effort: str | None) -> dict[str, Any]:

@@ -91,7 +91,13 @@ class Narrator:
         item: Json = {"status": "in_progress"}
         if kind == "call":
             call_id = self._dialogue.call_id(self.response["id"], 0, index)
-            item |= {"id": f"fc_{suffix}", "type": "function_call", "call_id": call_id, "name": name, "arguments": ""}
+            item |= {
+                "id": f"fc_{suffix}",
+                "type": "function_call",
+                "call_id": call_id,
+                "name": name,
+                "arguments": "",
+            }
         else:
             item_type, prefix, part_type = _TEXTS[kind]
             item |= {"id": f"{prefix}_{suffix}", "type": item_type, "content": []}
@@ -100,7 +106,11 @@ class Narrator:
         self.response["output"].append(item)
         self._tell("response.output_item.added", item=copy.deepcopy(item))
         if kind != "call":
-            part = {"type": part_type, "text": "", **({"annotations": [], "logprobs": []} if kind == "content" else {})}
+            part = {
+                "type": part_type,
+                "text": "",
+                **({"annotations": [], "logprobs": []} if kind == "content" else {}),
+            }
             item["content"].append(part)
             self._tell("response.content_part.added", content_index=0, part=dict(part))
 
@@ -120,7 +130,9 @@ class Narrator:
     def _tell(self, kind: str, **fields: Any) -> None:
         assert self._open
         owner = {} if "item" in fields else {"item_id": self._open["id"]}
-        self._events.append({"type": kind, "output_index": len(self.response["output"]) - 1, **owner, **fields})
+        self._events.append(
+            {"type": kind, "output_index": len(self.response["output"]) - 1, **owner, **fields}
+        )
 
 
 def last_event(response: Json, status: str, error: str | None = None) -> Json:

@@ -33,12 +33,16 @@ _TheRuns = Annotated[Runs, Depends(_runs)]
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponseRequest, pool: ThePool, runs: _TheRuns, settings: TheSettings) -> Response:
+async def create_response(
+    body: ResponseRequest, pool: ThePool, runs: _TheRuns, settings: TheSettings
+) -> Response:
     """With `background`, the response goes on whatever becomes of the connection."""
     if body.background and not body.store:
         raise InvalidRequestError("background needs store: true", "background")
     if "message.output_text.logprobs" in body.include:
-        raise InvalidRequestError("include: logprobs are not supported here; use /v1/chat/completions", "include")
+        raise InvalidRequestError(
+            "include: logprobs are not supported here; use /v1/chat/completions", "include"
+        )
     items = [*await _history(runs, body.previous_response_id), *body.items()]
     if not (turns := turns_of(items)):
         raise InvalidRequestError("input has no message", "input")
@@ -133,11 +137,15 @@ async def _history(runs: Runs, response_id: str | None) -> list[Item]:
     return ITEMS.validate_json(stored.input) + ITEMS.validate_python(orjson.loads(stored.body)["output"])
 
 
-def _stream(batches: AsyncIterator[list[Event]], ping_seconds: float, foreground: Run | None = None) -> Response:
+def _stream(
+    batches: AsyncIterator[list[Event]], ping_seconds: float, foreground: Run | None = None
+) -> Response:
     async def framed() -> AsyncIterator[bytes]:
         try:
             async for events in batches:
-                yield b"".join(b"id: %d\nevent: %s\ndata: %s\n\n" % (e.number, e.type.encode(), e.data) for e in events)
+                yield b"".join(
+                    b"id: %d\nevent: %s\ndata: %s\n\n" % (e.number, e.type.encode(), e.data) for e in events
+                )
             # SDKs raise on this, whereas they take `response.failed` for an ordinary event.
             if foreground and foreground.error:
                 raise foreground.error

@@ -90,7 +90,10 @@ class Run:
 
     def _numbered(self, told: list[Json]) -> list[Event]:
         numbered = enumerate(told, len(self._events))
-        return [Event(number, event["type"], dumps({**event, "sequence_number": number})) for number, event in numbered]
+        return [
+            Event(number, event["type"], dumps({**event, "sequence_number": number}))
+            for number, event in numbered
+        ]
 
     def _publish(self, events: list[Event]) -> None:
         self._events += events

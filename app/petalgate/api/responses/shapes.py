@@ -39,7 +39,11 @@ def _typed(item: Any) -> Any:
     return {**item, "type": item.get("type") or "message"} if isinstance(item, dict) else item
 
 
-Item = Annotated[MessageItem | CallItem | CallOutputItem | ReasoningItem, Field(discriminator="type"), BeforeValidator(_typed)]
+Item = Annotated[
+    MessageItem | CallItem | CallOutputItem | ReasoningItem,
+    Field(discriminator="type"),
+    BeforeValidator(_typed),
+]
 ITEMS = TypeAdapter(list[Item])
 
 
@@ -107,9 +111,19 @@ class ResponseRequest(SamplingOptions):
 
     def echoed(self) -> dict[str, Any]:
         """The options that a response repeats."""
-        names = {"instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p", "reasoning"}
+        names = {
+            "instructions",
+            "previous_response_id",
+            "max_output_tokens",
+            "temperature",
+            "top_p",
+            "reasoning",
+        }
         names |= {"tools", "tool_choice", "parallel_tool_calls", "store", "background", "metadata"}
-        form = {"type": self.text.format.type, **self.text.format.model_dump(by_alias=True, exclude_defaults=True)}
+        form = {
+            "type": self.text.format.type,
+            **self.text.format.model_dump(by_alias=True, exclude_defaults=True),
+        }
         return {**self.model_dump(include=names), "text": {"format": form}, "truncation": "disabled"}
 
 
@@ -123,5 +137,11 @@ def turns_of(items: list[Item]) -> list[Turn]:
         elif isinstance(item, CallItem):
             # Calls are items of their own here, but part of the assistant's turn in a template.
             said = turns.pop() if turns and turns[-1].role == "assistant" else Turn("assistant")
-            turns.append(Turn("assistant", said.content, calls=(*said.calls, Call(item.call_id, item.name, item.arguments))))
+            turns.append(
+                Turn(
+                    "assistant",
+                    said.content,
+                    calls=(*said.calls, Call(item.call_id, item.name, item.arguments)),
+                )
+            )
     return turns

@@ -114,12 +114,16 @@ class Store:
         return await self._call(get, None)
 
     async def events(self, response_id: str, after: int) -> list[Event]:
-        query = "SELECT number, type, data FROM events WHERE response = ? AND number > ? ORDER BY number LIMIT ?"
+        query = (
+            "SELECT number, type, data FROM events WHERE response = ? AND number > ? ORDER BY number LIMIT ?"
+        )
         values = (response_id, after, EVENTS_AT_ONCE)
         return await self._call(lambda database: list(map(Event._make, database.execute(query, values))), [])
 
     async def delete(self, response_id: str) -> None:
-        await self._call(lambda database: database.execute("DELETE FROM responses WHERE id = ?", (response_id,)), None)
+        await self._call(
+            lambda database: database.execute("DELETE FROM responses WHERE id = ?", (response_id,)), None
+        )
 
     def abandon(self, response_id: str) -> None:
         """Leaves a response whose end could not be written for the next tidying to end."""
@@ -136,7 +140,9 @@ class Store:
                 with self._connection:
                     return work(self._connection)
             except (sqlite3.Error, OSError) as error:
-                raise StorageError(f"cannot use the stored responses in {self._path.name}: {error}") from error
+                raise StorageError(
+                    f"cannot use the stored responses in {self._path.name}: {error}"
+                ) from error
 
         return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, run))
 
@@ -150,7 +156,9 @@ class Store:
             if version > FORMAT_VERSION:
                 raise sqlite3.DatabaseError(f"its format, {version}, needs a newer Petalgate")
             # A commit then survives the death of the process, without an fsync for every token.
-            database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;")
+            database.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
+            )
             if version < FORMAT_VERSION:
                 database.executescript(_SCHEMA)
         except BaseException:
@@ -179,7 +187,9 @@ class Store:
                     path.unlink()
                 except BlockingIOError:
                     alive.add(path.stem)
-        for response_id, runner, body in database.execute("SELECT id, runner, body FROM responses WHERE runner NOT NULL").fetchall():
+        for response_id, runner, body in database.execute(
+            "SELECT id, runner, body FROM responses WHERE runner NOT NULL"
+        ).fetchall():
             if runner not in alive or response_id in self._abandoned:
                 _end_as_failed(database, response_id, body)
         newest = "SELECT created FROM responses ORDER BY created DESC LIMIT 1 OFFSET ?"
@@ -187,14 +197,22 @@ class Store:
         database.execute(query, (time.time() - self._retention_seconds, self._max_stored))
 
 
-def _append(database: sqlite3.Connection, response_id: str, events: Sequence[Event], last_body: bytes | None) -> None:
-    database.executemany("INSERT INTO events VALUES (?, ?, ?, ?)", [(response_id, *event) for event in events])
+def _append(
+    database: sqlite3.Connection, response_id: str, events: Sequence[Event], last_body: bytes | None
+) -> None:
+    database.executemany(
+        "INSERT INTO events VALUES (?, ?, ?, ?)", [(response_id, *event) for event in events]
+    )
     if last_body is not None:
-        database.execute("UPDATE responses SET body = ?, runner = NULL WHERE id = ?", (last_body, response_id))
+        database.execute(
+            "UPDATE responses SET body = ?, runner = NULL WHERE id = ?", (last_body, response_id)
+        )
 
 
 def _end_as_failed(database: sqlite3.Connection, response_id: str, body: bytes) -> None:
-    rows = database.execute("SELECT data FROM events WHERE response = ? ORDER BY number", (response_id,)).fetchall()
+    rows = database.execute(
+        "SELECT data FROM events WHERE response = ? ORDER BY number", (response_id,)
+    ).fetchall()
     response = {**orjson.loads(body), "output": output_of(orjson.loads(data) for (data,) in rows)}
     event = last_event(response, "failed", "the gateway stopped before the response was complete")
     last = Event(len(rows), event["type"], dumps({**event, "sequence_number": len(rows)}))

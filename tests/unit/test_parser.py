@@ -1,0 +1,116 @@
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from petalgate.api.dialogue.calls import FORMATS
+from petalgate.api.dialogue.parser import ReplyParser
+from petalgate_proto.v1 import worker_pb2 as pb
+
+HERMES, LLAMA, MISTRAL, ARGS = (
+    FORMATS[pb.CallFormat.Value(f"CALL_FORMAT_{name}")]
+    for name in ("HERMES", "LLAMA3", "MISTRAL", "MISTRAL_ARGS")
+)
+CALL = '{"name": "f", "arguments": {"a": "}\\"{\\\\"}}'
+F = [("call", "f"), ("arguments", '{"a": "}\\"{\\\\"}')]
+
+
+def parse(pieces, form=None, reasoning="possible"):
+    parser, joined = ReplyParser(reasoning, form, {"f", "g"}), []
+    for index, piece in enumerate(pieces):
+        for kind, text in parser.feed(piece, last=index == len(pieces) - 1):
+            before = joined.pop()[1] if joined and joined[-1][0] == kind != "call" else ""
+            joined.append((kind, before + text))
+    return joined
+
+
+@pytest.mark.parametrize(
+    ("text", "form", "expected"),
+    [
+        (" plain <tool_call> ", None, [("content", " plain <tool_call> ")]),
+        ("<think>\nhm\n</think>\n\nyes", None, [("reasoning", "hm"), ("content", "yes")]),
+        ("<think>cut </thi", None, [("reasoning", "cut </thi")]),
+        ("a <think>b</think>", None, [("content", "a <think>b</think>")]),
+        ("<thin", None, [("content", "<thin")]),
+        (" a < b \n", HERMES, [("content", " a < b \n")]),
+        (
+            f"Sure.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{CALL}\n</tool_call>\n",
+            HERMES,
+            [("content", "Sure."), *F, *F],
+        ),
+        (f"<think>x</think>\n<tool_call>{CALL}", HERMES, [("reasoning", "x"), *F]),
+        (
+            '<tool_call>{"arguments": {"é": 1}, "name": "g"}</tool_call>',
+            HERMES,
+            [("call", "g"), ("arguments", '{"é": 1}')],
+        ),
+        ('<tool_call>{"name": "g"}</tool_call>', HERMES, [("call", "g"), ("arguments", "{}")]),
+        ("<tool_call> nonsense</tool_call>", HERMES, [("content", "<tool_call> nonsense</tool_call>")]),
+        ('<tool_call>{"name": "f", "arguments": {"a', HERMES, [("call", "f"), ("arguments", '{"a')]),
+        (CALL.replace("arguments", "parameters"), LLAMA, F),
+        (' {"name": "Ada", "age": 36}', LLAMA, [("content", ' {"name": "Ada", "age": 36}')]),
+        (f"[TOOL_CALLS] [{CALL}, {CALL}]", MISTRAL, F + F),
+        (
+            "[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]g[ARGS]{}",
+            ARGS,
+            [("call", "f"), ("arguments", "{}"), ("call", "g"), ("arguments", "{}")],
+        ),
+    ],
+)
+def test_whole_and_character_by_character(text, form, expected):
+    assert parse([text], form) == parse([*text, ""], form) == expected
+
+
+def test_a_prompt_may_open_the_reasoning():
+    assert parse(["hm</think>yes"], reasoning="open") == [("reasoning", "hm"), ("content", "yes")]
+
+
+def test_arguments_come_out_before_the_call_is_complete():
+    parser = ReplyParser("no", HERMES, {"f"})
+    assert parser.feed('<tool_call>{"name": "f", "arguments": {"a') == [("call", "f"), ("arguments", '{"a')]
+
+
+FRAGMENTS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "f[ARGS]",
+    CALL,
+    '{"name": "g"}',
+]
+FRAGMENTS += ['{"name": "f", "parameters": ', '{"name": "x", "arguments": {}}', *'{}[]",;\\< \nx']
+
+
+@settings(max_examples=500)
+@given(
+    fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=12),
+    cuts=st.lists(st.integers(0, 200), max_size=30),
+    form=st.sampled_from([None, *FORMATS.values()]),
+    reasoning=st.sampled_from(["open", "possible", "no"]),
+)
+def test_however_the_text_is_split_the_parts_are_the_same(fragments, cuts, form, reasoning):
+    text = "".join(fragments)
+    pieces = [text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), 10**4])]
+    assert (
+        parse(pieces, form, reasoning)
+        == parse([*text, ""], form, reasoning)
+        == parse([text], form, reasoning)
+    )
+
+
+@given(
+    st.dictionaries(
+        st.text(),
+        st.recursive(
+            st.text() | st.integers(), lambda inner: st.dictionaries(st.text(), inner), max_leaves=4
+        ),
+    )
+)
+def test_any_arguments_come_through_whole(arguments):
+    text = f"<tool_call>{json.dumps({'name': 'f', 'arguments': arguments})}</tool_call>done"
+    call, (_, found), content = parse([*text], HERMES)
+    assert (call, json.loads(found), content) == (("call", "f"), arguments, ("content", "done"))

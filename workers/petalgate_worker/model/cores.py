@@ -1,0 +1,55 @@
+"""Shares the CPU's cores among our processes on one machine, from moment to moment.
+
+OpenMP threads wait for each other at every operator, so more threads than cores halves the speed of all.
+A fixed split would instead leave a lone request one share of the cores at each hop. So each process notes
+on a shared board when it last computed, and takes the cores that the others leave.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+_SLOTS = 64
+_SLOT_BYTES = 8
+# A process that was killed or stopped in mid-step counts as busy for this long.
+_STALE_SECONDS = 1.0
+
+
+class Cores:
+    def __init__(self, board: Path | None = None) -> None:
+        self._all = self._taken = torch.get_num_threads()
+        self._times = memoryview(bytearray(_SLOTS * _SLOT_BYTES)).cast("d")
+        self._slot = 0
+        # Without the board, this process simply takes every core.
+        with contextlib.suppress(OSError):
+            self._join(board or Path(tempfile.gettempdir(), f"petalgate-cores-{os.getuid()}"))
+
+    def take(self) -> None:
+        """Call it before each piece of work, on the thread that does it."""
+        now = self._times[self._slot] = time.time()
+        busy = len([at for at in self._times if at and abs(now - at) < _STALE_SECONDS])
+        share = max(self._all // max(busy, 1), 1)
+        if share != self._taken:
+            self._taken = share
+            torch.set_num_threads(share)
+
+    def leave(self) -> None:
+        self._times[self._slot] = 0.0
+
+    def _join(self, board: Path) -> None:
+        # Stays open: closing it would give up the slot.
+        descriptor = os.open(board, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        if os.fstat(descriptor).st_uid != os.getuid():
+            raise PermissionError(board)
+        os.ftruncate(descriptor, _SLOTS * _SLOT_BYTES)
+        for slot in range(_SLOTS):
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, _SLOT_BYTES, slot * _SLOT_BYTES)
+                self._times, self._slot = memoryview(mmap.mmap(descriptor, 0)).cast("d"), slot
+                return
