@@ -11,7 +11,7 @@ $(READY): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Petalgate needs Python 3.11 or newer: make PYTHON=/path/to/python" >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	sh scripts/install_torch.sh .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[worker,bench,dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[worker,nf4,bench,dev]"
 	@touch $@
 
 run: $(READY)

@@ -62,6 +62,8 @@ class ModelSettings(_Process):
     """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Type of weights and activations. auto is 16-bit on CUDA and float32 on CPU."""
+    quantize: Literal["none", "int8", "nf4"] = "none"
+    """How to hold the blocks' weights. nf4 needs bitsandbytes."""
     threads: Count | None = None
     """CPU threads per process. Default: the cores that no other Petalgate process is using."""
     max_memory: Size | None = None
@@ -81,6 +83,12 @@ class _Worker(ModelSettings, _Recovery):
     """Sequences that one worker generates at once."""
     max_context: int | None = Field(default=None, ge=2)
     """Most tokens of prompt and reply together. Default: all that the model and the KV caches allow."""
+    prefix_cache: int = Field(default=16384, ge=0)
+    """Tokens of finished sequences that each worker leaves on its nodes for reuse; 0 turns reuse off."""
+    speculate: int = Field(default=8, ge=0, le=15)
+    """Most tokens to guess ahead for one sequence; 0 turns speculation off."""
+    draft_model: str | None = None
+    """A small model with the same tokenizer, which each worker runs to guess tokens."""
     chat_template: UserPath | None = None
     """File with a Jinja chat template, in place of the model's own."""
     steps_in_flight: int | None = Field(default=None, ge=1, le=16)

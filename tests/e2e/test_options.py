@@ -266,3 +266,19 @@ def test_a_response_with_a_tool_a_result_and_a_schema(swarm, tiny):
         second.output_text,
         second.usage.input_tokens,
     )
+
+
+def test_a_later_turn_reuses_the_cache_and_gives_the_tokens_of_transformers(swarm, tiny):
+    first = list(range(300, 200, -1))
+    reply = reference(tiny).greedy(first, 10)
+    second = [*first, *reply, 8, 9]
+    cached = []
+    for prompt in (first, second, second):
+        found = swarm.complete(**{**GREEDY, "prompt": prompt, "max_tokens": 10}, n=2)
+        assert {choice["text"] for choice in found["choices"]} == {
+            reference(tiny).text(reference(tiny).greedy(prompt, 10))
+        }
+        cached.append(found["usage"]["prompt_tokens_details"]["cached_tokens"])
+    assert cached[0] == 0
+    assert 100 < cached[1] < 110
+    assert cached[2] == len(second) - 1

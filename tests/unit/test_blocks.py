@@ -23,10 +23,10 @@ FAMILIES = {
 
 
 class Model:
-    def __init__(self, folder, kv_tokens=4096, device="cpu"):
+    def __init__(self, folder, kv_tokens=4096, device="cpu", quantize="none"):
         self.folder = folder
         architecture = Architecture(Checkpoint(str(folder)))
-        placement = Placement(torch.device(device), torch.float32)
+        placement = Placement(torch.device(device), torch.float32, quantize=quantize)
         self.ends = Ends(architecture, placement)
         self.blocks = Blocks(
             architecture, range(4), placement, kv_tokens * architecture.kv_bytes_per_token(4, torch.float32)
@@ -130,3 +130,16 @@ def test_kv_tensors_follow_the_tokens_in_use(tiny):
     model.blocks.release(0, [2])
     assert slots() == small
     model.step((1, kept, 10, None))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(("quantize", "error"), [("int8", 0.15), ("nf4", 0.7)])
+def test_quantised_blocks_are_close_and_no_row_affects_another(zoo, quantize, error, device):
+    folder = zoo.get("family-qwen2", "qwen2", **FAMILIES["qwen2"])
+    model, ids = Model(folder, device=device, quantize=quantize), tokens(20)
+    own = Job(0, [Row(1, 0, 20, 20)], model.ends.embed(ids))
+    loud = Job(1, [Row(1, 0, 5, 5)], 1000 * model.ends.embed(tokens(5, 1)))
+    (alone,), (together, _) = model.blocks.run([own], range(4)), model.blocks.run([own, loud], range(4))
+    torch.testing.assert_close(together.hidden, alone.hidden, atol=1e-3, rtol=0)
+    found, exact = model.ends.logits(alone.hidden).cpu(), reference(folder).logits(ids)
+    assert 1e-4 < (found - exact).norm() / exact.norm() < error

@@ -43,10 +43,10 @@ def test_the_check_catches_a_mixed_product():
         torch.ones(2, 2) @ torch.ones(2, 2, device=META)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_step_mixes_no_devices(zoo, dtype):
+@pytest.mark.parametrize(("dtype", "quantize"), [(torch.float32, "none"), (torch.bfloat16, "int8")])
+def test_a_step_mixes_no_devices(zoo, dtype, quantize):
     architecture = Architecture(Checkpoint(str(zoo.get("sliding", "mistral", sliding_window=24))))
-    placement = Placement(META, dtype)
+    placement = Placement(META, dtype, quantize=quantize)
     ends, blocks = Ends(architecture, placement), Blocks(architecture, range(4), placement, 2**24)
     sampler = Sampler(VOCAB_SIZE, META)
     penalised = Sampling(repetition_penalty=2, presence_penalty=1, logit_bias=((1, 1.0),))

@@ -22,8 +22,12 @@ class Pages(RuleBasedStateMachine):
         self.contents = {}
         self.fresh = itertools.count()
 
+    @property
+    def entries(self):
+        return self.table._entries | self.table._parked
+
     def read(self, key):
-        entry = self.table._entries[key]
+        entry = self.entries[key]
         return [token for page in entry.pages for token in self.memory[page]][: entry.length]
 
     @rule(data=st.data(), chosen=st.lists(keys, min_size=1, max_size=4, unique=True))
@@ -38,6 +42,7 @@ class Pages(RuleBasedStateMachine):
                 (owner, Row(sequence, start, length, 1, parent, reserve, arrived=sequence + owner / 2))
             )
             sources.append(source)
+        parked = set(self.table._parked)
         admission = self.table.admit(rows, SPAN)
 
         for target, page in [(target, list(self.memory[source])) for source, target in admission.copies]:
@@ -57,14 +62,20 @@ class Pages(RuleBasedStateMachine):
             elif (owner, row.sequence) == (0, 0):
                 assert row.start + row.length > CAPACITY * PAGE_TOKENS, "the oldest sequence starved"
         oldest = min(row.arrived for _, row in rows)
-        for owner, sequence in self.contents.keys() - self.table._entries.keys():
-            assert sequence + owner / 2 >= oldest, "an older sequence was dropped for a younger"
+        for owner, sequence in self.contents.keys() - self.entries.keys():
+            assert (owner, sequence) in parked or sequence + owner / 2 >= oldest, (
+                "an older sequence was dropped for a younger"
+            )
             del self.contents[owner, sequence]
 
     @rule(key=keys)
     def release(self, key):
         self.table.release(key[0], [key[1]])
         self.contents.pop(key, None)
+
+    @rule(key=keys)
+    def park(self, key):
+        self.table.park(key[0], [key[1]])
 
     @rule(owner=st.integers(0, 1))
     def close_stream(self, owner):
@@ -73,19 +84,22 @@ class Pages(RuleBasedStateMachine):
 
     @invariant()
     def every_sequence_reads_its_own_tokens(self):
-        assert {key: self.read(key) for key in self.table._entries} == self.contents
+        assert {key: self.read(key) for key in self.entries} == self.contents
 
     @invariant()
     def every_page_is_used_or_free_once(self):
-        held = {page for entry in self.table._entries.values() for page in entry.pages}
-        assert len(held) == self.table.used_pages
+        held = {page for entry in self.entries.values() for page in entry.pages}
+        assert (
+            len({page for entry in self.table._entries.values() for page in entry.pages})
+            == self.table.used_pages
+        )
         assert sorted([*held, *self.table._free]) == list(range(self.table._next_page))
         assert self.table._next_page <= CAPACITY
 
     def teardown(self):
         self.table.release(0)
         self.table.release(1)
-        assert self.table.used_pages == 0
+        assert self.table.extent_pages == 0
 
 
 TestPages = Pages.TestCase
@@ -96,3 +110,12 @@ def test_a_sequence_belongs_to_the_blocks_that_it_ran_on():
     table = PageTable(4)
     table.admit([(0, Row(1, 0, 5, 1))], range(2))
     assert table.admit([(0, Row(1, 5, 1, 1))], range(1)).answers == [(Outcome.MISS, 0)]
+
+
+def test_parked_sequences_go_least_recently_used_first_and_before_any_running_one():
+    table = PageTable(4)
+    table.admit([(0, Row(sequence, 0, 16, 1, arrived=sequence)) for sequence in (1, 2, 9)], SPAN)
+    table.park(0, [1, 2])
+    table.admit([(0, Row(3, 16, 1, 1, parent=1, arrived=3))], SPAN)
+    table.admit([(0, Row(4, 0, 1, 1, arrived=4))], SPAN)
+    assert ([key[1] for key in table._parked], table.active()[0]) == ([1], 3)

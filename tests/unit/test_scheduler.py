@@ -22,7 +22,8 @@ class Hop:
         self.released = set()
         self.queue = deque()
 
-    def release(self, sequences):
+    def release(self, sequences, parked=()):
+        self.table.park(0, parked)
         assert self.released.isdisjoint(sequences), "released twice"
         self.released.update(sequences)
         self.table.release(0, sequences)
@@ -31,10 +32,13 @@ class Hop:
 class World:
     """Two spans with two replicas each, and the scheduler that uses them."""
 
-    def __init__(self, depth=1, pages=6):
+    def __init__(self, depth=1, pages=6, guessing=False):
+        self.guessing = guessing
         self.hops = [Hop(pages) for _ in range(4)]
         self.given_up = {}
-        self.scheduler = Scheduler(self, Limits(MAX_ACTIVE, 32, depth, RECOVERY), self.given_up.__setitem__)
+        self.scheduler = Scheduler(
+            self, Limits(MAX_ACTIVE, 32, depth, RECOVERY, 100), self.given_up.__setitem__
+        )
         self.now = 0.0
         self.everyone = list(self.hops)
         self.running, self.finished = [], []
@@ -81,7 +85,12 @@ class World:
             return
         for index, row in enumerate(step.rows):
             if row.outputs and outcomes[index] is Outcome.DONE and (sequence := step.sequence(index)):
-                self.scheduler.extend(sequence, row.start + row.length)
+                self.scheduler.extend(sequence, len(sequence.tokens))
+                # Of two guesses, the second is treated as wrong.
+                if row.outputs > 1:
+                    self.scheduler.extend(sequence, len(sequence.tokens))
+                if self.guessing and len(sequence.tokens) + 2 < sequence.limit:
+                    sequence.draft = [len(sequence.tokens), len(sequence.tokens) + 1]
                 if len(sequence.tokens) == sequence.limit:
                     self.scheduler.remove(sequence)
                     self.running.remove(sequence)
@@ -102,9 +111,9 @@ class World:
 
 
 class Schedule(RuleBasedStateMachine):
-    @initialize(depth=st.integers(1, 3))
-    def start(self, depth):
-        self.world = World(depth)
+    @initialize(depth=st.integers(1, 3), guessing=st.booleans())
+    def start(self, depth, guessing):
+        self.world = World(depth, guessing=guessing)
 
     @rule(prompt=st.integers(1, 60), reply=st.integers(1, 30))
     def arrive(self, prompt, reply):
@@ -157,7 +166,10 @@ class Schedule(RuleBasedStateMachine):
             world.turn()
         assert not world.running, "a sequence starved"
         assert not any(hop.table.used_pages for hop in world.hops), "KV leaked"
-        assert not world.scheduler._lanes
+        parked = {holder.id for holder in world.scheduler._prefixes._parked.values()}
+        assert all(sequence in parked for hop in world.hops for _, sequence in hop.table._parked), (
+            "a prefix leaked"
+        )
 
 
 TestSchedule = Schedule.TestCase
@@ -209,3 +221,25 @@ def test_a_sequence_that_keeps_losing_routes_is_given_up():
         world.restart(0)
         world.advance(hop)
     assert world.given_up == {sequence: False}
+
+
+def test_choices_and_later_turns_fork_what_is_cached():
+    world = one_route(pages=100)
+    first, sibling = world.add(40, 10), world.add(40, 10)
+    while world.running:
+        world.turn()
+    later = world.add(60, 1)
+    (row,) = world.turn()[0].rows
+    assert (first.cached, sibling.cached, later.cached) == (0, 39, 49)
+    assert (row.start, row.length, row.parent is not None) == (49, 11, True)
+
+
+def test_a_prefix_that_the_nodes_have_dropped_costs_one_step():
+    world = one_route(pages=100)
+    world.add(40, 1)
+    for _ in range(5):
+        world.turn()
+    world.hops[2].table.release(0)
+    later = world.add(45, 1)
+    starts = [world.turn()[0].rows[0].start for _ in range(4)]
+    assert (starts, later.cached, world.running) == ([40, 0, 16, 32], 0, [])

@@ -35,7 +35,7 @@ async def serve(settings: NodeSettings) -> None:
     placement = Placement.choose(settings)
     architecture = Architecture(Checkpoint(settings.model, settings.revision))
     num_blocks = _count_blocks(settings, architecture, placement)
-    weight_bytes = architecture.block_bytes(range(num_blocks), placement.dtype)
+    weight_bytes = architecture.block_bytes(range(num_blocks), placement.dtype, placement.quantize)
     kv_bytes = kv_budget_bytes(settings, placement.device, weight_bytes)
     prefix = dht_prefix(settings, architecture)
     identity = Identity(settings.data_dir, repr((prefix, settings.blocks, settings.listen)), settings.peer)
@@ -150,5 +150,5 @@ def _count_blocks(settings: NodeSettings, architecture: Architecture, placement:
         return len(range(*settings.blocks))
     room = usable_bytes(settings, placement.device) * (1 - _HEADROOM) - (settings.kv_memory or 0)
     return settings.num_blocks or min(
-        max(int(room / architecture.block_bytes(range(1), placement.dtype)), 1), total
+        max(int(room / architecture.block_bytes(range(1), placement.dtype, placement.quantize)), 1), total
     )

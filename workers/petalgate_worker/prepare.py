@@ -9,6 +9,7 @@ from petalgate_proto.settings import Plan, Share, UpSettings
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import choose_dtype, free_bytes, list_devices, require_memory
+from petalgate_worker.model.quantized import nf4_kernels
 
 # What a process takes before it holds any weights: its libraries, or its CUDA context.
 _PROCESS_BYTES = 500 * 2**20
@@ -16,18 +17,26 @@ _PROCESS_BYTES = 500 * 2**20
 
 def prepare(settings: UpSettings) -> Plan:
     devices = list_devices(settings.device)
-    checkpoint = Checkpoint(settings.model, settings.revision)
-    architecture = Architecture(checkpoint)
-    plan = share_out(settings, architecture, {device: free_bytes(device) for device in devices})
-    checkpoint.fetch_tokenizer()
-    shards = architecture.ends_shards() | architecture.block_shards(range(architecture.num_blocks))
-    for shard in sorted(shards):
-        checkpoint.require(shard)
-    checkpoint.digests(shards)
+    architecture = Architecture(Checkpoint(settings.model, settings.revision))
+    draft = Architecture(Checkpoint(settings.draft_model)) if settings.draft_model else None
+    if settings.quantize == "nf4":
+        nf4_kernels()
+    plan = share_out(settings, architecture, {device: free_bytes(device) for device in devices}, draft)
+    for model in filter(None, (architecture, draft)):
+        model.checkpoint.fetch_tokenizer()
+        for shard in sorted(model.ends_shards() | model.block_shards(range(model.num_blocks))):
+            model.checkpoint.require(shard)
+    # Once here, rather than in every process at the same time.
+    architecture.checkpoint.digests()
     return plan
 
 
-def share_out(settings: UpSettings, architecture: Architecture, free: dict[torch.device, int]) -> Plan:
+def share_out(
+    settings: UpSettings,
+    architecture: Architecture,
+    free: dict[torch.device, int],
+    draft: Architecture | None = None,
+) -> Plan:
     """Puts each process on the device with the most room left, then splits what is left over."""
     total = architecture.num_blocks
     if settings.nodes > total:
@@ -41,7 +50,13 @@ def share_out(settings: UpSettings, architecture: Architecture, free: dict[torch
     for index, span in enumerate(held):
         device = max(left, key=lambda candidate: left[candidate])
         dtype = choose_dtype(settings.dtype, device)
-        size = architecture.block_bytes(span, dtype) + (index >= len(spans)) * architecture.ends_bytes(dtype)
+        size = architecture.block_bytes(span, dtype, settings.quantize) + (
+            index >= len(spans)
+        ) * architecture.ends_bytes(dtype)
+        if index >= len(spans) and draft:
+            size += draft.ends_bytes(dtype) + draft.block_bytes(
+                range(draft.num_blocks), dtype, settings.quantize
+            )
         size += (settings.kv_memory or 0) if span else 0
         left[device] -= size + _PROCESS_BYTES
         placed.append((device, size))

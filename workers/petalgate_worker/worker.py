@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator
 from petalgate_proto.process import Shutdown, StartupError
 from petalgate_proto.settings import WorkerSettings
 from petalgate_proto.tasks import race
+from petalgate_worker.engine.draft_model import DraftModel
 from petalgate_worker.engine.engine import Engine
 from petalgate_worker.engine.local import LocalBlocks
 from petalgate_worker.engine.route import Router
 from petalgate_worker.engine.scheduler import Limits
+from petalgate_worker.engine.speculation import Speculator
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.blocks import Blocks
@@ -41,12 +43,24 @@ async def serve(settings: WorkerSettings) -> None:
         architecture.ends_bytes(placement.dtype), usable_bytes(settings, placement.device), placement.device
     )
 
+    drafter = None
+    if settings.draft_model:
+        drafter = await compute(
+            DraftModel, Architecture(Checkpoint(settings.draft_model)), placement, tokenizer
+        )
+
     async with _open_router(settings, architecture, placement, compute) as router:
         ends = await compute(Ends, architecture, placement)
         limits = Limits(
-            settings.max_active, settings.max_step_tokens, settings.steps_in_flight, settings.recovery_timeout
+            settings.max_active,
+            settings.max_step_tokens,
+            settings.steps_in_flight,
+            settings.recovery_timeout,
+            settings.prefix_cache,
         )
-        engine = Engine(ends, tokenizer, router, compute, limits)
+        engine = Engine(
+            ends, tokenizer, router, compute, limits, Speculator(settings.speculate, drafter, compute)
+        )
         card = ModelCard(
             name=settings.model,
             fingerprint=await asyncio.to_thread(checkpoint.fingerprint),
@@ -88,7 +102,9 @@ async def _open_router(
 ) -> AsyncIterator[Router]:
     if settings.local:
         span = range(architecture.num_blocks)
-        weights = architecture.ends_bytes(placement.dtype) + architecture.block_bytes(span, placement.dtype)
+        weights = architecture.ends_bytes(placement.dtype) + architecture.block_bytes(
+            span, placement.dtype, placement.quantize
+        )
         kv_bytes = kv_budget_bytes(settings, placement.device, weights)
         blocks = await compute(Blocks, architecture, span, placement, kv_bytes)
         yield LocalBlocks(blocks, compute, settings.max_step_tokens)

@@ -61,4 +61,9 @@ class ChoicesEncoder(ABC):
 
     def _usage(self) -> dict[str, Any]:
         prompt, completion = self._generation.prompt_tokens, self._generation.completion_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
+        }

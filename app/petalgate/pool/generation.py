@@ -22,6 +22,7 @@ class Generation:
         self.request = request
         self.model = model
         self.prompt_tokens = 0
+        self.cached_tokens = 0
         self.opens_reasoning = False
         # Of the deltas that the reader has taken.
         self.completion_tokens = 0
@@ -106,6 +107,9 @@ class Generation:
             if message.prompt_logprobs or message.embedding:
                 delta.prompt_logprobs, delta.embedding = message.prompt_logprobs, message.embedding
                 progress.prompt_read = True
+            # A prompt is counted once, and as the first worker found it.
+            if not progress.token_ids and not delta.choice % self.request.n:
+                self.cached_tokens += message.cached_tokens
             progress.token_ids.extend(delta.token_ids)
             progress.text_offset += len(delta.text)
             if delta.finish:

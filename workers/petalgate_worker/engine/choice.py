@@ -1,5 +1,6 @@
 """One sequence of a request: what it draws with, when it ends, and what it publishes."""
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -44,14 +45,18 @@ class Choice(Sequence):
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def draw(self) -> Draw:
-        """Runs on the compute thread, since a grammar's mask takes time."""
-        request, guide = self.request, self._guide
+    @property
+    def guided(self) -> bool:
+        return self._guide is not None
+
+    def draw(self, guessed: Collection[int] = ()) -> Draw:
+        """For the token after the guessed ones. Runs on the compute thread, since a grammar's mask takes time."""
+        request, guide, position = self.request, self._guide, self.generated + len(guessed)
         allowed = guide.allowed(self.tokens, self.prompt_length) if guide else None
-        must_go_on = self.generated < request.min_tokens or (guide and guide.must_go_on)
-        history = self.tokens if request.sampling.penalises else ()
+        must_go_on = position < request.min_tokens or (guide and guide.must_go_on)
+        history = [*self.tokens, *guessed] if request.sampling.penalises else ()
         banned = tuple(self.end_ids) if must_go_on else ()
-        return Draw(request.sampling, self.index % request.n, self.generated, history, banned, allowed)
+        return Draw(request.sampling, self.index % request.n, position, history, banned, allowed)
 
     def replay(self, progress: Progress) -> None:
         """Comes to the state that the last worker had after these tokens."""
@@ -89,7 +94,10 @@ class Choice(Sequence):
 
     def publish_last_token(self, score: Score) -> None:
         logprobs = [] if self.request.logprobs is None else [score]
-        self.generation.publish(Delta(self.index, [score.token], *self._read_last_token(), logprobs))
+        cached = self.cached if self.generated == 1 else 0
+        self.generation.publish(
+            Delta(self.index, [score.token], *self._read_last_token(), logprobs, cached_tokens=cached)
+        )
 
     def _finish_if_no_reply_is_wanted(self) -> None:
         if not self.finished and len(self.tokens) == self.limit:

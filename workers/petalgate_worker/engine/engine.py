@@ -24,6 +24,7 @@ from petalgate_worker.engine.readout import Read, Reading, Readout
 from petalgate_worker.engine.request import Request
 from petalgate_worker.engine.route import HopLostError, Router
 from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler, Step
+from petalgate_worker.engine.speculation import Speculator
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.compute import Compute
 from petalgate_worker.model.ends import Ends
@@ -38,13 +39,20 @@ _RETRY_SECONDS = 0.1
 
 class Engine:
     def __init__(
-        self, ends: Ends, tokenizer: Tokenizer, router: Router, compute: Compute, limits: Limits
+        self,
+        ends: Ends,
+        tokenizer: Tokenizer,
+        router: Router,
+        compute: Compute,
+        limits: Limits,
+        speculator: Speculator,
     ) -> None:
         self._ends = ends
         self._tokenizer = tokenizer
         self._router = router
         self._compute = compute
         self._limits = limits
+        self._speculator = speculator
         self._readout = Readout(ends, len(tokenizer.bytes))
         self._scheduler = Scheduler[Choice](router, limits, self._give_up)
         self._generations: set[Generation] = set()
@@ -80,6 +88,7 @@ class Engine:
             self._generations.remove(generation)
             for choice in generation.choices:
                 self._scheduler.remove(choice)
+                self._speculator.forget(choice)
             self._wake.set()
 
     def abandon(self) -> None:
@@ -96,10 +105,13 @@ class Engine:
 
     async def _run_step(self, step: Step[Choice]) -> None:
         try:
+            started = time.monotonic()
             outcomes, hidden = await self._traverse(step)
             await self._advance(
                 step, [i for i, outcome in enumerate(outcomes) if outcome is Outcome.DONE], hidden
             )
+            step.pace.record(len(step.token_ids), time.monotonic() - started)
+            await self._guess(step, outcomes)
         except HopLostError:
             self._scheduler.fail(step)
         except Exception as error:
@@ -141,7 +153,9 @@ class Engine:
         for index in done:
             row = step.rows[index]
             if row.outputs and (choice := step.sequence(index)):
-                readings[index] = Reading(choice, line, row.start + row.length - row.outputs, row.outputs)
+                readings[index] = Reading(
+                    choice, line, row.start + row.length - row.outputs, row.outputs, choice.draft
+                )
             line += row.outputs
         if not readings:
             return
@@ -161,8 +175,23 @@ class Engine:
         for token in read.tokens:
             self._scheduler.extend(choice, token.token)
             choice.publish_last_token(token)
+            if choice.finished:
+                break
         if choice.finished:
             self._scheduler.remove(choice)
+
+    async def _guess(self, step: Step[Choice], outcomes: list[Outcome]) -> None:
+        """For the sequences that this step brought to their last token, before any can be packed again."""
+        rows = {
+            choice: index
+            for index, row in enumerate(step.rows)
+            if row.outputs and outcomes[index] is Outcome.DONE and (choice := step.sequence(index))
+        }
+        decoding = [choice for choice in rows if choice.unread is None and choice.generated]
+        if decoding:
+            for choice, draft in (await self._speculator.guess(decoding, step.pace)).items():
+                if step.sequence(rows[choice]):
+                    choice.draft = draft
 
     def _give_up(self, choice: Choice, stranded: bool) -> None:
         if not stranded:

@@ -30,8 +30,8 @@ class LocalBlocks:
         (result,) = await self._compute(self._blocks.run, [Job(_OWNER, rows, hidden)], self._blocks.span)
         return result
 
-    def release(self, sequences: Sequence[int]) -> None:
-        self._compute(self._blocks.release, _OWNER, sequences)
+    def release(self, sequences: Sequence[int], parked: Sequence[int] = ()) -> None:
+        self._compute(self._blocks.release, _OWNER, sequences, parked)
 
     async def run(self) -> None:
         await asyncio.Event().wait()

@@ -26,6 +26,7 @@ class Reading(NamedTuple):
     line: int
     position: int
     states: int
+    draft: Sequence[int]
 
 
 @dataclass
@@ -45,26 +46,29 @@ class Readout:
     @torch.inference_mode()
     def read(self, hidden: torch.Tensor, readings: list[Reading]) -> list[Read]:
         reads = []
-        drawing: list[tuple[Choice, Read]] = []
+        drawing: list[tuple[Reading, Read]] = []
         lines: list[int] = []
         draws: list[Draw] = []
-        for choice, line, position, states in readings:
+        for reading in readings:
+            choice, line, position, states, draft = reading
             reads.append(read := Read(range(position, position + states)))
             if choice.unread is not None:
                 self._read_prompt(choice, hidden[line : line + states], read)
-            if read.positions.stop == len(choice.tokens) < choice.limit:
+            if read.positions.stop - len(draft) == len(choice.tokens) < choice.limit:
                 try:
-                    draws.append(choice.draw())
+                    draws += [choice.draw(draft[:count]) for count in range(len(draft) + 1)]
                 except EngineError as error:
                     read.error = error
                     continue
-                drawing.append((choice, read))
-                lines.append(line + states - 1)
+                drawing += [(reading, read)] * (len(draft) + 1)
+                lines += range(line + states - len(draft) - 1, line + states)
         if draws:
-            wanted = [choice.request.logprobs for choice, _ in drawing]
+            wanted = [reading.choice.request.logprobs for reading, _ in drawing]
             scores = self._sample(hidden if len(lines) == len(hidden) else hidden[lines], draws, wanted)
-            for (_, read), score in zip(drawing, scores, strict=True):
-                read.tokens.append(score)
+            for (reading, read), score in zip(drawing, scores, strict=True):
+                # A token counts as long as every guess before it was right.
+                if not read.tokens or read.tokens[-1].token == reading.draft[len(read.tokens) - 1]:
+                    read.tokens.append(score)
         return reads
 
     def _sample(self, hidden: torch.Tensor, draws: list[Draw], logprobs: list[int | None]) -> list[Score]:

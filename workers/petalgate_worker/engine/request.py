@@ -61,3 +61,4 @@ class Delta:
     logprobs: list[Score] = field(default_factory=list)
     prompt_logprobs: Sequence[Score] = ()
     embedding: Sequence[float] = ()
+    cached_tokens: int = 0

@@ -32,7 +32,8 @@ class Hop(Protocol):
     async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
         """Steps run, and end, in the order of the calls."""
 
-    def release(self, sequences: Sequence[int]) -> None: ...
+    def release(self, sequences: Sequence[int], parked: Sequence[int] = ()) -> None:
+        """Parked sequences stay, to be forked, until the hop needs their room."""
 
 
 # Equal hops make equal routes, which share a batch.

@@ -11,12 +11,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from petalgate_worker.engine.pace import Pace
+from petalgate_worker.engine.prefixes import Holder, PrefixIndex
 from petalgate_worker.engine.route import Hop, Route, Router
 from petalgate_worker.model.rows import Outcome, Row
 
 # Losing this many routes without gaining a token means that the sequence itself may be the cause.
 MAX_LOSSES = 5
 _RETRY_SECONDS = 0.25
+# A long prompt's chunk may make a step this many times longer for those that decode.
+_PREFILL_SLOWDOWN = 3.5
+_MIN_CHUNK_TOKENS = 32
+_MAX_IDLE_LANES = 16
+# A route that has a sequence's prefix is taken although it has one more sequence per this many tokens.
+_PREFIX_TOKENS_PER_SEAT = 128
 
 
 @dataclass(eq=False)
@@ -27,8 +35,13 @@ class Sequence:
     arrived: float
     # Set while the states of the prompt are wanted too: the first position that has not been read.
     unread: int | None = field(default=None, init=False)
+    # Guessed tokens, which go out behind the last real one.
+    draft: list[int] = field(default_factory=list, init=False)
+    # How much of the prompt its first seat found cached.
+    cached: int = field(default=0, init=False)
     # Hops on which it comes to NaN.
     shunned: set[Hop] = field(default_factory=set, init=False)
+    _seated_before: bool = field(default=False, init=False)
     _losses: int = field(default=0, init=False)
     _stranded_at: float | None = field(default=None, init=False)
 
@@ -38,12 +51,16 @@ S = TypeVar("S", bound=Sequence)
 
 @dataclass(eq=False)
 class _Seat(Generic[S]):
-    id: int
+    holder: Holder
     sequence: S
     lane: "_Lane[S]"
+    first: bool
+    parent: Holder | None = None
     sent: int = 0
     in_flight: int = 0
+    awaiting: bool = False
     held: bool = True
+    worth_keeping: bool = False
 
 
 @dataclass(eq=False)
@@ -53,6 +70,7 @@ class _Lane(Generic[S]):
     route: Route
     # Oldest first.
     seats: list[_Seat[S]] = field(default_factory=list)
+    pace: Pace = field(default_factory=Pace)
     in_flight: int = 0
 
 
@@ -65,6 +83,10 @@ class Step(Generic[S]):
     @property
     def route(self) -> Route:
         return self._seats[0].lane.route
+
+    @property
+    def pace(self) -> Pace:
+        return self._seats[0].lane.pace
 
     def sequence(self, index: int) -> S | None:
         """The sequence of a row, unless it has left its seat, which voids the row's result."""
@@ -79,6 +101,7 @@ class Limits:
     # None: one per hop.
     steps_in_flight: int | None
     recovery_seconds: float
+    prefix_cache_tokens: int = 0
 
 
 class Scheduler(Generic[S]):
@@ -91,6 +114,8 @@ class Scheduler(Generic[S]):
         self._seats: dict[S, _Seat[S]] = {}
         self._lanes: dict[Route, _Lane[S]] = {}
         self._vacated: list[_Seat[S]] = []
+        self._prefixes = PrefixIndex(limits.prefix_cache_tokens)
+        self._useless: list[Holder] = []
         self._ids = itertools.count(1)
         self._paused_until = 0.0
 
@@ -107,11 +132,12 @@ class Scheduler(Generic[S]):
 
     def extend(self, sequence: S, token: int) -> None:
         sequence.tokens.append(token)
+        sequence.draft = []
         sequence._losses = 0
 
     def remove(self, sequence: S) -> None:
         if sequence in self._seats:
-            self._vacate(self._seats[sequence])
+            self._vacate(self._seats[sequence], worth_keeping=True)
             self._paused_until = 0.0
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
@@ -127,21 +153,39 @@ class Scheduler(Generic[S]):
             depth = self._limits.steps_in_flight or len(lane.route)
             while lane.in_flight < depth and (step := self._pack(lane, depth)):
                 steps.append(step)
-            if not lane.seats and not lane.in_flight:
+            # An idle lane is kept for its pace, as long as its route lasts.
+            if (
+                not lane.seats
+                and not lane.in_flight
+                and (len(self._lanes) > _MAX_IDLE_LANES or not _alive(lane.route))
+            ):
                 del self._lanes[lane.route]
         return steps
 
     def complete(self, step: Step[S], outcomes: list[Outcome], now: float) -> None:
         self._land(step)
-        for seat, outcome in zip(step._seats, outcomes, strict=True):
-            if seat.held and outcome is not Outcome.DONE:
-                self._requeue(seat)
+        for seat, row, outcome in zip(step._seats, step.rows, outcomes, strict=True):
+            if outcome is Outcome.DONE:
+                # Takes back the guesses that were wrong.
+                if seat.awaiting and not seat.in_flight:
+                    seat.sent, seat.awaiting = min(seat.sent, len(seat.sequence.tokens) - 1), False
+                continue
+            seat.worth_keeping = False
+            if not seat.held:
+                continue
+            self._requeue(seat)
+            if outcome is Outcome.MISS and row.parent is not None and seat.parent:
+                seat.sequence.cached *= not seat.first
+                if self._prefixes.forget(seat.parent):
+                    self._useless.append(seat.parent)
+            else:
                 # The cache is short of room, perhaps through another worker, so there is nothing to wait on.
                 self._paused_until = now + _RETRY_SECONDS * random.uniform(1, 2)
 
     def fail(self, step: Step[S]) -> None:
         self._land(step)
         for seat in step._seats:
+            seat.worth_keeping = False
             if seat.held:
                 self._requeue(seat)
                 seat.sequence._losses += 1
@@ -150,7 +194,7 @@ class Scheduler(Generic[S]):
                     self._give_up(seat.sequence, False)
 
     def _leave_if_bad(self, lane: _Lane[S]) -> None:
-        if not all(hop.alive for hop in lane.route):
+        if not _alive(lane.route):
             leaving = list(lane.seats)
         elif any(hop.draining for hop in lane.route):
             # With nowhere better to go, a sequence uses the node's grace period to finish.
@@ -177,11 +221,9 @@ class Scheduler(Generic[S]):
             length = len(sequence.tokens)
             route = self._router.choose(length, load, sequence.shunned) if length < unroutable else None
             if route is not None:
-                self._waiting.remove(sequence)
-                sequence._stranded_at = None
-                lane = self._lanes.setdefault(route, _Lane(route))
-                seat = self._seats[sequence] = _Seat(next(self._ids), sequence, lane)
-                bisect.insort(lane.seats, seat, key=lambda other: other.sequence.arrived)
+                self._seat(
+                    sequence, route if sequence._seated_before else self._prefer_cached(sequence, route, load)
+                )
                 continue
             if sequence.shunned and self._router.choose(length, load):
                 self._waiting.remove(sequence)
@@ -194,32 +236,78 @@ class Scheduler(Generic[S]):
                 self._waiting.remove(sequence)
                 self._give_up(sequence, True)
 
+    def _prefer_cached(self, sequence: S, route: Route, load: dict[Route, int]) -> Route:
+        holder, length = self._prefixes.match(sequence.tokens, len(sequence.tokens) - 1)
+        if holder is None or not _alive(holder.route) or any(hop.draining for hop in holder.route):
+            return route
+        busier_by = load.get(holder.route, 0) - load.get(route, 0)
+        return holder.route if busier_by < length // _PREFIX_TOKENS_PER_SEAT else route
+
+    def _seat(self, sequence: S, route: Route) -> None:
+        self._waiting.remove(sequence)
+        lane = self._lanes.setdefault(route, _Lane(route))
+        holder = Holder(next(self._ids), route, sequence.tokens)
+        seat = self._seats[sequence] = _Seat(holder, sequence, lane, first=not sequence._seated_before)
+        sequence._stranded_at, sequence._seated_before, sequence.draft = None, True, []
+        bisect.insort(lane.seats, seat, key=lambda other: other.sequence.arrived)
+
     def _pack(self, lane: _Lane[S], depth: int) -> Step[S] | None:
         """Decoding rows first, so that a long prompt delays nobody by more than a chunk."""
         budget = min(self._limits.max_step_tokens, *(hop.max_step_tokens for hop in lane.route))
-        decoding = [seat for seat in lane.seats if len(seat.sequence.tokens) - seat.sent == 1]
-        prefilling = [seat for seat in lane.seats if len(seat.sequence.tokens) - seat.sent > 1]
+        # A seat that has sent its last token waits for that step to be completed.
+        free = [seat for seat in lane.seats if not seat.awaiting]
+        decoding = [seat for seat in free if len(seat.sequence.tokens) - seat.sent == 1]
+        prefilling = [seat for seat in free if len(seat.sequence.tokens) - seat.sent > 1]
         # Equal shares keep every hop busy when several steps are in flight.
         share = -(-(len(lane.seats) - len(prefilling)) // depth)
+        decoding = decoding[: min(share, budget)]
         step: Step[S] = Step([], [], [])
-        for seat in decoding[:share] + prefilling:
-            tokens, start = seat.sequence.tokens, seat.sent
-            chunk = tokens[start : start + budget - len(step.token_ids)]
-            if not chunk:
-                break
-            seat.sent += len(chunk)
-            seat.in_flight += 1
-            unread = len(tokens) - 1 if seat.sequence.unread is None else seat.sequence.unread
-            outputs = max(seat.sent - max(start, unread), 0)
-            step.rows.append(
-                Row(seat.id, start, len(chunk), outputs, None, len(tokens), seat.sequence.arrived)
-            )
-            step.token_ids.extend(chunk)
-            step._seats.append(seat)
+        for waiting, seat in enumerate(decoding, 1 - len(decoding)):
+            self._add_row(step, seat, budget - len(step.token_ids) + waiting)
+        chunk = budget
+        if share:
+            spare_seconds = (_PREFILL_SLOWDOWN - 1) * lane.pace.seconds(share)
+            chunk = max(int(spare_seconds / lane.pace.token_seconds), _MIN_CHUNK_TOKENS)
+        for seat in prefilling:
+            long = len(seat.sequence.tokens) > budget
+            room = min(budget, len(decoding) + chunk if long else budget) - len(step.token_ids)
+            if room > 0 and (seat.sent or self._fork(seat, step)):
+                self._add_row(step, seat, room)
         if not step.rows:
             return None
         lane.in_flight += 1
         return step
+
+    def _fork(self, seat: _Seat[S], step: Step[S]) -> bool:
+        """Starts the seat from the longest cached prefix. False if that is still being written in this step."""
+        sequence = seat.sequence
+        limit = len(sequence.tokens) - 1 if sequence.unread is None else sequence.unread
+        parent, length = self._prefixes.match(sequence.tokens, limit, seat.lane.route)
+        if parent and any(
+            row.sequence == parent.id and (row.start < length or row.parent) for row in step.rows
+        ):
+            return False
+        seat.parent, seat.sent = parent, length
+        if seat.first:
+            sequence.cached = length
+        return True
+
+    def _add_row(self, step: Step[S], seat: _Seat[S], room: int) -> None:
+        sequence, start = seat.sequence, seat.sent
+        chunk = (sequence.tokens[start : start + room] + sequence.draft)[:room]
+        sequence.draft = chunk[len(sequence.tokens) - start :]
+        parent = seat.parent.id if seat.parent and not seat.holder.length else None
+        seat.sent += len(chunk)
+        seat.in_flight += 1
+        seat.awaiting = seat.sent >= len(sequence.tokens)
+        unread = len(sequence.tokens) - 1 if sequence.unread is None else sequence.unread
+        outputs = max(seat.sent - max(start, unread), 0)
+        step.rows.append(
+            Row(seat.holder.id, start, len(chunk), outputs, parent, len(sequence.tokens), sequence.arrived)
+        )
+        step.token_ids.extend(chunk)
+        step._seats.append(seat)
+        self._prefixes.grow(seat.holder, min(seat.sent, len(sequence.tokens)))
 
     def _land(self, step: Step[S]) -> None:
         step._seats[0].lane.in_flight -= 1
@@ -230,19 +318,32 @@ class Scheduler(Generic[S]):
         self._vacate(seat)
         self.add(seat.sequence)
 
-    def _vacate(self, seat: _Seat[S]) -> None:
-        seat.held = False
+    def _vacate(self, seat: _Seat[S], *, worth_keeping: bool = False) -> None:
+        seat.held, seat.worth_keeping = False, worth_keeping
         seat.lane.seats.remove(seat)
         del self._seats[seat.sequence]
         self._vacated.append(seat)
+        if not worth_keeping:
+            self._prefixes.forget(seat.holder)
 
     def _release(self) -> None:
         # A row still on its way would bring the sequence back to life on a later hop.
-        landed: dict[_Lane[S], list[int]] = {}
-        for seat in self._vacated:
-            if not seat.in_flight:
-                landed.setdefault(seat.lane, []).append(seat.id)
+        landed = [seat for seat in self._vacated if not seat.in_flight]
         self._vacated = [seat for seat in self._vacated if seat.in_flight]
-        for lane, ids in landed.items():
-            for hop in lane.route:
-                hop.release(ids)
+        useless, self._useless = self._useless, []
+        for seat in landed:
+            if seat.worth_keeping and seat.holder.length:
+                useless += self._prefixes.park(seat.holder)
+            else:
+                self._prefixes.forget(seat.holder)
+                useless.append(seat.holder)
+        parked = {seat.holder for seat in landed}.difference(useless)
+        for route in {holder.route for holder in (*useless, *parked)}:
+            for hop in route:
+                hop.release(
+                    *([holder.id for holder in group if holder.route == route] for group in (useless, parked))
+                )
+
+
+def _alive(route: Route) -> bool:
+    return all(hop.alive for hop in route)

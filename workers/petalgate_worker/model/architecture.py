@@ -17,6 +17,9 @@ FAMILIES = ("llama", "mistral", "olmo2", "qwen2", "qwen3")
 # would depend on another's.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
+# nf4 adds a float32 scale to every 64 weights.
+_QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5 + 4 / 64}
+
 EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 
@@ -52,9 +55,18 @@ class Architecture:
     def ends_shards(self) -> set[str]:
         return self._shards([EMBEDDING, self.head_tensor, *self._tensors("model.norm")])
 
-    def block_bytes(self, blocks: range, dtype: torch.dtype) -> int:
-        layers = self._skeleton.model.layers
-        return sum(int(p.numel()) for index in blocks for p in layers[index].parameters()) * dtype.itemsize
+    def block_bytes(self, blocks: range, dtype: torch.dtype, quantize: str = "none") -> int:
+        def size(module: nn.Module) -> float:
+            each = (
+                _QUANTIZED_BYTES.get(quantize, dtype.itemsize)
+                if type(module) is nn.Linear
+                else dtype.itemsize
+            )
+            return each * sum(parameter.numel() for parameter in module.parameters(recurse=False))
+
+        return int(
+            sum(size(module) for index in blocks for module in self._skeleton.model.layers[index].modules())
+        )
 
     def ends_bytes(self, dtype: torch.dtype) -> int:
         return 2 * self.vocab_size * self.hidden_size * dtype.itemsize

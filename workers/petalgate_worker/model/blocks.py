@@ -90,7 +90,8 @@ class Blocks:
         ]
 
     @torch.inference_mode()
-    def release(self, owner: int, sequences: Iterable[int] | None = None) -> None:
+    def release(self, owner: int, sequences: Iterable[int] | None = None, parked: Iterable[int] = ()) -> None:
+        self._table.park(owner, parked)
         self._table.release(owner, sequences)
         self._store.shrink(self._table.extent_pages)
         self._note_occupancy()

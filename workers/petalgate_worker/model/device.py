@@ -26,6 +26,8 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     cores: Cores | None = None
+    # Of the blocks; embeddings and head stay as they are.
+    quantize: str = "none"
 
     @classmethod
     def choose(cls, settings: ModelSettings) -> Self:
@@ -33,10 +35,10 @@ class Placement:
         if settings.threads:
             torch.set_num_threads(settings.threads)
         cores = Cores() if device.type == "cpu" and not settings.threads else None
-        return cls(device, choose_dtype(settings.dtype, device), cores)
+        return cls(device, choose_dtype(settings.dtype, device), cores, settings.quantize)
 
     def __str__(self) -> str:
-        return f"{self.device}, {str(self.dtype).removeprefix('torch.')}"
+        return f"{self.device}, {str(self.dtype).removeprefix('torch.')}, quantize {self.quantize}"
 
 
 def list_devices(asked: str) -> list[torch.device]:
@@ -91,5 +93,5 @@ def require_memory(needed: int, usable: int, device: torch.device) -> None:
     if needed > usable:
         raise StartupError(
             f"too little memory on {device}: {format_size(needed)} is needed and {format_size(max(usable, 0))} "
-            "can be used; hold fewer blocks here, or choose a smaller model or a 16-bit --dtype"
+            "can be used; hold fewer blocks here, or choose a smaller model or a 16-bit --dtype, or --quantize"
         )

@@ -34,6 +34,8 @@ class PageTable:
     def __init__(self, capacity_pages: int) -> None:
         self.capacity_pages = capacity_pages
         self._entries: dict[_Key, _Entry] = {}
+        # Least recently used first.
+        self._parked: dict[_Key, _Entry] = {}
         self._references: dict[int, int] = {}
         # Lowest first, so that the pages in use stay near the start and the store can shrink.
         self._free: list[int] = []
@@ -43,7 +45,10 @@ class PageTable:
 
     @property
     def used_pages(self) -> int:
-        return len(self._references)
+        """Those of running sequences; the others can be had at once."""
+        if not self._parked:
+            return len(self._references)
+        return len({page for entry in self._entries.values() for page in entry.pages})
 
     @property
     def extent_pages(self) -> int:
@@ -67,14 +72,21 @@ class PageTable:
     def release(self, owner: int, sequences: Iterable[int] | None = None) -> None:
         """Frees these sequences, or all of the owner's. Unknown ones are already free."""
         if sequences is None:
-            sequences = [sequence for holder, sequence in self._entries if holder == owner]
+            sequences = [sequence for holder, sequence in (*self._entries, *self._parked) if holder == owner]
         for sequence in sequences:
             self._drop((owner, sequence))
+
+    def park(self, owner: int, sequences: Iterable[int]) -> None:
+        for sequence in sequences:
+            if entry := self._entries.pop((owner, sequence), None):
+                self._parked[owner, sequence] = entry
 
     def _admit(self, owner: int, row: Row, span: range, copies: list[tuple[int, int]]) -> Answer:
         key = (owner, row.sequence)
         source_key = key if row.parent is None else (owner, row.parent)
-        source = self._entries.get(source_key)
+        if source := self._parked.pop(source_key, None):
+            (self._entries if source_key == key else self._parked)[source_key] = source
+        source = source or self._entries.get(source_key)
         if source is None or source.span != span:
             source = _Entry([], 0, span, row.arrived)
         cached = self._settled.get(source_key, source.length)
@@ -106,8 +118,10 @@ class PageTable:
         return Answer(Outcome.DONE, end)
 
     def _make_room(self, pages: int, arrived: float) -> bool:
-        """Drops the latest arrivals, of any owner, so that the oldest sequence can always finish."""
-        lacking = pages - (self.capacity_pages - self.used_pages)
+        """Drops parked sequences, then the latest arrivals of any owner, so that the oldest can always finish."""
+        while self._parked and pages > self.capacity_pages - len(self._references):
+            self._drop(next(iter(self._parked)))
+        lacking = pages - (self.capacity_pages - len(self._references))
         if lacking <= 0:
             return True
         younger = [
@@ -136,7 +150,7 @@ class PageTable:
         return page
 
     def _drop(self, key: _Key) -> None:
-        if entry := self._entries.pop(key, None):
+        if entry := self._entries.pop(key, None) or self._parked.pop(key, None):
             self._unreference(entry.pages)
 
     def _unreference(self, pages: list[int]) -> None:

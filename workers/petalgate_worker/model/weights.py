@@ -7,8 +7,11 @@ from torch import nn
 from petalgate_proto.process import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.fusion import fuse
+from petalgate_worker.model.fusion import Kernel, fuse
 from petalgate_worker.model.linear import fastest
+from petalgate_worker.model.quantized import Nf4, int8
+
+_KERNELS: dict[str, Kernel] = {"none": fastest, "int8": int8, "nf4": Nf4}
 
 
 def load_module(architecture: Architecture, name: str, placement: Placement) -> nn.Module:
@@ -19,7 +22,7 @@ def load_module(architecture: Architecture, name: str, placement: Placement) -> 
     }
     module.load_state_dict(state, assign=True)
     state.clear()
-    return fuse(module.requires_grad_(False), fastest)
+    return fuse(module.requires_grad_(False), _KERNELS[placement.quantize])
 
 
 def read_tensor(

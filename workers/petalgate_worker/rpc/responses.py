@@ -21,7 +21,11 @@ def encode_response(generation: Generation, deltas: list[Delta], tokenizer: Toke
     for delta in deltas:
         reason = pb.FinishReason.ValueType(delta.finish or 0)
         message = response.deltas.add(
-            choice=delta.choice, token_ids=delta.token_ids, text=delta.text, finish_reason=reason
+            choice=delta.choice,
+            token_ids=delta.token_ids,
+            text=delta.text,
+            finish_reason=reason,
+            cached_tokens=delta.cached_tokens,
         )
         if delta.logprobs or delta.prompt_logprobs or delta.embedding:
             message.logprobs.extend(map(scored, delta.logprobs))

@@ -66,7 +66,7 @@ class Announcer:
             throughput=1.0,
             version=SERVER_VERSION,
             torch_dtype=str(placement.dtype).removeprefix("torch."),
-            quant_type="none",
+            quant_type=placement.quantize,
             using_relay=False,
         )
         self._thread = _Thread(

@@ -127,8 +127,8 @@ class Link:
             self._wire.send(frame, hidden)
             return await sent.result
 
-    def release(self, sequences: Sequence[int]) -> None:
-        self._wire.send(pb.Frame(release=pb.Release(sequences=sequences)))
+    def release(self, sequences: Sequence[int], parked: Sequence[int] = ()) -> None:
+        self._wire.send(pb.Frame(release=pb.Release(sequences=sequences, parked=parked)))
 
     async def _listen(self) -> None:
         while True:
@@ -201,5 +201,5 @@ class NodeHop:
     async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
         return await self.link.step(self.span, rows, hidden)
 
-    def release(self, sequences: Sequence[int]) -> None:
-        self.link.release(sequences)
+    def release(self, sequences: Sequence[int], parked: Sequence[int] = ()) -> None:
+        self.link.release(sequences, parked)

@@ -107,7 +107,7 @@ class NodeServer:
                 case "step":
                     self._enqueue(owner, wire, frame.step, states, in_flight)
                 case "release":
-                    self._queue.release(owner, list(frame.release.sequences))
+                    self._queue.release(owner, list(frame.release.sequences), list(frame.release.parked))
                 case "ping":
                     wire.send(frame)
 

@@ -31,8 +31,8 @@ class StepQueue:
         self._waiting.append(step)
         self._arrived.set()
 
-    def release(self, owner: int, sequences: list[int]) -> None:
-        self._compute(self._blocks.release, owner, sequences)
+    def release(self, owner: int, sequences: list[int], parked: list[int]) -> None:
+        self._compute(self._blocks.release, owner, sequences, parked)
 
     def forget(self, owner: int) -> None:
         self._waiting = [step for step in self._waiting if step.job.owner != owner]

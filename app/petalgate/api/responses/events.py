@@ -65,7 +65,7 @@ class Narrator:
         prompt, output = self._generation.prompt_tokens, self._generation.completion_tokens
         self.response["usage"] = {
             "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self._generation.cached_tokens},
             "output_tokens": output,
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": prompt + output,
@@ -106,7 +106,7 @@ class Narrator:
         self.response["output"].append(item)
         self._tell("response.output_item.added", item=copy.deepcopy(item))
         if kind != "call":
-            part = {
+            part: Json = {
                 "type": part_type,
                 "text": "",
                 **({"annotations": [], "logprobs": []} if kind == "content" else {}),

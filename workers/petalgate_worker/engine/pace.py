@@ -1,0 +1,38 @@
+"""How long a route's steps take: a fixed part, mostly round trips and reading weights, and a part per token."""
+
+# Steps of up to this many tokens tell the fixed part; larger ones tell the part per token.
+_SMALL_TOKENS = 24
+_WEIGHT = 0.2
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._small: tuple[float, float] | None = None
+        self._large: tuple[float, float] | None = None
+
+    def record(self, tokens: int, seconds: float) -> None:
+        if tokens <= _SMALL_TOKENS:
+            self._small = _blend(self._small, tokens, seconds)
+        else:
+            self._large = _blend(self._large, tokens, seconds)
+
+    @property
+    def token_seconds(self) -> float:
+        """What one more token of prefill costs. Never less than a thousandth of a step, which is noise."""
+        if self._small and self._large:
+            (few, short), (many, long) = self._small, self._large
+            return max((long - short) / (many - few), short / 1000)
+        tokens, seconds = self._small or self._large or (1, 1)
+        return seconds / (tokens + _SMALL_TOKENS)
+
+    def seconds(self, tokens: int) -> float:
+        known, seconds = self._small or self._large or (1, 1)
+        return max(seconds + (tokens - known) * self.token_seconds, self.token_seconds)
+
+
+def _blend(mean: tuple[float, float] | None, tokens: int, seconds: float) -> tuple[float, float]:
+    before_tokens, before_seconds = mean or (tokens, seconds)
+    seconds = max(seconds, 1e-6)
+    return before_tokens + _WEIGHT * (tokens - before_tokens), before_seconds + _WEIGHT * (
+        seconds - before_seconds
+    )

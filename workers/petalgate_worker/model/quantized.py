@@ -1,0 +1,115 @@
+"""Matrix products on int8 and nf4 weights. Activations have a scale per token, so no row affects another."""
+
+import functools
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from petalgate_proto.process import StartupError
+
+_MAX_ROTATION = 64
+# Without VNNI, x86 sums pairs of products in 16 bits, which 8-bit activations would overflow.
+_ACTIVATION_LEVELS = 63
+
+
+def int8(linear: nn.Linear) -> nn.Module:
+    weight = linear.weight
+    onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
+        "AVX"
+    )
+    if weight.device.type == "cpu" and onednn and hasattr(torch.ops.onednn, "qlinear_pointwise"):
+        return _Int8Product(linear)
+    return _Int8Weights(linear)
+
+
+def _round_rows(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = weight.abs().amax(dim=1).float().clamp_(min=1e-12) / 127
+    return (weight / scales[:, None]).round_().to(torch.int8), scales
+
+
+@functools.cache
+def _hadamard(size: int) -> torch.Tensor:
+    if size == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2), _hadamard(size // 2))
+
+
+class _Int8Product(nn.Module):
+    """Both sides in integers, on x86.
+
+    A few activations are far larger than the rest and would take all the levels. Turning both sides by a
+    Hadamard matrix spreads them out and leaves the product as it was.
+    """
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        weight = linear.weight.data.float()
+        self._rotation = _hadamard(math.gcd(weight.shape[1], _MAX_ROTATION))
+        rounded, self._scales = _round_rows(self._rotate(weight))
+        self._weight = torch.ops.onednn.qlinear_prepack(rounded, [16, weight.shape[1]])
+        self._zeros = torch.zeros(len(weight), dtype=torch.int64)
+        self._bias = None if linear.bias is None else linear.bias.data
+        # The half makes the cast to integers round.
+        self._offset = torch.tensor(_ACTIVATION_LEVELS + 1.5)
+        self._product = torch.ops.onednn.qlinear_pointwise.default
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rotated = self._rotate(x.float())
+        peak = rotated.abs().amax(dim=-1, keepdim=True).clamp_(min=1e-12)
+        levels = torch.addcdiv(self._offset, rotated, peak, value=_ACTIVATION_LEVELS).to(torch.uint8)
+        inputs = (
+            levels,
+            1 / _ACTIVATION_LEVELS,
+            _ACTIVATION_LEVELS + 1,
+            self._weight,
+            self._scales,
+            self._zeros,
+        )
+        result: torch.Tensor = self._product(*inputs, None, 1.0, 0, torch.float32, "none", [], "").mul_(peak)
+        return (result if self._bias is None else result.add_(self._bias)).to(x.dtype)
+
+    def _rotate(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.mm(x.reshape(-1, len(self._rotation)), self._rotation).view(x.shape)
+
+
+class _Int8Weights(nn.Module):
+    """Saves the memory and none of the time, on any device."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self._weight, scales = _round_rows(linear.weight.data)
+        self._scales = scales.to(linear.weight.dtype)[:, None]
+        self._bias = None if linear.bias is None else linear.bias.data
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(x, self._weight * self._scales, self._bias)
+
+
+class Nf4(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self._kernels = nf4_kernels()
+        self._weight, self._state = self._kernels.quantize_4bit(linear.weight.data, quant_type="nf4")
+        self._bias = None if linear.bias is None else linear.bias.data
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(x, self._kernels.dequantize_4bit(self._weight, self._state), self._bias)
+
+
+@functools.cache
+def nf4_kernels() -> Any:
+    # On some processors, importing bitsandbytes would download and run a kernel through this package.
+    hub_kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        import bitsandbytes.functional
+    except ImportError as error:
+        raise StartupError('--quantize nf4 needs bitsandbytes: run pip install ".[worker,nf4]"') from error
+    finally:
+        del sys.modules["kernels"]
+        if hub_kernels:
+            sys.modules["kernels"] = hub_kernels
+    return bitsandbytes.functional
