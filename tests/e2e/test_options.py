@@ -282,3 +282,18 @@ def test_a_later_turn_reuses_the_cache_and_gives_the_tokens_of_transformers(swar
     assert cached[0] == 0
     assert 100 < cached[1] < 110
     assert cached[2] == len(second) - 1
+
+
+def test_a_stop_string_does_not_cut_json_short(swarm):
+    jsonschema.validate(json.loads(swarm.text(messages=HI, guided_json=SMALL, stop=["city", '"'])), SMALL)
+
+
+def test_only_a_chat_can_reason_before_its_constraint(swarm):
+    assert swarm.text(prompt="a<think>", guided_choice=["yes"]) == "yes"
+
+
+def test_a_grammar_that_would_slow_the_batch_is_ended(swarm):
+    ambiguous = "start: s\ns: s s | s s s | /[a-z]/"
+    response = swarm.post(prompt="a", guided_grammar=ambiguous, max_tokens=400, logit_bias={EOS: -100})
+    assert response.status_code == 400
+    assert "less ambiguous" in response.json()["error"]["message"]

@@ -203,3 +203,11 @@ def test_a_database_of_a_newer_format_is_refused_untouched(launch):
     assert process.wait() == 1
     assert "needs a newer Petalgate" in process.log
     assert path.read_bytes() == before
+
+
+def test_an_item_reference_stands_for_a_stored_item(gateway, worker):
+    first = answer(gateway, worker, "<think>hm</think>one")
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    answer(gateway, worker, input=[{"role": "user", "content": "hi"}, *references])
+    said = json.loads(worker.tokenized[-1].chat.messages_json)[1]
+    assert said == {"role": "assistant", "content": "one", "reasoning_content": "hm"}

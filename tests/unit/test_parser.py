@@ -114,3 +114,11 @@ def test_any_arguments_come_through_whole(arguments):
     text = f"<tool_call>{json.dumps({'name': 'f', 'arguments': arguments})}</tool_call>done"
     call, (_, found), content = parse([*text], HERMES)
     assert (call, json.loads(found), content) == (("call", "f"), arguments, ("content", "done"))
+
+
+def test_without_parallel_calls_only_the_first_counts():
+    assert ReplyParser("no", LLAMA, {"f"}, several=False).feed(f"{CALL}; {CALL}", last=True) == F
+
+
+def test_an_answer_that_happens_to_name_a_tool_is_no_call():
+    assert parse(['{"name": "f", "age": 3}'], LLAMA) == [("content", '{"name": "f", "age": 3}')]

@@ -12,6 +12,7 @@ from petalgate.api.dialogue.conversation import Call, Dialogue, ToolUse, Turn
 from petalgate.api.options import SamplingOptions
 from petalgate.api.structure import format_constraint
 from petalgate_proto.v1 import worker_pb2 as pb
+from petalgate_worker.engine.errors import InvalidRequestError
 from petalgate_worker.engine.grammar import Grammars, Guide
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.checkpoint import Checkpoint
@@ -71,14 +72,16 @@ class Model:
         """The parts of a reply that begins with `said` and goes on at random wherever the grammar has a say."""
         dialogue = Dialogue(self.state, [Turn("user", "hi")], use, output, variables or {})
         constraint = dialogue.request(SamplingOptions(), "", None).constraint
-        grammar = await self.grammars.compile(
-            pb.Constraint(**{constraint.kind: constraint.text}, trigger=constraint.trigger)
-        )
-        reasoning = self.tokenizer.opens_reasoning(self.prompt(dialogue))
-        guide, draw = Guide(grammar, self.tokenizer, reasoning=reasoning), random.Random(seed)
-        tokens = self.tokenizer._backend.encode(said, add_special_tokens=False).ids
-        while EOS not in tokens and (mask := guide.allowed(tokens, 0)):
-            tokens.append(draw.choice([token for token, allowed in enumerate(mask) if allowed]))
+        prompt, draw = self.prompt(dialogue), random.Random(seed)
+        reasoning = self.tokenizer.opens_reasoning(prompt)
+        guide = Guide(await self.grammars.compile(constraint.message()), self.tokenizer, prompt)
+        script, tokens = self.tokenizer._backend.encode(said, add_special_tokens=False).ids, []
+        while EOS not in tokens and ((mask := guide.allowed(prompt + tokens)) or script):
+            allowed = [token for token in range(VOCAB_SIZE) if not mask or mask[token]]
+            unthinking = [token for token in allowed if token != self.tokenizer.markers.get("<think>")]
+            tokens.append(script.pop(0) if script else draw.choice(unthinking))
+            assert tokens[-1] in allowed
+            guide.gate.push(self.tokenizer.text_bytes[tokens[-1]])
         text = b"".join(self.tokenizer.text_bytes[token] for token in tokens).decode()
         return dialogue.parser(SimpleNamespace(opens_reasoning=reasoning)).feed(text, last=True)
 
@@ -133,7 +136,7 @@ async def test_a_named_tool_or_a_ban_on_parallel_calls_gives_one_call(model):
 )
 async def test_a_call_that_the_model_begins_by_itself_fits_too(zoo, name, marker):
     model = Model(zoo, name)
-    assert await model.reply(ToolUse(TOOLS), 0, said="Well.") != []
+    assert {kind for kind, _ in await model.reply(ToolUse(TOOLS), 0, said="Well.")} == {"content"}
     parts = await model.reply(ToolUse(TOOLS), 0, said=f"Well.{marker}")
     assert parts[0].text.strip() == "Well."
     assert valid_calls(parts)
@@ -155,3 +158,81 @@ async def test_a_constraint_waits_for_the_end_of_reasoning_that_the_template_ope
     )
     assert (parts[0].kind, parts[0].text.strip()) == ("reasoning", "hm")
     assert valid_calls(parts) == ["now"]
+
+
+@pytest.mark.parametrize(("mode", "then"), [("auto", "<tool_call>"), ("required", "")])
+async def test_a_model_may_reason_first_and_speak_of_calls_there(zoo, mode, then):
+    parts = await Model(zoo, "HERMES").reply(
+        ToolUse(TOOLS, mode), 0, said=f"<think>use <tool_call> now</think>{then}"
+    )
+    assert parts[0] == ("reasoning", "use <tool_call> now")
+    assert valid_calls(parts)
+
+
+def test_a_user_who_spells_a_marker_writes_plain_text(zoo):
+    model, text = Model(zoo, "HERMES"), "<tool_call></think>"
+    ids = model.prompt(Dialogue(model.state, [Turn("user", text)], ToolUse()))
+    assert set(ids).isdisjoint(model.tokenizer.markers.values())
+    assert text in model.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(
+    "odd", [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "^(?!a)"}]
+)
+async def test_a_schema_that_cannot_be_followed_is_refused_only_where_it_was_promised(zoo, odd):
+    model, schema = Model(zoo, "UNSPECIFIED"), {"type": "object", "properties": {"a": odd}}
+    assert await model.reply(ToolUse([Tool("odd", "", schema)]), 0, said="Hi") == [("content", "Hi")]
+    for use in (
+        ToolUse([Tool("odd", "", schema)], "required"),
+        ToolUse([Tool("odd", "", schema, strict=True)]),
+    ):
+        with pytest.raises(InvalidRequestError, match="tool_0_odd"):
+            await model.reply(use, 0)
+
+
+async def test_a_tool_that_lists_no_properties_takes_any(zoo):
+    call = '<tool_call>{"name": "any", "arguments": {"a": 1}}\n</tool_call><|im_end|>'
+    parts = await Model(zoo, "UNSPECIFIED").reply(
+        ToolUse([Tool("any", "", {"type": "object"})], "required"), 0, said=call
+    )
+    assert parts == [("call", "any"), ("arguments", '{"a": 1}')]
+
+
+def test_objects_are_closed_only_where_that_keeps_the_schemas_meaning():
+    assert json.loads(format_constraint("json_schema", SMALL, "").text)["additionalProperties"] is False
+    for combined in (
+        {"oneOf": [SMALL, NESTED]},
+        {"$ref": "#/$defs/a", "required": ["b"], "$defs": {"a": SMALL}},
+    ):
+        assert "additionalProperties" not in format_constraint("json_schema", combined, "").text
+
+
+def test_a_template_that_insists_on_alternation_still_gets_every_message(tiny):
+    strict = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('alternate') }}{% endif %}{% endfor %}"
+        "{% for m in messages %}{{ m.content }};{% endfor %}"
+    )
+    tokenizer = Tokenizer(Checkpoint(str(tiny)), VOCAB_SIZE, strict)
+    roles = ["system", "user", "user", "assistant", "tool", "system", "user"]
+    messages = [
+        {"role": role, "content": str(i), "tool_calls": role == "assistant"} for i, role in enumerate(roles)
+    ]
+    assert tokenizer.decode(tokenizer.encode_chat(messages)) == "0\n\n1\n\n2;3;4;;5\n\n6;"
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("LLAMA3", [("system", "s", 0), ("user", "u", 0), *[("assistant", "", 1), ("tool", "r", 0)] * 2]),
+        ("MISTRAL", [("user", "s\n\nu", 0), ("assistant", "", 2), *[("tool", "r", 0)] * 2]),
+    ],
+)
+def test_a_history_is_fitted_to_what_the_familys_template_can_show(name, expected):
+    calls = (Call("a", "now", ""), Call("b", "now", ""))
+    turns = [Turn("system", "s"), Turn("user", "u"), Turn("assistant", calls=calls)]
+    turns += [Turn("tool", "r", call_id=call.id) for call in calls]
+    chat = Dialogue(pb.WorkerState(call_format=f"CALL_FORMAT_{name}"), turns, ToolUse(TOOLS)).chat()
+    assert [
+        (m["role"], m["content"], len(m.get("tool_calls", []))) for m in json.loads(chat.messages_json)
+    ] == expected

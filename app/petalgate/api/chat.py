@@ -50,6 +50,7 @@ class ChatRequest(ChoicesOptions):
         "web_search_options": (),
         "verbosity": ("medium",),
         "echo": (False,),
+        "best_of": (1,),
         "chat_template": (),
         "add_generation_prompt": (True,),
         "continue_final_message": (False,),

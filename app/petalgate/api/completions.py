@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Response
-from pydantic import ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field
 
 from petalgate.api.body import JsonRoute
 from petalgate.api.chunks import ChoicesEncoder
@@ -29,7 +29,9 @@ class CompletionRequest(ChoicesOptions):
 
     prompt: str | TokenIds | Texts | Annotated[list[TokenIds], Field(fail_fast=True)]
     """A text, token ids, or a list of either."""
-    max_tokens: TokenCount = 16
+    max_tokens: TokenCount = Field(
+        default=16, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
+    )
     echo: bool = False
     """Puts the prompt before the reply. With `logprobs`, it scores the prompt."""
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)

@@ -60,7 +60,11 @@ def reply(request: Request, encoder: Callable[[Generation], Encoder], ping_secon
         encoding = encoder(generation)
         if ping_seconds:
             return event_stream(_events(generation, encoding), ping_seconds, encoding.keep_alive)
-        return json_response(encoding.whole(await collect(generation)))
+        choices = await collect(generation)
+        if request.logprobs is None:
+            return json_response(encoding.whole(choices))
+        # Logprobs can take seconds to encode.
+        return await asyncio.to_thread(lambda: json_response(encoding.whole(choices)))
 
     return Reply(request, respond)
 
@@ -76,7 +80,8 @@ async def _events(generation: Generation, encoder: Encoder) -> AsyncIterator[byt
         yield opening
     try:
         async for deltas in generation:
-            if data := encoder.events(deltas):
+            heavy = any(delta.prompt_logprobs for delta in deltas)
+            if data := await asyncio.to_thread(encoder.events, deltas) if heavy else encoder.events(deltas):
                 yield data
     except GatewayError as error:
         yield encoder.failure(error)

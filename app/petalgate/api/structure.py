@@ -1,7 +1,8 @@
 """The ways in which a request asks for structured output, and the one constraint that they come to."""
 
+import contextlib
 import json
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -13,33 +14,51 @@ Schema = dict[str, Any]
 
 # With free whitespace a small model can go on writing it for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
 _MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties")
-_OPENERS = ("additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref")
+_SCHEMAS = ("items", "prefixItems", "anyOf", "additionalProperties")
+_OPENERS = ("additionalProperties", "patternProperties", "minProperties")
 
 
-def schema_text(schema: Schema) -> str:
-    text = json.dumps(schema)
-    # Under allOf an object's properties are spread over several schemas, so none of them can be closed.
-    return json.dumps({**(schema if '"allOf"' in text else _closed(schema)), "x-guidance": _STYLE})
+class _CombinedError(Exception):
+    """An object's properties are spread over several schemas, so closing one would change its meaning."""
 
 
-def _closed(schema: Any, *, partial: bool = False) -> Any:
+def schema_text(schema: Schema, *, lenient: bool = False) -> str:
+    with contextlib.suppress(_CombinedError):
+        schema = _closed(schema)
+    return json.dumps({**schema, "x-guidance": _STYLE | _LENIENT if lenient else _STYLE})
+
+
+def _json_constraint(schema: Schema) -> Constraint:
+    return Constraint("json_schema", schema_text(schema), uncut=True)
+
+
+def _closed(schema: Any) -> Any:
     """Where an object lists its properties and says nothing of others, the model may invent none."""
     if isinstance(schema, list):
-        return [_closed(item, partial=partial) for item in schema]
+        return [_closed(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
+    if schema.keys() & {"allOf", "oneOf"} or (
+        schema.keys() & {"anyOf", "$ref"} and schema.keys() & {"properties", "required"}
+    ):
+        raise _CombinedError
     result = dict(schema)
     for key, value in schema.items():
         if key in _SCHEMAS:
-            result[key] = _closed(value, partial=key.endswith("Of") and (partial or "properties" in schema))
+            result[key] = _closed(value)
         elif key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
             result[key] = {name: _closed(inner) for name, inner in value.items()}
     listed, required = schema.get("properties"), schema.get("required", [])
-    if listed and isinstance(listed, dict) and isinstance(required, list) and not partial:  # noqa: SIM102
-        if all(str(name) in listed for name in required) and not any(key in schema for key in _OPENERS):
-            result["additionalProperties"] = False
+    closable = (
+        listed
+        and isinstance(listed, dict)
+        and isinstance(required, list)
+        and schema.keys().isdisjoint(_OPENERS)
+    )
+    if closable and all(str(name) in schema["properties"] for name in required):
+        result["additionalProperties"] = False
     return result
 
 
@@ -58,12 +77,12 @@ def format_constraint(kind: str, schema: Schema | None, param: str) -> Constrain
         raise InvalidRequestError(f"{param} of type json_schema needs a schema", param)
     if kind == "text":
         return None
-    return Constraint(
-        "json_schema", schema_text({"type": "object"} if kind == "json_object" else schema or {})
-    )
+    return _json_constraint({"type": "object"} if kind == "json_object" else schema or {})
 
 
 class StructuredOutputs(Shape):
+    refused: ClassVar[dict[str, tuple[object, ...]]] = {"json_object": (False,), "structural_tag": ()}
+
     json_: Schema | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: Texts | None = Field(default=None, min_length=1)
@@ -87,11 +106,7 @@ class ChoicesOptions(SamplingOptions):
     def constraint(self) -> Constraint | None:
         given, asked = self.structured_outputs, self.response_format
         found = [format_constraint(asked.type, asked.json_schema.schema_, "response_format")]
-        found += [
-            Constraint("json_schema", schema_text(s))
-            for s in (given.json_, self.guided_json)
-            if s is not None
-        ]
+        found += [_json_constraint(s) for s in (given.json_, self.guided_json) if s is not None]
         found += [Constraint("regex", text) for text in (given.regex, self.guided_regex) if text is not None]
         found += [
             Constraint("grammar", text) for text in (given.grammar, self.guided_grammar) if text is not None

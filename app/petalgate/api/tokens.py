@@ -1,6 +1,6 @@
 """`POST /tokenize` and `POST /detokenize`."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from fastapi import APIRouter, Response
 from pydantic import Field
@@ -18,8 +18,12 @@ router = APIRouter(route_class=JsonRoute)
 
 
 class TokenizeRequest(Shape):
+    refused: ClassVar[dict[str, tuple[object, ...]]] = {"add_generation_prompt": (True,)}
+
     model: str | None = None
     prompt: str | None = None
+    add_special_tokens: bool = True
+    """Whether `prompt` gets those that the tokenizer adds, such as BOS."""
     messages: list[Message] | None = Field(default=None, min_length=1, fail_fast=True)
     tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = {}
@@ -40,7 +44,7 @@ async def tokenize(body: TokenizeRequest, pool: ThePool) -> Response:
     if body.messages:
         turns, use = [m.turn() for m in body.messages], ToolUse([tool.function.tool() for tool in body.tools])
         prompt = Dialogue(state, turns, use, variables=body.chat_template_kwargs).chat()
-    (result,) = await pool.tokenize(state.model, (prompt,), None)
+    (result,) = await pool.tokenize(state.model, (prompt,), None, bare=not body.add_special_tokens)
     tokens = list(result.token_ids)
     return json_response({"count": len(tokens), "max_model_len": pool.window(state.model), "tokens": tokens})
 

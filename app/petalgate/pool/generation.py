@@ -130,6 +130,7 @@ def _first_message(request: Request, defaults: pb.Sampling) -> pb.GenerateReques
         n=request.n,
         arrived=time.time(),
         sampling=defaults,
+        constraint=request.constraint.message() if request.constraint else None,
         logprobs=request.logprobs,
         score_prompt=request.score_prompt,
         embed_prompt=request.embed_prompt,
@@ -137,7 +138,4 @@ def _first_message(request: Request, defaults: pb.Sampling) -> pb.GenerateReques
     )
     seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed % 2**64
     message.sampling.MergeFrom(pb.Sampling(**{**vars(request.sampling), "seed": seed}))
-    if request.constraint:
-        setattr(message.constraint, request.constraint.kind, request.constraint.text)
-        message.constraint.trigger = request.constraint.trigger
     return message

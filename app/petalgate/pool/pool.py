@@ -102,8 +102,10 @@ class Pool:
             generation.fail(UnavailableError("the gateway shut down before the reply was complete"))
             generation.close()
 
-    async def tokenize(self, model: str, prompts: tuple[Prompt, ...], limit: int | None) -> list[pb.TokenIds]:
-        request = pb.TokenizeRequest(max_tokens=limit)
+    async def tokenize(
+        self, model: str, prompts: tuple[Prompt, ...], limit: int | None, *, bare: bool = False
+    ) -> list[pb.TokenIds]:
+        request = pb.TokenizeRequest(max_tokens=limit, bare=bare)
         for prompt in prompts:
             if isinstance(prompt, Chat):
                 request.inputs.add(chat=pb.Chat(**vars(prompt)))

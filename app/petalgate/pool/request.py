@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2 import TokenScore
 
 FinishReason = Literal["stop", "length"]
@@ -39,10 +40,18 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Constraint:
+    """See the message of that name in `worker.proto`."""
+
     kind: Literal["json_schema", "regex", "grammar"]
     text: str
-    # If set, the reply is free until it holds this.
     trigger: str = ""
+    after_reasoning: bool = False
+    uncut: bool = False
+    fallback_grammar: str = ""
+
+    def message(self) -> pb.Constraint:
+        fields = dict(vars(self))
+        return pb.Constraint(**{fields.pop("kind"): fields.pop("text")}, **fields)
 
 
 @dataclass(frozen=True)

@@ -292,7 +292,7 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class Constraint(_message.Message):
-    """What the reply must match. If the prompt ends in an open <think>, it applies after the </think>."""
+    """What the reply must match."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -300,12 +300,21 @@ class Constraint(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TRIGGER_FIELD_NUMBER: _builtins.int
+    AFTER_REASONING_FIELD_NUMBER: _builtins.int
+    UNCUT_FIELD_NUMBER: _builtins.int
+    FALLBACK_GRAMMAR_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
     regex: _builtins.str
     grammar: _builtins.str
     """Lark, in llguidance's dialect, or GBNF."""
     trigger: _builtins.str
     """If set, the reply is free until it holds this text, and may end without it."""
+    after_reasoning: _builtins.bool
+    """The reply may first reason, in a <think> that it or the prompt opens."""
+    uncut: _builtins.bool
+    """No stop string or stop token ends the reply once the constraint applies."""
+    fallback_grammar: _builtins.str
+    """A looser grammar, for the case that the first cannot be compiled."""
     def __init__(
         self,
         *,
@@ -313,10 +322,13 @@ class Constraint(_message.Message):
         regex: _builtins.str = ...,
         grammar: _builtins.str = ...,
         trigger: _builtins.str = ...,
+        after_reasoning: _builtins.bool = ...,
+        uncut: _builtins.bool = ...,
+        fallback_grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex", "trigger", b"trigger"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_reasoning", b"after_reasoning", "fallback_grammar", b"fallback_grammar", "grammar", b"grammar", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex", "trigger", b"trigger", "uncut", b"uncut"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json_schema", "regex", "grammar"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -557,8 +569,11 @@ class TokenizeRequest(_message.Message):
 
     INPUTS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    BARE_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """If set, a text that cannot fit in this many tokens is refused without being tokenized."""
+    bare: _builtins.bool
+    """Texts get no BOS or other token that they do not spell."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenizeInput]: ...
     def __init__(
@@ -566,10 +581,11 @@ class TokenizeRequest(_message.Message):
         *,
         inputs: _abc.Iterable[Global___TokenizeInput] | None = ...,
         max_tokens: _builtins.int | None = ...,
+        bare: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "inputs", b"inputs", "max_tokens", b"max_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "bare", b"bare", "inputs", b"inputs", "max_tokens", b"max_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015

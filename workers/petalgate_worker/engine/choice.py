@@ -34,10 +34,11 @@ class Choice(Sequence):
         self.index = index
         self.finished = False
         self.end_ids = request.stop_token_ids | (frozenset() if request.ignore_eos else tokenizer.end_ids)
+        self._model_end_ids = tokenizer.end_ids
         self._pieces = tokenizer.text_bytes
         self._text = ReplyText(request.stop)
         self._already_sent = 0
-        self._guide = grammar and Guide(grammar, tokenizer, reasoning=tokenizer.opens_reasoning(self.tokens))
+        self._guide = grammar and Guide(grammar, tokenizer, prompt.token_ids)
         self._prompt_scores = [Score(self.tokens[0], None)] if request.score_prompt else []
         self._state_sum: NDArray[np.float32] | None = None
 
@@ -52,8 +53,8 @@ class Choice(Sequence):
     def draw(self, guessed: Collection[int] = ()) -> Draw:
         """For the token after the guessed ones. Runs on the compute thread, since a grammar's mask takes time."""
         request, guide, position = self.request, self._guide, self.generated + len(guessed)
-        allowed = guide.allowed(self.tokens, self.prompt_length) if guide else None
-        must_go_on = position < request.min_tokens or (guide and guide.must_go_on)
+        allowed = guide.allowed(self.tokens) if guide else None
+        must_go_on = position < request.min_tokens or (guide and guide.gate.must_go_on)
         history = [*self.tokens, *guessed] if request.sampling.penalises else ()
         banned = tuple(self.end_ids) if must_go_on else ()
         return Draw(request.sampling, self.index % request.n, position, history, banned, allowed)
@@ -106,9 +107,17 @@ class Choice(Sequence):
 
     def _read_last_token(self) -> tuple[str, Finish | None]:
         token = self.tokens[-1]
-        ended, full = token in self.end_ids, len(self.tokens) >= self.limit
+        if self._guide:
+            self._guide.gate.push(self._pieces[token])
+        uncut = bool(self._guide and self._guide.uncut)
+        ended, full = (
+            token in (self._model_end_ids if uncut else self.end_ids),
+            len(self.tokens) >= self.limit,
+        )
         piece = b"" if ended else self._pieces[token]
-        text = self._text.push(piece, last=ended or full, may_stop=self.generated > self.request.min_tokens)
+        text = self._text.push(
+            piece, last=ended or full, may_stop=not uncut and self.generated > self.request.min_tokens
+        )
         finish = Finish.STOP if ended or self._text.stopped else Finish.LENGTH if full else None
         self.finished = finish is not None
         skipped = min(self._already_sent, len(text))

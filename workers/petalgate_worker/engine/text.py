@@ -15,6 +15,7 @@ class ReplyText:
         """The text that this piece releases. With `last`, nothing stays held."""
         text = self._held + self._decoder.decode(piece, final=last)
         if not may_stop:
+            self._held = ""
             return text
         # The match that ends first wins, so the result does not depend on how the text was split.
         matches = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]

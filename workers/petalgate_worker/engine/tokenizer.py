@@ -1,5 +1,6 @@
 """From text and chats to token ids, and back."""
 
+import json
 import re
 import secrets
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from petalgate_proto.process import StartupError
 from petalgate_proto.v1 import worker_pb2 as pb
+from petalgate_worker.engine.alternation import alternate
 from petalgate_worker.engine.errors import InvalidRequestError, TooLongError
 from petalgate_worker.engine.vocabulary import token_bytes
 from petalgate_worker.model.checkpoint import Checkpoint
@@ -39,18 +41,17 @@ class Tokenizer:
             self._templates.chat_template = chat_template
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._controls = {
-            i: token for i, token in self._backend.get_added_tokens_decoder().items() if token.special
-        }
-        spellings = sorted((token.content for token in self._controls.values()), key=len, reverse=True)
-        self._spelt_control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        added = self._backend.get_added_tokens_decoder()
+        self.markers = {token.content: index for index, token in added.items() if token.content in _MARKERS}
+        special = {index: token for index, token in added.items() if token.special}
+        self._controls = special | {index: added[index] for index in self.markers.values()}
+        self._spelt_control = _any_of(self._controls.values())
+        self._spelt_special = _any_of(special.values())
         self._nonce = secrets.token_hex(12)
 
         self.bytes = token_bytes(self._backend, vocab_size)
-        # Control tokens add nothing to a reply's text.
-        added = {token.content: index for index, token in self._backend.get_added_tokens_decoder().items()}
-        self.markers = {marker: added[marker] for marker in _MARKERS if marker in added}
-        silent = self._controls.keys() - self.markers.values()
+        # Control tokens add nothing to a reply's text, but for those that the gateway parses.
+        silent = special.keys() - self.markers.values()
         self.text_bytes = [b"" if index in silent else piece for index, piece in enumerate(self.bytes)]
         self._longest_token = max(map(len, self.bytes))
         ends = checkpoint.read_json("generation_config.json").get(
@@ -59,12 +60,12 @@ class Tokenizer:
         ends = [*(ends if isinstance(ends, list) else [ends]), self._templates.eos_token_id]
         self.end_ids = frozenset(index for index in ends if index is not None and index < vocab_size)
 
-    def encode(self, text: str, max_tokens: int | None = None) -> list[int]:
-        ids = self._encode(self._backend, text, max_tokens, add_special_tokens=True)
+    def encode(self, text: str, max_tokens: int | None = None, *, bare: bool = False) -> list[int]:
+        ids = self._encode(self._backend, text, max_tokens, add_special_tokens=not bare)
         doubled_bos = (
             ids[:2] == [self._templates.bos_token_id] * 2 and self._backend.encode("").ids[:1] == ids[:1]
         )
-        return ids[1:] if doubled_bos else ids
+        return ids[1:] if doubled_bos and not bare else ids
 
     def encode_chat(
         self, messages: list[Any], max_tokens: int | None = None, variables: dict[str, Any] | None = None
@@ -75,10 +76,23 @@ class Tokenizer:
                 "this model has no chat template; use /v1/completions, or start it with --chat-template FILE"
             )
         hidden: list[str] = []
+        # Templates look for </think> in what the assistant wrote.
+        spellings = (
+            self._spelt_special if m.get("role") == "assistant" else self._spelt_control for m in messages
+        )
+        messages = [
+            self._hide(message, spelt, hidden) for message, spelt in zip(messages, spellings, strict=True)
+        ]
+        variables = dict(self._hide(variables or {}, self._spelt_control, hidden))
         try:
-            text = self._render(*self._hide_controls([messages, variables or {}], hidden))
+            text = self._render(messages, variables)
         except Exception as error:
-            raise InvalidRequestError(f"the model's chat template refuses these messages: {error}") from error
+            try:
+                text = self._render(alternate(messages), variables)
+            except Exception:
+                raise InvalidRequestError(
+                    f"the model's chat template refuses these messages: {error}"
+                ) from error
         if not hidden:
             return self._encode(self._backend, text, max_tokens, add_special_tokens=False)
         # Swap roles: the template's controls get aliases, and the messages get their own text back.
@@ -93,7 +107,7 @@ class Tokenizer:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=False))
 
     def opens_reasoning(self, token_ids: Sequence[int]) -> bool:
-        return b"".join(self.text_bytes[token] for token in token_ids[-16:]).rstrip().endswith(b"<think>")
+        return b"".join(self.bytes[token] for token in token_ids[-16:]).rstrip().endswith(b"<think>")
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
@@ -145,17 +159,17 @@ class Tokenizer:
         # The batch call is the one that lets other threads run.
         return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def _hide_controls(self, value: Any, hidden: list[str]) -> Any:
+    def _hide(self, value: Any, spelt: re.Pattern[str], hidden: list[str]) -> Any:
         def hide(match: re.Match[str]) -> str:
             hidden.append(match[0])
             return f"{self._nonce}{len(hidden) - 1}_"
 
         if isinstance(value, str):
-            return self._spelt_control.sub(hide, value)
+            return spelt.sub(hide, value)
         if isinstance(value, list):
-            return [self._hide_controls(item, hidden) for item in value]
+            return [self._hide(item, spelt, hidden) for item in value]
         if isinstance(value, dict):
-            return {self._hide_controls(k, hidden): self._hide_controls(v, hidden) for k, v in value.items()}
+            return {self._hide(k, spelt, hidden): self._hide(v, spelt, hidden) for k, v in value.items()}
         return value
 
     def _alias(self, spelling: str) -> str:
@@ -164,7 +178,10 @@ class Tokenizer:
     @cached_property
     def _aliased(self) -> tuple[Any, dict[int, int]]:
         """A tokenizer that knows control tokens only by their aliases, and each alias's true id."""
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        description = json.loads(self.to_json())
+        for token in description["added_tokens"]:
+            token["special"] = token["id"] in self._controls
+        backend = tokenizers.Tokenizer.from_str(json.dumps(description))
         backend.encode_special_tokens = True
         backend.add_tokens(
             [
@@ -175,3 +192,8 @@ class Tokenizer:
             ]
         )
         return backend, {backend.token_to_id(self._alias(t.content)): i for i, t in self._controls.items()}
+
+
+def _any_of(tokens: Iterable[Any]) -> re.Pattern[str]:
+    spellings = sorted((token.content for token in tokens), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, spellings)) or "(?!)")

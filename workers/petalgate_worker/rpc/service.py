@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import secrets
 from collections.abc import AsyncIterator
@@ -90,7 +91,10 @@ class WorkerService(WorkerServicer):
         async with _errors_to_status(context), self.generating(request) as generation:
             await context.write(pb.GenerateResponse())
             async for deltas in generation:
-                await context.write(encode_response(generation, deltas, self._tokenizer))
+                encode = functools.partial(encode_response, generation, deltas, self._tokenizer)
+                # A long prompt's scores take seconds to encode.
+                heavy = any(delta.prompt_logprobs for delta in deltas)
+                await context.write(await asyncio.to_thread(encode) if heavy else encode())
 
     async def Embed(self, request: pb.EmbedRequest, context: _Context) -> pb.EmbedResponse:
         prompts = [pb.Prompt(token_ids=item.token_ids, max_tokens=0) for item in request.inputs]
@@ -143,7 +147,7 @@ class WorkerService(WorkerServicer):
                 messages, variables = _parse_chat(item.chat)
                 ids = self._tokenizer.encode_chat(messages, limit, variables)
             else:
-                ids = self._tokenizer.encode(item.text, limit)
+                ids = self._tokenizer.encode(item.text, limit, bare=request.bare)
             response.results.add(token_ids=ids, opens_reasoning=self._tokenizer.opens_reasoning(ids))
         return response
 

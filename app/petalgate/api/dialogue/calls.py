@@ -15,6 +15,7 @@ class Tool:
     name: str
     description: str
     parameters: Schema
+    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,29 +76,39 @@ def call_constraint(
         pieces = re.findall(r'"[^"]*"|\[ARGS\]|[^"\[]+', form.before_name + tool.name + form.after_name)
         return " ".join(map(spelt, pieces))
 
-    calls = " | ".join(
-        f"{head(tool)} arguments_{i} {spelt(form.after_arguments)}" for i, tool in enumerate(tools)
+    def grammar(loose: bool) -> str:
+        def arguments(tool: Tool) -> str:
+            if forced or tool.strict:
+                return schema_text(_as_object(tool.parameters))
+            # OpenAI takes any schema for such a tool, so one that we cannot follow must not end the chat.
+            return schema_text({"type": "object"} if loose else _as_object(tool.parameters), lenient=True)
+
+        # The name shows in llguidance's errors.
+        named = {
+            f"tool_{i}_{re.sub('[^a-z0-9]', '_', tool.name.lower())}": tool for i, tool in enumerate(tools)
+        }
+        more = f"({form.separator} call)*" if several and form.separator else ""
+        rules = [
+            f"start: {'begin' if form.marker and not lazy else ''} {form.opening} call {more} {form.closing}",
+            "call: "
+            + " | ".join(
+                f"{head(tool)} {rule} {spelt(form.after_arguments)}" for rule, tool in named.items()
+            ),
+            *(f"{rule}: %json {arguments(tool)}" for rule, tool in named.items()),
+        ]
+        if form.marker:
+            rules += [f"begin: {spelt(form.marker)}", f"end: {spelt('</tool_call>')}"]
+        if otherwise and not forced:
+            rules[0] += " | answer"
+            rules.append(f"answer: %json {otherwise.text}")
+        return "\n".join(rules)
+
+    fallback = "" if forced else grammar(loose=True)
+    return Constraint(
+        "grammar", grammar(loose=False), form.marker if lazy else "", uncut=True, fallback_grammar=fallback
     )
-    more = f"({form.separator} call)*" if several and form.separator else ""
-    rules = [
-        f"start: {'begin' if form.marker and not lazy else ''} {form.opening} call {more} {form.closing}",
-        f"call: {calls}",
-        *(
-            f"arguments_{index}: %json {schema_text(_as_object(tool.parameters))}"
-            for index, tool in enumerate(tools)
-        ),
-    ]
-    if form.marker:
-        rules += [f"begin: {spelt(form.marker)}", f"end: {spelt('</tool_call>')}"]
-    if otherwise and not forced:
-        rules[0] += " | answer"
-        rules.append(f"answer: %json {otherwise.text}")
-    return Constraint("grammar", "\n".join(rules), form.marker if lazy else "")
 
 
 def _as_object(parameters: Schema) -> Schema:
-    if set(parameters) <= {"type", "properties", "required", "title", "description"} and not parameters.get(
-        "properties"
-    ):
-        return {**parameters, "type": "object", "additionalProperties": bool(parameters.get("required"))}
-    return {**parameters, "type": "object"}
+    takes_nothing = parameters.get("properties") == {} and not parameters.get("required")
+    return {**({"additionalProperties": False} if takes_nothing else {}), **parameters, "type": "object"}

@@ -64,22 +64,18 @@ class Dialogue:
     def request(
         self, options: SamplingOptions, id_prefix: str, max_tokens: int | None, **rest: Any
     ) -> Request:
-        request = options.request(
-            id_prefix, (self.chat(),), max_tokens, constraint=self._constraint(), **rest
-        )
-        if self._forced:
-            # A reply that is only calls has no text for a stop string to end.
-            sampling = dataclasses.replace(request.sampling, stop=(), stop_token_ids=())
-            return dataclasses.replace(request, sampling=sampling)
-        return request
+        constraint = self._constraint()
+        constraint = constraint and dataclasses.replace(constraint, after_reasoning=True)
+        return options.request(id_prefix, (self.chat(),), max_tokens, constraint=constraint, **rest)
 
     def parser(self, generation: Generation) -> ReplyParser:
-        reasoning: Literal["open", "possible", "no"] = "no" if self.output or self._forced else "possible"
-        if generation.opens_reasoning:
-            reasoning = "open"
-        return ReplyParser(
-            reasoning, self._form if self._tools else None, {tool.name for tool in self._tools}
+        # Under a grammar, only a model that has <think> as a token can begin with it.
+        free = "<think>" in self.model.markers or not (self.output or self._forced)
+        reasoning: Literal["open", "possible", "no"] = (
+            "open" if generation.opens_reasoning else "possible" if free else "no"
         )
+        names = {tool.name for tool in self._tools}
+        return ReplyParser(reasoning, self._form if names else None, names, several=self.use.several)
 
     def call_id(self, request_id: str, choice: int, index: int) -> str:
         return self._form.call_id(f"{request_id}/{choice}/{index}")
@@ -121,10 +117,23 @@ class Dialogue:
         )
 
     def chat(self) -> Chat:
-        described = [{"type": "function", "function": vars(tool)} for tool in self._tools]
+        described = [
+            {
+                "type": "function",
+                "function": {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "parameters": tool.parameters,
+                },
+            }
+            for tool in self._tools
+        ]
         variables = {key: value for key, value in self.variables.items() if key != "tools"}
         if self.model.call_format in FORMATS:
-            messages = [self._native_message(turn) for turn in self.turns]
+            turns = self.turns if self._form.separator else _one_call_at_a_time(self.turns)
+            if self._form.short_ids and any(turn.role == "tool" for turn in turns):
+                turns = _system_as_user(turns)
+            messages = [self._native_message(turn) for turn in turns]
             variables |= {"tools": described} if described else {}
         else:
             messages = _spelt_out(self.turns, described)
@@ -142,6 +151,29 @@ class Dialogue:
                 {"id": fitted(c.id), "type": "function", "function": _function(c)} for c in turn.calls
             ]
         return message
+
+
+def _one_call_at_a_time(turns: Sequence[Turn]) -> list[Turn]:
+    """Llama 3's template refuses a turn with several calls, so each call gets its own, before its result."""
+    result: list[Turn] = []
+    pending: dict[str | None, Turn] = {}
+    for turn in turns:
+        if len(turn.calls) > 1:
+            pending |= {call.id: Turn("assistant", calls=(call,)) for call in turn.calls}
+        else:
+            result += [pending.pop(turn.call_id), turn] if turn.call_id in pending else [turn]
+    return result
+
+
+def _system_as_user(turns: Sequence[Turn]) -> list[Turn]:
+    """Mistral's templates drop the system text unless the last turn is the user's."""
+    system = [turn.content for turn in turns if turn.role in ("system", "developer")]
+    result = [turn for turn in turns if turn.role not in ("system", "developer")]
+    first = next((index for index, turn in enumerate(result) if turn.role == "user"), None)
+    if first is None:
+        return list(turns)
+    result[first] = dataclasses.replace(result[first], content="\n\n".join([*system, result[first].content]))
+    return result
 
 
 def _plain_message(turn: Turn) -> dict[str, Any]:

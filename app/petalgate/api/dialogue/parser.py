@@ -17,6 +17,7 @@ _Reading = Generator[None, None, _T]
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _NAMED_HEAD = re.compile(r"([\w.-]*)(?:\[CALL_ID\]\w*|\w{0,9})?\[ARGS\]\s*(?=\{)")
 _MAX_HEAD_CHARACTERS = 256
+_CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 _STRUCTURE = re.compile(r'[{}"\\]')
 
 
@@ -58,10 +59,13 @@ class ReplyParser:
         reasoning: Literal["open", "possible", "no"],
         form: CallFormat | None = None,
         names: Collection[str] = (),
+        *,
+        several: bool = True,
     ) -> None:
         self.calls = 0
         self._form = form
         self._names = names
+        self._several = several
         self._text = ""
         self._ended = False
         self._parts: list[Part] = []
@@ -105,6 +109,9 @@ class ReplyParser:
             start = yield from self._space(start + 1)
         while (yield from self._read_call(form, start)):
             start = 0
+            while not self._several:
+                self._take(len(self._text))
+                yield
             if not ((yield from self._skip(",")) or (yield from self._skip(";"))):
                 break
             yield from self._skip("")
@@ -147,7 +154,7 @@ class ReplyParser:
             text.encode()
         except (ValueError, KeyError, RecursionError):
             return False
-        if not isinstance(name, str) or name not in self._names:
+        if not isinstance(name, str) or name not in self._names or call.keys() - _CALL_KEYS:
             return False
         self._take(end)
         self.calls += 1

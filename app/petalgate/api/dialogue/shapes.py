@@ -14,7 +14,7 @@ ToolMode = Literal["none", "auto", "required"]
 
 
 class TextPart(Shape):
-    type: Literal["text", "input_text", "output_text"]
+    type: Literal["text", "input_text", "output_text", "reasoning_text"]
     """Images, audio and files are refused."""
     text: str
 
@@ -31,8 +31,11 @@ class Function(Shape):
     description: str = ""
     parameters: Schema = {"type": "object", "properties": {}}
 
+    strict: bool | None = None
+    """A schema that cannot be compiled is then a 400, as it is for a forced call."""
+
     def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters)
+        return Tool(self.name, self.description, self.parameters, bool(self.strict))
 
 
 class FunctionTool(Shape):

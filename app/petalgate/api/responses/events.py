@@ -25,6 +25,8 @@ class Narrator:
         self._events: list[Json] = []
         self._open: Json | None = None
         self._open_kind = ""
+        self._reasoning_tokens = 0
+        self._reasoned = False
         self._finish: str | None = None
         self.response: Json = {
             "id": generation.request.id,
@@ -48,8 +50,15 @@ class Narrator:
 
     def advance(self, delta: Delta) -> list[Json]:
         self._finish = delta.finish
+        thinking = not self._reasoned and len(self.response["output"]) <= 1
         for part in self._parser.feed(delta.text, last=delta.finish is not None):
             self._add(part)
+        # Exact where </think> is a token; else to within the delta in which the reasoning ends.
+        if self.response["output"] and self.response["output"][0]["type"] == "reasoning" and thinking:
+            end = self._dialogue.model.markers.get("</think>")
+            after = delta.token_ids[delta.token_ids.index(end) + 1 :] if end in delta.token_ids else []
+            self._reasoning_tokens = self._generation.completion_tokens - len(after)
+            self._reasoned = end in delta.token_ids
         events, self._events = self._events, []
         return events
 
@@ -67,7 +76,7 @@ class Narrator:
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": self._generation.cached_tokens},
             "output_tokens": output,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": prompt + output,
         }
         return [*self._events, last_event(self.response, status, error)]
@@ -87,7 +96,7 @@ class Narrator:
     def _begin(self, kind: str, name: str) -> None:
         self._close("completed")
         index = len(self.response["output"])
-        suffix = f"{self.response['id'].removeprefix('resp_')}{index:02d}"
+        suffix = f"{self.response['id'].removeprefix('resp_')}_{index}"
         item: Json = {"status": "in_progress"}
         if kind == "call":
             call_id = self._dialogue.call_id(self.response["id"], 0, index)
@@ -101,7 +110,10 @@ class Narrator:
         else:
             item_type, prefix, part_type = _TEXTS[kind]
             item |= {"id": f"{prefix}_{suffix}", "type": item_type, "content": []}
-            item |= {"role": "assistant"} if kind == "content" else {"summary": []}
+            if kind == "content":
+                item["role"] = "assistant"
+            else:
+                item["summary"] = []
         self._open, self._open_kind = item, kind
         self.response["output"].append(item)
         self._tell("response.output_item.added", item=copy.deepcopy(item))
@@ -133,6 +145,10 @@ class Narrator:
         self._events.append(
             {"type": kind, "output_index": len(self.response["output"]) - 1, **owner, **fields}
         )
+
+
+def response_id_of(item_id: str) -> str:
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
 
 
 def last_event(response: Json, status: str, error: str | None = None) -> Json:

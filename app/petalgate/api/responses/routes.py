@@ -12,9 +12,9 @@ from petalgate.api.dialogue.shapes import template_variables
 from petalgate.api.encoding import PING, dumps, json_response
 from petalgate.api.errors import NotFoundError, error_body
 from petalgate.api.reply import Reply, event_stream
-from petalgate.api.responses.events import Narrator
+from petalgate.api.responses.events import Narrator, response_id_of
 from petalgate.api.responses.runs import Run, Runs
-from petalgate.api.responses.shapes import ITEMS, Item, ResponseRequest, turns_of
+from petalgate.api.responses.shapes import ITEMS, Item, ItemReference, ResponseRequest, turns_of
 from petalgate.api.responses.store import Event, Stored
 from petalgate.api.state import ThePool, TheSettings
 from petalgate.api.structure import format_constraint
@@ -43,7 +43,10 @@ async def create_response(
         raise InvalidRequestError(
             "include: logprobs are not supported here; use /v1/chat/completions", "include"
         )
-    items = [*await _history(runs, body.previous_response_id), *body.items()]
+    items = [
+        *await _history(runs, body.previous_response_id),
+        *[await _resolve(runs, item) for item in body.items()],
+    ]
     if not (turns := turns_of(items)):
         raise InvalidRequestError("input has no message", "input")
     dialogue = Dialogue(
@@ -135,6 +138,15 @@ async def _history(runs: Runs, response_id: str | None) -> list[Item]:
     if stored.running:
         raise InvalidRequestError("the previous response is still running", "previous_response_id")
     return ITEMS.validate_json(stored.input) + ITEMS.validate_python(orjson.loads(stored.body)["output"])
+
+
+async def _resolve(runs: Runs, item: Item) -> Item:
+    if not isinstance(item, ItemReference):
+        return item
+    output = orjson.loads((await _find(runs, response_id_of(item.id), "input")).body)["output"]
+    if found := ITEMS.validate_python([stored for stored in output if stored["id"] == item.id]):
+        return found[0]
+    raise NotFoundError(f"there is no stored item {item.id[:100]!r}", "input")
 
 
 def _stream(

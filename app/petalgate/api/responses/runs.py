@@ -56,9 +56,18 @@ class Run:
                 await self._store.create(self.response["id"], items, dumps(self.response), events)
             self._publish(events)
             await self._record(await self._narrate(), last=True)
-        except StorageError as error:
-            _log.error("%s", error)
-            self.error = error
+        except Exception as error:
+            _log.error(
+                "response %s failed: %s",
+                self.response["id"],
+                error,
+                exc_info=not isinstance(error, StorageError),
+            )
+            self.error = (
+                error
+                if isinstance(error, StorageError)
+                else StorageError("the response could not be recorded")
+            )
             if self._store and self._events:
                 self._store.abandon(self.response["id"])
         finally:

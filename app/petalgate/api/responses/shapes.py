@@ -1,11 +1,12 @@
 """A request to the Responses API."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from petalgate.api.dialogue.conversation import Call, ToolUse, Turn
-from petalgate.api.dialogue.shapes import MAX_TOOLS, Content, Function, ToolMode, text_of
+from petalgate.api.dialogue.shapes import MAX_TOOLS, Content, Function, TextPart, ToolMode, text_of
 from petalgate.api.options import SamplingOptions, Shape, TokenCount
 from petalgate.api.structure import JsonSchema
 
@@ -30,9 +31,15 @@ class CallOutputItem(Shape):
 
 
 class ReasoningItem(Shape):
-    """Accepted and left out of the prompt, as templates do with earlier reasoning."""
-
     type: Literal["reasoning"]
+    content: list[TextPart] = Field(default=[], fail_fast=True)
+
+
+class ItemReference(Shape):
+    """An output item of a stored response."""
+
+    type: Literal["item_reference"]
+    id: str
 
 
 def _typed(item: Any) -> Any:
@@ -40,7 +47,7 @@ def _typed(item: Any) -> Any:
 
 
 Item = Annotated[
-    MessageItem | CallItem | CallOutputItem | ReasoningItem,
+    MessageItem | CallItem | CallOutputItem | ReasoningItem | ItemReference,
     Field(discriminator="type"),
     BeforeValidator(_typed),
 ]
@@ -49,7 +56,6 @@ ITEMS = TypeAdapter(list[Item])
 
 class ResponseTool(Function):
     type: Literal["function"]
-    strict: bool | None = None
 
 
 class NamedTool(Shape):
@@ -81,6 +87,9 @@ class ResponseRequest(SamplingOptions):
         "context_management": ([],),
         "top_logprobs": (0,),
         "n": (1,),
+        # Other routes' names for `text.format` and `max_output_tokens`.
+        **dict.fromkeys(("response_format", "structured_outputs", "max_tokens", "max_completion_tokens"), ()),
+        **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
     }
 
     input: str | Annotated[list[Item], Field(fail_fast=True)] = []
@@ -128,20 +137,20 @@ class ResponseRequest(SamplingOptions):
 
 
 def turns_of(items: list[Item]) -> list[Turn]:
+    """Reasoning, text and calls are items of their own here, but one assistant's turn in a template."""
     turns: list[Turn] = []
     for item in items:
-        if isinstance(item, MessageItem):
-            turns.append(Turn(item.role, text_of(item.content)))
+        last = turns[-1] if turns and turns[-1].role == "assistant" else None
+        if isinstance(item, ReasoningItem) and item.content:
+            turns.append(Turn("assistant", reasoning=text_of(item.content)))
+        elif isinstance(item, MessageItem):
+            if item.role == "assistant" and last and last.reasoning and not last.content and not last.calls:
+                turns[-1] = replace(last, content=text_of(item.content))
+            else:
+                turns.append(Turn(item.role, text_of(item.content)))
         elif isinstance(item, CallOutputItem):
             turns.append(Turn("tool", text_of(item.output), call_id=item.call_id))
         elif isinstance(item, CallItem):
-            # Calls are items of their own here, but part of the assistant's turn in a template.
-            said = turns.pop() if turns and turns[-1].role == "assistant" else Turn("assistant")
-            turns.append(
-                Turn(
-                    "assistant",
-                    said.content,
-                    calls=(*said.calls, Call(item.call_id, item.name, item.arguments)),
-                )
-            )
+            said = turns.pop() if last else Turn("assistant")
+            turns.append(replace(said, calls=(*said.calls, Call(item.call_id, item.name, item.arguments))))
     return turns

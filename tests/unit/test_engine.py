@@ -1,13 +1,16 @@
-"""A real engine on local blocks: the text is the same with speculation as without, in fewer steps."""
+"""A real engine on local blocks, in this process."""
 
 import asyncio
+import threading
 
 import pytest
 import torch
 
+from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.draft_model import DraftModel
 from petalgate_worker.engine.draw import Sampling
 from petalgate_worker.engine.engine import Engine
+from petalgate_worker.engine.grammar import Grammars
 from petalgate_worker.engine.local import LocalBlocks
 from petalgate_worker.engine.pace import Pace
 from petalgate_worker.engine.request import Prompt, Request
@@ -114,3 +117,14 @@ def test_the_pace_splits_a_step_into_a_fixed_part_and_a_part_per_token():
     for tokens in (1, 200, 3, 90, 16):
         pace.record(tokens, 0.05 + 0.002 * tokens)
     assert (pace.token_seconds, pace.seconds(10)) == pytest.approx((0.002, 0.07))
+
+
+async def test_the_batch_runs_on_while_a_grammar_compiles(tiny):
+    grammars, held = Grammars(Tokenizer(Checkpoint(str(tiny)), VOCAB_SIZE)), threading.Event()
+    compile_ = grammars._cached
+    grammars._cached = lambda *args: held.wait(60) and compile_(*args)
+    compiling = asyncio.create_task(grammars.compile(pb.Constraint(regex="a")))
+    ((tokens, _, _),), _ = await generate(tiny, SAMPLINGS[:1], speculate=0)
+    assert (len(tokens), compiling.done()) == (60, False)
+    held.set()
+    await compiling
