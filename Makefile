@@ -64,7 +64,10 @@ stubs: $(READY)
 	.venv-stock/bin/python -m pip install --quiet --no-deps -r benchmarks/stock/overridden.txt
 	@touch $@
 
-bench: $(READY) .venv-stock/.installed
+.venv-llama/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-llama --channel conda-forge 'llama.cpp=9222=cpu*'
+
+bench: $(READY) .venv-stock/.installed .venv-llama/bin/llama-server
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(READY)

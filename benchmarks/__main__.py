@@ -4,13 +4,16 @@ import json
 import sys
 import tempfile
 
-from benchmarks import faults, memory, throughput
+from benchmarks import faults, latency, memory, throughput
 from benchmarks.report import table
 from tests.support.cluster import Launcher
 from tests.support.processes import ROOT
 
 BENCHMARKS = {
     "throughput": throughput.run,
+    "quantized": throughput.quantized,
+    "long-prompts": latency.long_prompts,
+    "slow-link": latency.slow_link,
     "memory": memory.run,
     "pause": faults.pause,
     "slow-replica": faults.slow_replica,
@@ -29,6 +32,7 @@ def main(names: list[str]) -> None:
             found = list(BENCHMARKS[name](launcher))
         (results / f"{name}.json").write_text(json.dumps([row._asdict() for row in found], indent=1))
         rows += found
+        print(table(found), file=sys.stderr)
     print(table(rows))
 
 

@@ -69,7 +69,7 @@ async def stream(
                     raise RuntimeError(chunk["error"]["message"])
                 if chunk.get("usage"):
                     reply.tokens = chunk["usage"]["completion_tokens"]
-                if chunk["choices"]:
+                if chunk.get("choices"):
                     reply.text += chunk["choices"][0]["text"]
                     reply.times.append(time.perf_counter())
     raise RuntimeError("the stream ended early")

@@ -164,7 +164,8 @@ def main() -> None:
     folder = tempfile.mkdtemp(prefix="petalgate-soak-")
     print(f"logs are in {folder}", file=sys.stderr)
     with Launcher(folder) as launcher:
-        gateway = launcher.up(model=load.MODEL, workers=2, nodes=2, replicas=2)
+        # A small prefix cache, so that it is as full before as after, and most prompts are not in it.
+        gateway = launcher.up(model=load.MODEL, workers=2, nodes=2, replicas=2, prefix_cache=512)
         passed = asyncio.run(Soak(gateway, load.MODEL, args.seed).run(60 * args.minutes))
     sys.exit(0 if passed else "the soak failed")
 

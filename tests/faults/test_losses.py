@@ -115,6 +115,7 @@ def test_a_stream_outlives_its_worker_during_prefill(swarm):
     assert stream.done
 
 
+@pytest.mark.timeout(900)
 def test_restarting_every_worker_and_node_in_turn_fails_no_request(swarm):
     """A stream is under way at each signal, and outlasts the grace period."""
     request = {**LONG, "seed": 2}

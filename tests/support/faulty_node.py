@@ -1,9 +1,10 @@
 """A real node with a fault in its arithmetic: `python faulty_node.py node ...`, as `petalgate node ...`.
 
 The file named by FAULT_FILE says which, and is read at every step: `nan`, `shape`, `hang`,
-`overflow TOKENS` (the last row of a step that long), `pause SECONDS` or `slower FACTOR`.
+`overflow TOKENS` (the last row of a step that long), `pause SECONDS` or `slower FACTOR`. LINK_DELAY holds back all that it sends by that many seconds.
 """
 
+import asyncio
 import os
 import sys
 import time
@@ -14,8 +15,12 @@ from petalgate_proto.process import SETTINGS_VARIABLE
 
 def add_fault():
     from petalgate_worker.model.blocks import Blocks
+    from petalgate_worker.swarm.wire import Wire
 
-    forward, path = Blocks._forward, Path(os.environ["FAULT_FILE"])
+    if delay := float(os.environ.get("LINK_DELAY", "0")):
+        send = Wire.send
+        Wire.send = lambda *args: asyncio.get_running_loop().call_later(delay, send, *args)
+    forward, path = Blocks._forward, Path(os.environ.get("FAULT_FILE", "no-fault"))
 
     def faulty(self, hidden, step, span):
         started = time.perf_counter()

@@ -46,6 +46,7 @@ def _make_petals_importable() -> None:
     importlib.import_module("petals.server.server")
     hivemind.utils.logging.use_hivemind_log_handler("nowhere")
     root.handlers, root.level = handlers, level
+    logging.addLevelName(logging.WARNING, "WARNING")
     # Peers come and go; what that means for us is logged where we act on it.
     verbose = logging.getLogger("petalgate_worker").isEnabledFor(logging.DEBUG)
     for package in ("hivemind", "petals"):
