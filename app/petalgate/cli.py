@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from petalgate.bench.commands import BENCH_COMMANDS
 from petalgate.launch.roles import role_command, role_environment
 from petalgate.options import command
 from petalgate_proto.process import ERROR_PREFIX, StartupError
@@ -64,10 +65,15 @@ COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
 
 
 def main() -> None:
-    keys = {key for kind, _ in COMMANDS.values() for key in kind.model_fields}
+    keys = {key for kind, _ in (COMMANDS | BENCH_COMMANDS).values() for key in kind.model_fields}
+    bench = click.Group(
+        "bench",
+        commands=[command(name, kind, run, keys) for name, (kind, run) in BENCH_COMMANDS.items()],
+        help="Measure a server, or the transport alone.\n\nExample: petalgate bench serve",
+    )
     group = click.Group(
         "petalgate",
-        commands=[command(name, kind, run, keys) for name, (kind, run) in COMMANDS.items()],
+        commands=[*(command(name, kind, run, keys) for name, (kind, run) in COMMANDS.items()), bench],
         help="Serve a model that is split over several machines behind the OpenAI API.\n\nExample: petalgate up",
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )

@@ -1,0 +1,137 @@
+"""A worker with no model, run as a process of its own. It streams `max_tokens` equal tokens."""
+
+import asyncio
+import functools
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+import uvloop
+
+from petalgate.bench.pace import MODEL, TOKEN_TEXT, Pace
+from petalgate.bench.settings import MAX_STREAMS, MAX_TOKENS
+from petalgate_proto.transport import SERVER_OPTIONS
+from petalgate_proto.v1 import worker_pb2 as pb
+from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+
+_STATE_SECONDS = 0.25
+_DEFAULT_TOKENS = 16
+# gRPC cancels calls once more than about 1,000 wait to be accepted.
+_OPTIONS = [
+    *SERVER_OPTIONS,
+    ("grpc.server.max_pending_requests", 2 * MAX_STREAMS),
+    ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_STREAMS),
+]
+
+
+def worker_command(address: str, pace: Pace, io_mode: str = "async") -> list[str]:
+    """It prints "listening on ADDRESS". Only the async server keeps to a rate."""
+    arguments = [address, io_mode, str(pace.tokens_per_second), str(pace.tokens_per_write)]
+    return [sys.executable, "-P", "-u", "-m", __name__, *arguments]
+
+
+@functools.cache
+def _response(tokens: int, *, last: bool) -> pb.GenerateResponse:
+    finish = pb.FINISH_REASON_LENGTH if last else pb.FINISH_REASON_UNSPECIFIED
+    delta = pb.Delta(token_ids=[1000] * tokens, text=TOKEN_TEXT * tokens, finish_reason=finish)
+    return pb.GenerateResponse(deltas=[delta])
+
+
+def _length(request: pb.GenerateRequest) -> int:
+    return request.prompts[0].max_tokens or _DEFAULT_TOKENS
+
+
+def _tokenized(request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+    return pb.TokenizeResponse(results=[pb.TokenIds(token_ids=[1000]) for _ in request.inputs])
+
+
+class _Worker:
+    def __init__(self, pace: Pace) -> None:
+        self.pace = pace
+        self.state = pb.WorkerState(
+            id=secrets.token_hex(6),
+            model=MODEL,
+            fingerprint=MODEL,
+            phase=pb.PHASE_READY,
+            window=2 * MAX_TOKENS,
+            vocab_size=2**16,
+            max_active=MAX_STREAMS,
+        )
+
+    def __getattr__(self, method: str) -> Any:
+        """The calls that a benchmark never makes answer UNIMPLEMENTED."""
+        return functools.partial(getattr(WorkerServicer, method), self)
+
+
+class _AsyncWorker(_Worker):
+    async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
+        await context.write(pb.GenerateResponse())
+        left = _length(request)
+        async for size in self.pace.writes(left):
+            left -= size
+            await context.write(_response(size, last=not left))
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
+        return _tokenized(request)
+
+    async def WatchState(self, request: pb.WatchStateRequest, context: Any) -> None:
+        while True:
+            await context.write(self.state)
+            await asyncio.sleep(_STATE_SECONDS)
+
+
+class _SyncWorker(_Worker):
+    def Generate(self, request: pb.GenerateRequest, context: Any) -> Iterator[pb.GenerateResponse]:
+        yield pb.GenerateResponse()
+        left = _length(request)
+        for size in self.pace.sizes(left):
+            left -= size
+            yield _response(size, last=not left)
+
+    def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
+        return _tokenized(request)
+
+    def WatchState(self, request: pb.WatchStateRequest, context: Any) -> Iterator[pb.WorkerState]:
+        while context.is_active():
+            yield self.state
+            time.sleep(_STATE_SECONDS)
+
+
+def _bind(worker: Any, server: Any, address: str) -> str:
+    add_WorkerServicer_to_server(worker, server)
+    port = server.add_insecure_port(address)
+    return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
+
+
+async def _serve_async(address: str, pace: Pace) -> None:
+    server = grpc.aio.server(options=_OPTIONS)
+    bound = _bind(_AsyncWorker(pace), server, address)
+    await server.start()
+    print("listening on", bound)
+    await server.wait_for_termination()
+
+
+def _serve_sync(address: str, pace: Pace) -> None:
+    # Threads start only as they are needed.
+    server = grpc.server(ThreadPoolExecutor(2 * MAX_STREAMS), options=_OPTIONS)
+    bound = _bind(_SyncWorker(pace), server, address)
+    server.start()
+    print("listening on", bound)
+    server.wait_for_termination()
+
+
+def _main() -> None:
+    address, io_mode, tokens_per_second, tokens_per_write = sys.argv[1:]
+    pace = Pace(float(tokens_per_second), int(tokens_per_write))
+    if io_mode == "sync":
+        _serve_sync(address, pace)
+    else:
+        uvloop.run(_serve_async(address, pace))
+
+
+if __name__ == "__main__":
+    _main()
