@@ -67,7 +67,12 @@ stubs: $(READY)
 .venv-llama/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-llama --channel conda-forge 'llama.cpp=9222=cpu*'
 
-bench: $(READY) .venv-stock/.installed .venv-llama/bin/llama-server
+.venv-peers/.installed: benchmarks/peers/requirements.txt
+	test -x .venv-peers/bin/pip || $(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet -r benchmarks/peers/requirements.txt
+	@touch $@
+
+bench: $(READY) .venv-stock/.installed .venv-peers/.installed .venv-llama/bin/llama-server
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(READY)

@@ -4,7 +4,7 @@ import json
 import sys
 import tempfile
 
-from benchmarks import faults, latency, memory, throughput
+from benchmarks import faults, gateway, latency, memory, throughput
 from benchmarks.report import table
 from tests.support.cluster import Launcher
 from tests.support.processes import ROOT
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "quantized": throughput.quantized,
     "long-prompts": latency.long_prompts,
     "slow-link": latency.slow_link,
+    "gateway": gateway.run,
     "memory": memory.run,
     "pause": faults.pause,
     "slow-replica": faults.slow_replica,

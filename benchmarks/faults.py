@@ -13,15 +13,22 @@ from tests.support.cluster import FAULTY_NODE, Gateway, Launcher, multiaddr
 
 
 def pause(launcher: Launcher) -> Iterator[Row]:
-    gateway = launcher.up(model=load.MODEL, workers=2, nodes=2, replicas=2)
-    for role, clients in itertools.product(["workers", "nodes"], [1, 16]):
-        seconds = medians({role: lambda r=role, c=clients: asyncio.run(_longest_gap(gateway, r, c))})[role]
-        yield Row(f"longest pause in s, {role[:-1]} killed, {load.clients(clients)}", seconds, at_most=2)
+    """The standard swarm, with a spare of whatever is killed."""
+    for role, workers, replicas in [("workers", 2, 1), ("nodes", 1, 2)]:
+        gateway = launcher.up(model=load.MODEL, workers=workers, nodes=2, replicas=replicas)
+        for clients in (1, 16):
+
+            def measure(gateway: Gateway = gateway, role: str = role, clients: int = clients) -> float:
+                gateway.wait_whole(*((2, 2) if role == "workers" else (1, 4)))
+                return asyncio.run(_longest_gap(gateway, role, clients))
+
+            seconds = medians({role: measure})[role]
+            yield Row(f"longest pause in s, {role[:-1]} killed, {load.clients(clients)}", seconds, at_most=2)
+        gateway.process.close()
 
 
 async def _longest_gap(gateway: Gateway, role: str, clients: int) -> float:
     """Kills the busiest process of that role halfway through the replies."""
-    await asyncio.to_thread(gateway.wait_whole, 2, 4)
     # A restarted node measures its speed again in its first seconds.
     await asyncio.sleep(2)
     replies = [load.Reply() for _ in range(clients)]

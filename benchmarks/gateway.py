@@ -12,10 +12,10 @@ import uvloop
 from benchmarks.peers import proxies
 from benchmarks.peers.proxies import Server
 from benchmarks.report import ROUNDS, Row, medians
-from petalgate.bench.descriptors import allow_many_connections
 from petalgate.bench.drain import Tally, drain_http, open_session, per_second
 from petalgate.bench.pace import Pace
 from petalgate.bench.synthetic import worker_command
+from petalgate.descriptors import allow_many_connections
 from petalgate_proto.process import StartupError
 from tests.support.cluster import Launcher
 

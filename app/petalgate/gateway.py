@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import resource
 from collections.abc import Iterator
 
 import uvicorn
@@ -15,6 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from petalgate.api.app import create_app
 from petalgate.api.responses.runs import Runs
 from petalgate.api.responses.store import Store
+from petalgate.descriptors import allow_many_connections
 from petalgate.listener import BACKLOG, listen
 from petalgate.pool.pool import Pool
 from petalgate_proto.process import SETTINGS_VARIABLE, Shutdown, run_role
@@ -55,7 +55,7 @@ def _protocol(send_timeout: float) -> type[HttpToolsProtocol]:
 
 
 async def serve(settings: GatewaySettings) -> None:
-    _allow_many_connections()
+    allow_many_connections()
     listener = listen(settings.host, settings.port)
     shutdown = Shutdown()
     # Else sse-starlette ends streams at SIGTERM as if they were complete.
@@ -89,15 +89,6 @@ async def serve(settings: GatewaySettings) -> None:
 
     _log.info("listening on http://%s", join_address(settings.host, listener.getsockname()[1]))
     await race(server.serve([listener]), pool.run(), runs.store.keep_tidy(), drain())
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # macOS reports no hard limit but refuses more than this.
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (max(soft, 10240 if hard == resource.RLIM_INFINITY else hard), hard)
-        )
 
 
 def _main() -> None:

@@ -21,6 +21,9 @@ CHANNEL_OPTIONS = [
 
 SERVER_OPTIONS = [
     *_BOTH,
+    # By default gRPC cancels part of a burst of over a thousand calls.
+    ("grpc.server.max_pending_requests", 16384),
+    ("grpc.server.max_pending_requests_hard_limit", 16384),
     # Else two workers would silently share a port.
     ("grpc.so_reuseport", 0),
     # A caller may ping through a long silent call as often as it likes.

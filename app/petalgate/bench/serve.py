@@ -14,10 +14,10 @@ import uvloop
 from petalgate.bench import load
 from petalgate.bench.child import Child
 from petalgate.bench.client import Client, Reply, RequestError
-from petalgate.bench.descriptors import allow_many_connections
 from petalgate.bench.output import check_writable, progress_bar, publish, say
 from petalgate.bench.results import Level, Result, read_result, summarise, table
 from petalgate.bench.settings import ServeSettings
+from petalgate.descriptors import allow_many_connections
 from petalgate_proto.process import StartupError
 
 _REQUESTS_PER_CLIENT = 4

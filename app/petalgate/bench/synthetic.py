@@ -20,12 +20,6 @@ from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer, add_WorkerService
 
 _STATE_SECONDS = 0.25
 _DEFAULT_TOKENS = 16
-# gRPC cancels calls once more than about 1,000 wait to be accepted.
-_OPTIONS = [
-    *SERVER_OPTIONS,
-    ("grpc.server.max_pending_requests", 2 * MAX_STREAMS),
-    ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_STREAMS),
-]
 
 
 def worker_command(address: str, pace: Pace, io_mode: str = "async") -> list[str]:
@@ -108,7 +102,7 @@ def _bind(worker: Any, server: Any, address: str) -> str:
 
 
 async def _serve_async(address: str, pace: Pace) -> None:
-    server = grpc.aio.server(options=_OPTIONS)
+    server = grpc.aio.server(options=SERVER_OPTIONS)
     bound = _bind(_AsyncWorker(pace), server, address)
     await server.start()
     print("listening on", bound)
@@ -117,7 +111,7 @@ async def _serve_async(address: str, pace: Pace) -> None:
 
 def _serve_sync(address: str, pace: Pace) -> None:
     # Threads start only as they are needed.
-    server = grpc.server(ThreadPoolExecutor(2 * MAX_STREAMS), options=_OPTIONS)
+    server = grpc.server(ThreadPoolExecutor(2 * MAX_STREAMS), options=SERVER_OPTIONS)
     bound = _bind(_SyncWorker(pace), server, address)
     server.start()
     print("listening on", bound)

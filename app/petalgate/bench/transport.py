@@ -16,12 +16,12 @@ from rich import box
 from rich.table import Column, Table
 
 from petalgate.bench.child import POLL_SECONDS, Child
-from petalgate.bench.descriptors import allow_many_connections
 from petalgate.bench.drain import Tally, drain_grpc, drain_http, open_session, per_second
 from petalgate.bench.output import check_writable, progress_bar, publish
 from petalgate.bench.pace import Pace
 from petalgate.bench.settings import MAX_STREAMS, TransportSettings
 from petalgate.bench.synthetic import worker_command
+from petalgate.descriptors import allow_many_connections
 from petalgate.launch.roles import role_command, role_environment
 from petalgate_proto.process import StartupError
 from petalgate_proto.settings import GatewaySettings
