@@ -113,4 +113,4 @@ def test_without_the_extra_only_running_fails():
         return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
 
     assert "--socket-type" in run("--help").stdout
-    assert run().stderr == "error: this command needs aiohttp: pip install 'petalgate[bench]'\n"
+    assert run().stderr == "error: this command needs aiohttp: pip install '.[bench]'\n"

@@ -108,7 +108,7 @@ def test_choices_a_schema_and_a_tool_call_outlive_their_worker(swarm):
 
 
 def test_a_stream_outlives_its_worker_during_prefill(swarm):
-    request = {"prompt": list(range(3, 303)) * 12, "n": 4, "max_tokens": 5, "seed": 1}
+    request = {"prompt": [list(range(first, 303)) * 12 for first in range(3, 9)], "max_tokens": 5, "seed": 1}
     stream = swarm.stream(**request)
     os.kill(busy(swarm, "workers")[0]["pid"], signal.SIGKILL)
     assert stream.read().outcome == swarm.stream(**request).read().outcome

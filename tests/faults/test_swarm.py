@@ -36,7 +36,9 @@ class TestFaultyNode:
             )
             for path in (gateway.fault, gateway.slow)
         ]
-        gateway.worker = start_worker(class_launch, gateway, step_timeout=8, recovery_timeout=2, **shared)
+        gateway.worker = start_worker(
+            class_launch, gateway, step_timeout=8, recovery_timeout=2, prefix_cache=0, speculate=0, **shared
+        )
         gateway.wait_whole(workers=1, nodes=2)
         return gateway
 

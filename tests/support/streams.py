@@ -1,7 +1,8 @@
 """Streams to disturb, and what they should come to."""
 
 LONG = {"prompt": "hi", "max_tokens": 400, "ignore_eos": True}
-REQUESTS = [{**LONG, "temperature": 0}, {**LONG, "seed": 1, "top_p": 0.9, "n": 2}]
+# The penalty keeps greedy text from looping, which speculation would finish before any fault.
+REQUESTS = [{**LONG, "temperature": 0, "frequency_penalty": 0.5}, {**LONG, "seed": 1, "top_p": 0.9, "n": 2}]
 SHORT = [{**LONG, "seed": 1, "max_tokens": 150}]
 
 

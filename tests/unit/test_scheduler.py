@@ -6,7 +6,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler, Sequence
+from petalgate_worker.engine.lane import Sequence
+from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler
 from petalgate_worker.model.pages import PageTable
 from petalgate_worker.model.rows import Outcome
 

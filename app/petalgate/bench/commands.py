@@ -61,7 +61,7 @@ def _running() -> Iterator[None]:
         module = (error.name or "").partition(".")[0]
         if module not in _EXTRA_MODULES:
             raise
-        raise StartupError(f"this command needs {module}: pip install 'petalgate[bench]'") from error
+        raise StartupError(f"this command needs {module}: pip install '.[bench]'") from error
 
 
 BENCH_COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {

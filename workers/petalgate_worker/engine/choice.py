@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from petalgate_worker.engine.draw import Draw
 from petalgate_worker.engine.errors import InvalidRequestError
 from petalgate_worker.engine.grammar import Grammar, Guide
+from petalgate_worker.engine.lane import Sequence
 from petalgate_worker.engine.request import Delta, Finish, Progress, Score
-from petalgate_worker.engine.scheduler import Sequence
 from petalgate_worker.engine.text import ReplyText
 from petalgate_worker.engine.tokenizer import Tokenizer
 

@@ -20,10 +20,11 @@ from petalgate_worker.engine.errors import (
 )
 from petalgate_worker.engine.generation import Generation
 from petalgate_worker.engine.grammar import Grammar
+from petalgate_worker.engine.lane import Step
 from petalgate_worker.engine.readout import Read, Reading, Readout
 from petalgate_worker.engine.request import Request
 from petalgate_worker.engine.route import HopLostError, Router
-from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler, Step
+from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler
 from petalgate_worker.engine.speculation import Speculator
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.compute import Compute

@@ -7,16 +7,12 @@ class Gate:
     def __init__(self, trigger: bytes, *, may_reason: bool, reasoning: bool) -> None:
         self._trigger = trigger
         self._awaited = [text for text in (_END_OF_THINKING if reasoning else b"", trigger) if text]
-        self._may_begin_reasoning = may_reason and not reasoning
+        self.may_begin_reasoning = may_reason and not reasoning
         self._recent = b""
         self._tokens = 0
         # The number of free tokens, once it is known, and what the last of them holds past the trigger.
         self.opened_after: int | None = None if self._awaited else 0
         self.overrun = b""
-
-    @property
-    def may_begin_reasoning(self) -> bool:
-        return self._may_begin_reasoning
 
     @property
     def must_go_on(self) -> bool:
@@ -25,10 +21,10 @@ class Gate:
 
     def push(self, piece: bytes) -> None:
         self._tokens += 1
-        if self._may_begin_reasoning and piece == _THINK:
+        if self.may_begin_reasoning and piece == _THINK:
             self._awaited.insert(0, _END_OF_THINKING)
             self.opened_after = None
-        self._may_begin_reasoning &= self.opened_after is None and not piece.strip()
+        self.may_begin_reasoning &= self.opened_after is None and not piece.strip()
         if self.opened_after is not None:
             return
         self._recent += piece

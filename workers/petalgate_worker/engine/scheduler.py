@@ -1,4 +1,4 @@
-"""Decides which tokens of which sequences go into each step. No I/O; the caller gives the time.
+"""Decides which sequences run, and on which route. No I/O; the caller gives the time.
 
 A sequence is its token ids. A seat is its cache on one route. Whatever goes wrong with a seat, the cure
 is the same: give it up, wait for a new one, and prefill again.
@@ -8,90 +8,20 @@ import bisect
 import itertools
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import Generic
 
-from petalgate_worker.engine.pace import Pace
+from petalgate_worker.engine.lane import Lane, S, Seat, Step
 from petalgate_worker.engine.prefixes import Holder, PrefixIndex
-from petalgate_worker.engine.route import Hop, Route, Router
-from petalgate_worker.model.rows import Outcome, Row
+from petalgate_worker.engine.route import Route, Router
+from petalgate_worker.model.rows import Outcome
 
 # Losing this many routes without gaining a token means that the sequence itself may be the cause.
 MAX_LOSSES = 5
 _RETRY_SECONDS = 0.25
-# A long prompt's chunk may make a step this many times longer for those that decode.
-_PREFILL_SLOWDOWN = 3.5
-_MIN_CHUNK_TOKENS = 32
 _MAX_IDLE_LANES = 16
 # A route that has a sequence's prefix is taken although it has one more sequence per this many tokens.
 _PREFIX_TOKENS_PER_SEAT = 128
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    # The most tokens that it can come to hold.
-    limit: int
-    arrived: float
-    # Set while the states of the prompt are wanted too: the first position that has not been read.
-    unread: int | None = field(default=None, init=False)
-    # Guessed tokens, which go out behind the last real one.
-    draft: list[int] = field(default_factory=list, init=False)
-    # How much of the prompt its first seat found cached.
-    cached: int = field(default=0, init=False)
-    # Hops on which it comes to NaN.
-    shunned: set[Hop] = field(default_factory=set, init=False)
-    _seated_before: bool = field(default=False, init=False)
-    _losses: int = field(default=0, init=False)
-    _stranded_at: float | None = field(default=None, init=False)
-
-
-S = TypeVar("S", bound=Sequence)
-
-
-@dataclass(eq=False)
-class _Seat(Generic[S]):
-    holder: Holder
-    sequence: S
-    lane: "_Lane[S]"
-    first: bool
-    parent: Holder | None = None
-    sent: int = 0
-    in_flight: int = 0
-    awaiting: bool = False
-    held: bool = True
-    worth_keeping: bool = False
-
-
-@dataclass(eq=False)
-class _Lane(Generic[S]):
-    """One route's batch."""
-
-    route: Route
-    # Oldest first.
-    seats: list[_Seat[S]] = field(default_factory=list)
-    pace: Pace = field(default_factory=Pace)
-    in_flight: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Step(Generic[S]):
-    rows: list[Row]
-    token_ids: list[int]
-    _seats: list[_Seat[S]]
-
-    @property
-    def route(self) -> Route:
-        return self._seats[0].lane.route
-
-    @property
-    def pace(self) -> Pace:
-        return self._seats[0].lane.pace
-
-    def sequence(self, index: int) -> S | None:
-        """The sequence of a row, unless it has left its seat, which voids the row's result."""
-        seat = self._seats[index]
-        return seat.sequence if seat.held else None
 
 
 @dataclass(frozen=True)
@@ -111,9 +41,9 @@ class Scheduler(Generic[S]):
         self._limits = limits
         self._give_up = give_up
         self._waiting: list[S] = []
-        self._seats: dict[S, _Seat[S]] = {}
-        self._lanes: dict[Route, _Lane[S]] = {}
-        self._vacated: list[_Seat[S]] = []
+        self._seats: dict[S, Seat[S]] = {}
+        self._lanes: dict[Route, Lane[S]] = {}
+        self._vacated: list[Seat[S]] = []
         self._prefixes = PrefixIndex(limits.prefix_cache_tokens)
         self._useless: list[Holder] = []
         self._ids = itertools.count(1)
@@ -133,7 +63,7 @@ class Scheduler(Generic[S]):
     def extend(self, sequence: S, token: int) -> None:
         sequence.tokens.append(token)
         sequence.draft = []
-        sequence._losses = 0
+        sequence.losses = 0
 
     def remove(self, sequence: S) -> None:
         if sequence in self._seats:
@@ -151,7 +81,7 @@ class Scheduler(Generic[S]):
         steps = []
         for lane in list(self._lanes.values()):
             depth = self._limits.steps_in_flight or len(lane.route)
-            while lane.in_flight < depth and (step := self._pack(lane, depth)):
+            while lane.in_flight < depth and (step := lane.pack(depth, self._limits.max_step_tokens)):
                 steps.append(step)
             # An idle lane is kept for its pace, as long as its route lasts.
             if (
@@ -164,7 +94,7 @@ class Scheduler(Generic[S]):
 
     def complete(self, step: Step[S], outcomes: list[Outcome], now: float) -> None:
         self._land(step)
-        for seat, row, outcome in zip(step._seats, step.rows, outcomes, strict=True):
+        for seat, row, outcome in zip(step.seats, step.rows, outcomes, strict=True):
             if outcome is Outcome.DONE:
                 # Takes back the guesses that were wrong.
                 if seat.awaiting and not seat.in_flight:
@@ -175,7 +105,8 @@ class Scheduler(Generic[S]):
                 continue
             self._requeue(seat)
             if outcome is Outcome.MISS and row.parent is not None and seat.parent:
-                seat.sequence.cached *= not seat.first
+                if seat.first:
+                    seat.sequence.cached = 0
                 if self._prefixes.forget(seat.parent):
                     self._useless.append(seat.parent)
             else:
@@ -184,16 +115,16 @@ class Scheduler(Generic[S]):
 
     def fail(self, step: Step[S]) -> None:
         self._land(step)
-        for seat in step._seats:
+        for seat in step.seats:
             seat.worth_keeping = False
             if seat.held:
                 self._requeue(seat)
-                seat.sequence._losses += 1
-                if seat.sequence._losses >= MAX_LOSSES:
+                seat.sequence.losses += 1
+                if seat.sequence.losses >= MAX_LOSSES:
                     self._waiting.remove(seat.sequence)
                     self._give_up(seat.sequence, False)
 
-    def _leave_if_bad(self, lane: _Lane[S]) -> None:
+    def _leave_if_bad(self, lane: Lane[S]) -> None:
         if not _alive(lane.route):
             leaving = list(lane.seats)
         elif any(hop.draining for hop in lane.route):
@@ -222,7 +153,7 @@ class Scheduler(Generic[S]):
             route = self._router.choose(length, load, sequence.shunned) if length < unroutable else None
             if route is not None:
                 self._seat(
-                    sequence, route if sequence._seated_before else self._prefer_cached(sequence, route, load)
+                    sequence, route if sequence.seated_before else self._prefer_cached(sequence, route, load)
                 )
                 continue
             if sequence.shunned and self._router.choose(length, load):
@@ -230,9 +161,9 @@ class Scheduler(Generic[S]):
                 self._give_up(sequence, False)
                 continue
             unroutable = min(unroutable, length)
-            if sequence._stranded_at is None:
-                sequence._stranded_at = now
-            elif now - sequence._stranded_at >= self._limits.recovery_seconds:
+            if sequence.stranded_at is None:
+                sequence.stranded_at = now
+            elif now - sequence.stranded_at >= self._limits.recovery_seconds:
                 self._waiting.remove(sequence)
                 self._give_up(sequence, True)
 
@@ -245,80 +176,22 @@ class Scheduler(Generic[S]):
 
     def _seat(self, sequence: S, route: Route) -> None:
         self._waiting.remove(sequence)
-        lane = self._lanes.setdefault(route, _Lane(route))
+        lane = self._lanes.setdefault(route, Lane(route, self._prefixes))
         holder = Holder(next(self._ids), route, sequence.tokens)
-        seat = self._seats[sequence] = _Seat(holder, sequence, lane, first=not sequence._seated_before)
-        sequence._stranded_at, sequence._seated_before, sequence.draft = None, True, []
+        seat = self._seats[sequence] = Seat(holder, sequence, lane, first=not sequence.seated_before)
+        sequence.stranded_at, sequence.seated_before, sequence.draft = None, True, []
         bisect.insort(lane.seats, seat, key=lambda other: other.sequence.arrived)
 
-    def _pack(self, lane: _Lane[S], depth: int) -> Step[S] | None:
-        """Decoding rows first, so that a long prompt delays nobody by more than a chunk."""
-        budget = min(self._limits.max_step_tokens, *(hop.max_step_tokens for hop in lane.route))
-        # A seat that has sent its last token waits for that step to be completed.
-        free = [seat for seat in lane.seats if not seat.awaiting]
-        decoding = [seat for seat in free if len(seat.sequence.tokens) - seat.sent == 1]
-        prefilling = [seat for seat in free if len(seat.sequence.tokens) - seat.sent > 1]
-        # Equal shares keep every hop busy when several steps are in flight.
-        share = -(-(len(lane.seats) - len(prefilling)) // depth)
-        decoding = decoding[: min(share, budget)]
-        step: Step[S] = Step([], [], [])
-        for waiting, seat in enumerate(decoding, 1 - len(decoding)):
-            self._add_row(step, seat, budget - len(step.token_ids) + waiting)
-        chunk = budget
-        if share:
-            spare_seconds = (_PREFILL_SLOWDOWN - 1) * lane.pace.seconds(share)
-            chunk = max(int(spare_seconds / lane.pace.token_seconds), _MIN_CHUNK_TOKENS)
-        for seat in prefilling:
-            long = len(seat.sequence.tokens) > budget
-            room = min(budget, len(decoding) + chunk if long else budget) - len(step.token_ids)
-            if room > 0 and (seat.sent or self._fork(seat, step)):
-                self._add_row(step, seat, room)
-        if not step.rows:
-            return None
-        lane.in_flight += 1
-        return step
-
-    def _fork(self, seat: _Seat[S], step: Step[S]) -> bool:
-        """Starts the seat from the longest cached prefix. False if that is still being written in this step."""
-        sequence = seat.sequence
-        limit = len(sequence.tokens) - 1 if sequence.unread is None else sequence.unread
-        parent, length = self._prefixes.match(sequence.tokens, limit, seat.lane.route)
-        if parent and any(
-            row.sequence == parent.id and (row.start < length or row.parent) for row in step.rows
-        ):
-            return False
-        seat.parent, seat.sent = parent, length
-        if seat.first:
-            sequence.cached = length
-        return True
-
-    def _add_row(self, step: Step[S], seat: _Seat[S], room: int) -> None:
-        sequence, start = seat.sequence, seat.sent
-        chunk = (sequence.tokens[start : start + room] + sequence.draft)[:room]
-        sequence.draft = chunk[len(sequence.tokens) - start :]
-        parent = seat.parent.id if seat.parent and not seat.holder.length else None
-        seat.sent += len(chunk)
-        seat.in_flight += 1
-        seat.awaiting = seat.sent >= len(sequence.tokens)
-        unread = len(sequence.tokens) - 1 if sequence.unread is None else sequence.unread
-        outputs = max(seat.sent - max(start, unread), 0)
-        step.rows.append(
-            Row(seat.holder.id, start, len(chunk), outputs, parent, len(sequence.tokens), sequence.arrived)
-        )
-        step.token_ids.extend(chunk)
-        step._seats.append(seat)
-        self._prefixes.grow(seat.holder, min(seat.sent, len(sequence.tokens)))
-
     def _land(self, step: Step[S]) -> None:
-        step._seats[0].lane.in_flight -= 1
-        for seat in step._seats:
+        step.seats[0].lane.in_flight -= 1
+        for seat in step.seats:
             seat.in_flight -= 1
 
-    def _requeue(self, seat: _Seat[S]) -> None:
+    def _requeue(self, seat: Seat[S]) -> None:
         self._vacate(seat)
         self.add(seat.sequence)
 
-    def _vacate(self, seat: _Seat[S], *, worth_keeping: bool = False) -> None:
+    def _vacate(self, seat: Seat[S], *, worth_keeping: bool = False) -> None:
         seat.held, seat.worth_keeping = False, worth_keeping
         seat.lane.seats.remove(seat)
         del self._seats[seat.sequence]
