@@ -16,6 +16,9 @@ _ENVIRONMENT = {
     # the next process on the route.
     "GOMP_SPINCOUNT": "10000",
     "KMP_BLOCKTIME": "1",
+    # oneDNN keeps a kernel for every number of rows that it has seen: over 400 MiB of them by default.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -12,7 +12,7 @@ from petalgate_proto.process import StartupError
 from petalgate_proto.values import format_size
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.attention import PackedStep
-from petalgate_worker.model.device import Placement
+from petalgate_worker.model.device import Placement, return_freed_memory
 from petalgate_worker.model.kv import KvStore
 from petalgate_worker.model.pages import PAGE_TOKENS, PageTable
 from petalgate_worker.model.rows import Answer, Row
@@ -95,6 +95,8 @@ class Blocks:
         self._table.release(owner, sequences)
         self._store.shrink(self._table.extent_pages)
         self._note_occupancy()
+        if not self.occupancy.active:
+            return_freed_memory()
 
     def close(self) -> None:
         """Frees the memory now, whoever still refers to this object."""

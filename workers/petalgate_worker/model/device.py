@@ -1,6 +1,7 @@
 """Which device and type to compute on, and how much memory there is."""
 
 import contextlib
+import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -76,6 +77,12 @@ def free_bytes(device: torch.device) -> int:
             cached = int(stat.get("inactive_file", 0)) + int(stat.get("active_file", 0))
             free = min(free, int((root / limit).read_text()) - int((root / used).read_text()) + cached)
     return free
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a burst has freed until it is asked; other allocators give it back by themselves."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def usable_bytes(settings: ModelSettings, device: torch.device) -> int:
