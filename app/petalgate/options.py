@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import tomllib
 import typing
 from collections.abc import Callable, Collection
@@ -112,6 +113,8 @@ def _read_config(path: Path, known_keys: Collection[str]) -> dict[str, tuple[str
             raise ValueError("it is larger than 1 MiB")
         # Windows editors write a BOM, and PowerShell writes UTF-16.
         text = data.decode(json.detect_encoding(data))
+        # Text pasted from a web page can have no-break spaces around its equals signs.
+        text = re.sub(r"(?m)^[\w \xa0-]+=[ \xa0]*", lambda match: match[0].replace("\xa0", " "), text)
         table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"cannot read the config file {path}: {error}") from error

@@ -1,7 +1,8 @@
 """A real node with a fault in its arithmetic: `python faulty_node.py node ...`, as `petalgate node ...`.
 
 The file named by FAULT_FILE says which, and is read at every step: `nan`, `shape`, `hang`,
-`overflow TOKENS` (the last row of a step that long), `pause SECONDS` or `slower FACTOR`. LINK_DELAY holds back all that it sends by that many seconds.
+`overflow TOKENS` (the last row of a step that long), `pause SECONDS` or `slower FACTOR`.
+LINK_DELAY holds back all that it sends by that many seconds.
 """
 
 import asyncio

@@ -48,7 +48,7 @@ def test_sizes_spans_and_switches(parse):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("key", ["max-queued", "max_queued"])
 def test_a_config_file_works_as_people_save_it(parse, encoding, key):
-    text = f'# café\r\n{key} = 7\r\nmodel = "for another command"\r\n'
+    text = f'# café\r\n{key} =\xa07\r\nmodel = "for another command"\r\n'
     assert parse("gateway", config=text.encode(encoding)).max_queued == 7
 
 
