@@ -16,7 +16,8 @@ def run(*command, cwd):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_generates(launch, tiny, tmp_path, source):
     """The git URL gives the last commit, not the working tree."""
-    url = f"git+{ROOT.as_uri()}"
+    # Older pips want a host in it.
+    url = f"git+{ROOT.as_uri()}".replace("://", "://localhost")
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
         url = next(tmp_path.glob("*.whl")).as_uri()
