@@ -4,27 +4,29 @@ import asyncio
 import itertools
 import os
 import signal
+import statistics
 import sys
 from collections.abc import Iterator
 
 from benchmarks import load
-from benchmarks.report import Row, medians
+from benchmarks.report import ROUNDS, Row, medians
 from tests.support.cluster import FAULTY_NODE, Gateway, Launcher, multiaddr
 
 
 def pause(launcher: Launcher) -> Iterator[Row]:
     """The standard swarm, with a spare of whatever is killed."""
-    for role, workers, replicas in [("workers", 2, 1), ("nodes", 1, 2)]:
+    spares = [("workers", 2, 1), ("nodes", 1, 2)]
+    for (role, workers, replicas), clients in itertools.product(spares, [16, 1]):
+        # A new swarm each time: `up` gives up on a child that ends five times in quick succession.
         gateway = launcher.up(model=load.MODEL, workers=workers, nodes=2, replicas=replicas)
-        for clients in (1, 16):
-
-            def measure(gateway: Gateway = gateway, role: str = role, clients: int = clients) -> float:
-                gateway.wait_whole(*((2, 2) if role == "workers" else (1, 4)))
-                return asyncio.run(_longest_gap(gateway, role, clients))
-
-            seconds = medians({role: measure})[role]
-            yield Row(f"longest pause in s, {role[:-1]} killed, {load.clients(clients)}", seconds, at_most=2)
+        seconds = []
+        for _ in range(ROUNDS):
+            gateway.wait_whole(workers, 2 * replicas)
+            seconds.append(asyncio.run(_longest_gap(gateway, role, clients)))
+            print(f"  {role}, {load.clients(clients)}: {seconds[-1]:.2f}", file=sys.stderr)
         gateway.process.close()
+        measure = f"longest pause in s, {role[:-1]} killed, {load.clients(clients)}"
+        yield Row(measure, statistics.median(seconds), at_most=2)
 
 
 async def _longest_gap(gateway: Gateway, role: str, clients: int) -> float:
