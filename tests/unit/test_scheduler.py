@@ -18,7 +18,7 @@ class Hop:
     max_step_tokens = STEP_TOKENS
 
     def __init__(self, pages=6):
-        self.alive, self.draining = True, False
+        self.alive, self.draining, self.rewinds = True, False, True
         self.table = PageTable(pages)
         self.released = set()
         self.queue = deque()

@@ -189,7 +189,7 @@ class Engine:
             if row.outputs and outcomes[index] is Outcome.DONE and (choice := step.sequence(index))
         }
         decoding = [choice for choice in rows if choice.unread is None and choice.generated]
-        if decoding:
+        if decoding and all(hop.rewinds for hop in step.route):
             for choice, draft in (await self._speculator.guess(decoding, step.pace)).items():
                 if step.sequence(rows[choice]):
                     choice.draft = draft

@@ -82,6 +82,7 @@ class Lane(Generic[S]):
         # Oldest first.
         self.seats: list[Seat[S]] = []
         self.in_flight = 0
+        self._rewinds = all(hop.rewinds for hop in route)
         self._prefixes = prefixes
         self._pace = Pace()
 
@@ -126,14 +127,18 @@ class Lane(Generic[S]):
     def _add_row(self, step: Step[S], seat: Seat[S], room: int) -> None:
         sequence, start = seat.sequence, seat.sent
         length = len(sequence.tokens)
-        chunk = (sequence.tokens[start : start + room] + sequence.draft)[:room]
+        chunk = (sequence.tokens[start : start + room] + sequence.draft * self._rewinds)[:room]
         sequence.draft = chunk[length - start :]
         parent = seat.parent.id if seat.parent and not seat.holder.length else None
         seat.sent += len(chunk)
         seat.in_flight += 1
         seat.awaiting = seat.sent >= length
         outputs = max(seat.sent - max(start, sequence.first_wanted), 0)
-        step.rows.append(Row(seat.holder.id, start, len(chunk), outputs, parent, length, sequence.arrived))
+        step.rows.append(
+            Row(seat.holder.id, start, len(chunk), outputs, parent, length, sequence.arrived, sequence.limit)
+        )
         step.token_ids.extend(chunk)
         step.seats.append(seat)
-        self._prefixes.grow(seat.holder, min(seat.sent, length))
+        # What is not in the index is neither forked nor parked.
+        if self._rewinds:
+            self._prefixes.grow(seat.holder, min(seat.sent, length))

@@ -19,6 +19,7 @@ class LocalBlocks:
 
     alive = True
     draining = False
+    rewinds = True
 
     def __init__(self, blocks: Blocks, compute: Compute, max_step_tokens: int) -> None:
         self._blocks = blocks

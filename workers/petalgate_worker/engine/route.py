@@ -29,6 +29,10 @@ class Hop(Protocol):
     @property
     def max_step_tokens(self) -> int: ...
 
+    @property
+    def rewinds(self) -> bool:
+        """Whether it can rewind and fork. If not, each row starts where the last ended, and none is parked."""
+
     async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
         """Steps run, and end, in the order of the calls."""
 

@@ -12,6 +12,8 @@ class Row(NamedTuple):
     parent: int | None = None
     reserve: int = 0
     arrived: float = 0.0
+    # Never on the wire: the most tokens that the sequence can come to, for a hop that sets room aside.
+    limit: int = 0
 
 
 class Outcome(enum.IntEnum):

@@ -122,8 +122,16 @@ class Link:
                 span.stop,
                 dtype_code(hidden),
             )
-            for row in rows:
-                step.rows.add(**row._asdict())
+            for sequence, start, length, outputs, parent, reserve, arrived, _ in rows:
+                step.rows.add(
+                    sequence=sequence,
+                    start=start,
+                    length=length,
+                    outputs=outputs,
+                    parent=parent,
+                    reserve=reserve,
+                    arrived=arrived,
+                )
             self._wire.send(frame, hidden)
             return await sent.result
 
@@ -185,6 +193,7 @@ class NodeHop:
     link: Link
     span: range
     device = torch.device("cpu")
+    rewinds = True
 
     @property
     def alive(self) -> bool:
