@@ -1,8 +1,10 @@
 """Attention over a packed step, registered with transformers so that its own layers call it."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from petalgate_worker.model.device import Placement
+from petalgate_worker.model.native import LANES, kernels_for
 from petalgate_worker.model.pages import PAGE_TOKENS
 from petalgate_worker.model.rows import Row
 
@@ -19,9 +22,13 @@ ATTENTION_NAME = "petalgate"
 
 # Rows up to this long are attended together; a longer one is worth a call of its own.
 _SHORT_ROW_TOKENS = 16
+_NATIVE_ROW_TOKENS = 32
 # Bounds the copy of keys and values that one call makes.
 _GROUP_SLOTS = 65536
 _FREE_PADDING_SLOTS = 256
+
+# Cosines and sines, each [1, tokens, head_dim]. All layers that leave the rotation to us have the same.
+Tables = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -48,45 +55,106 @@ class PackedStep:
         self._rows = rows
         self._cache = cache
         self._placement = placement
+        self._pages = pages
         self._offsets = np.cumsum([0, *(row.length for row in rows)])
-        in_page = np.arange(PAGE_TOKENS)
-        self._slots = [
-            (np.array(held)[:, None] * PAGE_TOKENS + in_page).ravel()[: row.start + row.length]
-            for row, held in zip(rows, pages, strict=True)
-        ]
-        self.positions = self._tensor(np.concatenate([row.start + np.arange(row.length) for row in rows]))
-        self._written = self._tensor(
-            np.concatenate([slots[row.start :] for row, slots in zip(rows, self._slots, strict=True)])
-        )
+        self._positions = np.concatenate([row.start + np.arange(row.length) for row in rows])
+        self.positions = self._tensor(self._positions)
         self._groups: dict[int | None, list[_Group]] = {}
         self._rotation: tuple[torch.Tensor, torch.Tensor] | None = None
+        sample = next(iter(cache.values()))
+        _, _, self._kv_heads, self._dim = sample.shape
+        self._kernels = None if self._dim % LANES else kernels_for(sample)
+        # The rows that torch attends for: it needs a copy of their keys, which only a long row is worth.
+        self._copied = [
+            i for i, row in enumerate(rows) if not self._kernels or row.length > _NATIVE_ROW_TOKENS
+        ]
 
-    def rotation(self, tables: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The rotary tables as [tokens, 1, head_dim], with the sign that a swap of halves needs."""
+    def attend(
+        self,
+        layer: int,
+        projected: torch.Tensor,
+        tables: Tables | None,
+        scale: float | None,
+        window: int | None,
+    ) -> torch.Tensor:
+        """Takes each token's queries, keys and values, as a dense [1, tokens, size], and uses them up.
+
+        The result is [1, tokens, heads * head_dim]. With `tables`, queries and keys are rotated first.
+        """
+        cache, kv_heads, dim = self._cache[layer], self._kv_heads, self._dim
+        _, tokens, size = projected.shape
+        heads = size // dim - 2 * kv_heads
+        result = None
+        if self._kernels:
+            result = projected.new_empty(1, tokens, heads * dim)
+            cos, sin = (table.data_ptr() for table in self._dense(tables)) if tables else (None, None)
+            plan, pages = self._plan
+            self._kernels.attend(
+                *(
+                    projected.data_ptr(),
+                    cos,
+                    sin,
+                    cache.data_ptr(),
+                    result.data_ptr(),
+                    plan.data_ptr(),
+                    pages.data_ptr(),
+                ),
+                *(tokens, heads, kv_heads, dim, window or 0, dim**-0.5 if scale is None else scale),
+            )
+            if not self._copied:
+                return result
+        projected = projected.view(tokens, -1, dim)
+        if not self._kernels:
+            if tables:
+                self._rotate(projected[:, : heads + kv_heads], tables)
+            cache.index_copy_(0, self._written, projected[:, heads:].view(tokens, 2, kv_heads, dim))
+        if window not in self._groups:
+            self._groups[window] = [
+                self._group(members, window, heads // kv_heads) for members in self._partition(window)
+            ]
+        groups, query = self._groups[window], projected[:, :heads]
+        if len(groups) == 1 and groups[0].rows == len(self._rows):
+            return _attend_group(groups[0], query, cache, scale).reshape(1, tokens, -1)
+        result = query.new_empty(query.shape) if result is None else result.view(query.shape)
+        for group in groups:
+            result[group.tokens] = _attend_group(group, query[group.tokens], cache, scale)
+        return result.view(1, tokens, -1)
+
+    @cached_property
+    def _plan(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """See `attend` in `kernels.c`."""
+        lengths = np.diff(self._offsets)
+        firsts = np.cumsum([0, *map(len, self._pages)])[:-1]
+        columns = (self._positions, firsts.repeat(lengths), (lengths <= _NATIVE_ROW_TOKENS).repeat(lengths))
+        pages = np.fromiter(itertools.chain.from_iterable(self._pages), np.int64)
+        return torch.from_numpy(np.stack(columns, 1, dtype=np.int64)), torch.from_numpy(pages)
+
+    @cached_property
+    def _slots(self) -> dict[int, NDArray[np.int64]]:
+        def slots(row: Row, pages: list[int]) -> NDArray[np.int64]:
+            whole = np.array(pages)[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)
+            return whole.ravel()[: row.start + row.length]
+
+        return {index: slots(self._rows[index], self._pages[index]) for index in self._copied}
+
+    @cached_property
+    def _written(self) -> torch.Tensor:
+        return self._tensor(np.concatenate([self._slots[i][row.start :] for i, row in enumerate(self._rows)]))
+
+    def _dense(self, tables: Tables) -> Tables:
+        if self._rotation is None:
+            cos, sin = (table.view(len(self._positions), self._dim).float().contiguous() for table in tables)
+            self._rotation = cos, sin
+        return self._rotation
+
+    def _rotate(self, heads: torch.Tensor, tables: Tables) -> None:
         if self._rotation is None:
             cos, sin = (table.transpose(0, 1) for table in tables)
             first, second = sin.chunk(2, -1)
             self._rotation = cos, torch.cat((-first, second), -1)
-        return self._rotation
-
-    def attend(
-        self, layer: int, query: torch.Tensor, new: torch.Tensor, scale: float | None, window: int | None
-    ) -> torch.Tensor:
-        """`query` and the result are [tokens, heads, head_dim]; `new` is [tokens, 2, kv_heads, head_dim]."""
-        cache = self._cache[layer]
-        cache.index_copy_(0, self._written, new)
-        if window not in self._groups:
-            sharing = query.shape[1] // new.shape[2]
-            self._groups[window] = [
-                self._group(members, window, sharing) for members in self._partition(window)
-            ]
-        groups = self._groups[window]
-        if len(groups) == 1:
-            return _attend_group(groups[0], query, cache, scale)
-        result = query.new_empty(query.shape)
-        for group in groups:
-            result[group.tokens] = _attend_group(group, query[group.tokens], cache, scale)
-        return result
+        cos, signed_sin = self._rotation
+        swapped = heads.roll(self._dim // 2, -1)
+        heads.mul_(cos).addcmul_(swapped, signed_sin)
 
     def _first_seen(self, index: int, window: int | None) -> int:
         return max(self._rows[index].start + 1 - window, 0) if window else 0
@@ -94,8 +162,8 @@ class PackedStep:
     def _partition(self, window: int | None) -> Iterator[list[int]]:
         """Groups short rows of equal length whose contexts are close enough that padding costs little."""
         by_length = defaultdict(list)
-        for index, row in enumerate(self._rows):
-            by_length[row.length].append((len(self._slots[index]) - self._first_seen(index, window), index))
+        for index, slots in self._slots.items():
+            by_length[self._rows[index].length].append((len(slots) - self._first_seen(index, window), index))
         for length, rows in by_length.items():
             members: list[int] = []
             width = padding = 0
@@ -174,8 +242,8 @@ def _attention(
     sliding_window: int | None = None,
     **_: object,
 ) -> tuple[torch.Tensor, None]:
-    new = torch.cat((key, value)).permute(2, 0, 1, 3)
-    return packed_step.attend(module.layer_idx, query[0].transpose(0, 1), new, scaling, sliding_window), None
+    projected = torch.cat([part.transpose(1, 2) for part in (query, key, value)], 2).flatten(2).contiguous()
+    return packed_step.attend(module.layer_idx, projected, None, scaling, sliding_window), None
 
 
 AttentionInterface.register(ATTENTION_NAME, _attention)

@@ -1,16 +1,19 @@
 """Swaps a decoder layer's submodules for ones that do the same arithmetic in fewer calls.
 
 A decoding step is mostly the cost of calling small operators. The layer's own `forward` still runs, and
-a submodule that is not recognised here stays as transformers wrote it.
+a submodule that is not recognised here stays as transformers wrote it. These have no hooks, so they
+skip `nn.Module.__call__`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from petalgate_worker.model.attention import PackedStep
+from petalgate_worker.model.attention import PackedStep, Tables
+from petalgate_worker.model.native import kernels_for
 
 Kernel = Callable[[nn.Linear], nn.Module]
 
@@ -41,8 +44,7 @@ class _Attention(nn.Module):
     def __init__(self, plain: Any, kernel: Kernel) -> None:
         super().__init__()
         config = plain.config
-        self._layer, self._scale, self._dim = plain.layer_idx, plain.scaling, plain.head_dim
-        self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self._layer, self._scale = plain.layer_idx, plain.scaling
         # Qwen2 sets a window per layer and Mistral one for all; Llama takes none, whatever its config says.
         shared = None if config.model_type == "llama" else getattr(config, "sliding_window", None)
         self._window = getattr(plain, "sliding_window", shared)
@@ -50,43 +52,56 @@ class _Attention(nn.Module):
         self._mix = kernel(_take(plain, "o_proj")).forward
 
     def forward(
-        self,
-        hidden_states: torch.Tensor,
-        position_embeddings: tuple[torch.Tensor, torch.Tensor],
-        packed_step: PackedStep,
-        **_: object,
+        self, hidden_states: torch.Tensor, position_embeddings: Tables, packed_step: PackedStep, **_: object
     ) -> tuple[torch.Tensor, None]:
-        tokens, heads = hidden_states.shape[1], self._heads
-        projected = self._project(hidden_states).view(tokens, -1, self._dim)
-        cos, signed_sin = packed_step.rotation(position_embeddings)
-        rotating = projected[:, : heads + self._kv_heads]
-        swapped = rotating.roll(self._dim // 2, -1)
-        rotating.mul_(cos).addcmul_(swapped, signed_sin)
-        new = projected[:, heads:].view(tokens, 2, -1, self._dim)
-        attended = packed_step.attend(self._layer, projected[:, :heads], new, self._scale, self._window)
-        return self._mix(attended.reshape(1, tokens, -1)), None
+        projected = self._project(hidden_states)
+        attended = packed_step.attend(self._layer, projected, position_embeddings, self._scale, self._window)
+        return self._mix(attended), None
+
+    __call__ = forward
 
 
 class _Mlp(nn.Module):
     def __init__(self, plain: Any, kernel: Kernel) -> None:
         super().__init__()
         self._activate = plain.act_fn.forward
+        silu = type(plain.act_fn).__name__ in ("SiLU", "SiLUActivation")
+        self._kernels = kernels_for(plain.down_proj.weight) if silu else None
         self._expand = kernel(_take(plain, "gate_proj", "up_proj")).forward
         self._contract = kernel(_take(plain, "down_proj")).forward
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        gate, up = self._expand(hidden).chunk(2, -1)
-        result: torch.Tensor = self._contract(self._activate(gate).mul_(up))
+        expanded = self._expand(hidden)
+        if self._kernels:
+            *lines, size = expanded.shape
+            gated = expanded.new_empty(*lines, size // 2)
+            self._kernels.silu_gate(expanded.data_ptr(), gated.data_ptr(), math.prod(lines), size // 2)
+        else:
+            gate, up = expanded.chunk(2, -1)
+            gated = self._activate(gate).mul_(up)
+        result: torch.Tensor = self._contract(gated)
         return result
+
+    __call__ = forward
 
 
 class _Norm(nn.Module):
     def __init__(self, plain: Any) -> None:
         super().__init__()
         self._weight, self._epsilon = plain.weight.data, plain.variance_epsilon
+        self._size = len(self._weight)
+        self._kernels = kernels_for(self._weight)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return torch.rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
+        if not self._kernels:
+            return torch.rms_norm(hidden, [self._size], self._weight, self._epsilon)
+        hidden = hidden.contiguous()
+        result = torch.empty_like(hidden)
+        pointers = hidden.data_ptr(), self._weight.data_ptr(), result.data_ptr()
+        self._kernels.rms_norm(*pointers, hidden.numel() // self._size, self._size, self._epsilon)
+        return result
+
+    __call__ = forward
 
 
 def _take(owner: nn.Module, *names: str) -> nn.Linear:

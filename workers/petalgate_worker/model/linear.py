@@ -1,18 +1,56 @@
 """Matrix products for the few rows of a decoding step."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
 _TYPICAL_ROWS = 16
+# Bounds the copies that the check of a large matrix makes.
+_CHECKED_ROWS = 1024
 
 
 def fastest(linear: nn.Linear) -> nn.Module:
     weight = linear.weight
-    packable = weight.device.type == "cpu" and weight.dtype == torch.float32
-    # The operators are private to torch, and some builds (macOS) have no oneDNN.
-    if packable and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    if weight.device.type != "cpu" or weight.dtype != torch.float32:
+        return linear
+    # The operators are private to torch, and some builds (macOS) have neither FBGEMM nor oneDNN.
+    if has_fbgemm() and _fits_16_bits(weight.data):
+        return _HalvedLinear(linear)
+    if torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return _PackedLinear(linear)
     return linear
+
+
+def has_fbgemm() -> bool:
+    return torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
+def fbgemm_product(name: str) -> Callable[..., torch.Tensor]:
+    """Past torch's Python wrapper, whose look at the packed weights takes longer than a small product."""
+    return functools.partial(
+        torch._C._dispatch_call_boxed, getattr(torch.ops.quantized, name).default._handle
+    )
+
+
+def _fits_16_bits(weight: torch.Tensor) -> bool:
+    """Whether float16 is as close to these weights as float32's own rounding, as for any 16-bit checkpoint."""
+    error = sum(float(part.half().float().sub_(part).norm()) ** 2 for part in weight.split(_CHECKED_ROWS))
+    return error**0.5 <= 2**-24 * float(weight.norm())
+
+
+class _HalvedLinear(nn.Module):
+    """Float32 arithmetic on weights held in 16 bits. A small step's time is the time to read the weights."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        bias = None if linear.bias is None else linear.bias.data
+        self._packed = torch.ops.quantized.linear_prepack_fp16(linear.weight.data, bias)
+        self._product = fbgemm_product("linear_dynamic_fp16")
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._product(x, self._packed)
 
 
 class _PackedLinear(nn.Module):

@@ -3,12 +3,15 @@
 import functools
 import math
 import sys
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
 from petalgate_proto.process import StartupError
+from petalgate_worker.model.linear import fbgemm_product, has_fbgemm
+from petalgate_worker.model.native import LANES, kernels_for
 
 _MAX_ROTATION = 64
 # Without VNNI, x86 sums pairs of products in 16 bits, which 8-bit activations would overflow.
@@ -16,11 +19,7 @@ _ACTIVATION_LEVELS = 63
 
 
 def int8(linear: nn.Linear) -> nn.Module:
-    weight = linear.weight
-    onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
-        "AVX"
-    )
-    if weight.device.type == "cpu" and onednn and hasattr(torch.ops.onednn, "qlinear_pointwise"):
+    if linear.weight.is_cpu and has_fbgemm() and not linear.weight.shape[1] % LANES:
         return _Int8Product(linear)
     return _Int8Weights(linear)
 
@@ -48,28 +47,32 @@ class _Int8Product(nn.Module):
         super().__init__()
         weight = linear.weight.data.float()
         self._rotation = _hadamard(math.gcd(weight.shape[1], _MAX_ROTATION))
-        rounded, self._scales = _round_rows(self._rotate(weight))
-        self._weight = torch.ops.onednn.qlinear_prepack(rounded, [16, weight.shape[1]])
-        self._zeros = torch.zeros(len(weight), dtype=torch.int64)
+        rounded, scales = _round_rows(self._rotate(weight))
+        with warnings.catch_warnings(action="ignore"):
+            zeros = torch.zeros(len(weight), dtype=torch.int64)
+            quantized = torch._make_per_channel_quantized_tensor(rounded, scales.double(), zeros, 0)
+        self._packed = torch.ops.quantized.linear_prepack(quantized, None)
         self._bias = None if linear.bias is None else linear.bias.data
-        # The half makes the cast to integers round.
-        self._offset = torch.tensor(_ACTIVATION_LEVELS + 1.5)
-        self._product = torch.ops.onednn.qlinear_pointwise.default
+        self._kernels = kernels_for(weight)
+        self._product = fbgemm_product("linear_with_input_q_dq_qweight_dq_output_fp32")
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rotated = self._rotate(x.float())
-        peak = rotated.abs().amax(dim=-1, keepdim=True).clamp_(min=1e-12)
-        levels = torch.addcdiv(self._offset, rotated, peak, value=_ACTIVATION_LEVELS).to(torch.uint8)
-        inputs = (
-            levels,
-            1 / _ACTIVATION_LEVELS,
-            _ACTIVATION_LEVELS + 1,
-            self._weight,
-            self._scales,
-            self._zeros,
-        )
-        result: torch.Tensor = self._product(*inputs, None, 1.0, 0, torch.float32, "none", [], "").mul_(peak)
+        spread, peaks = self._spread(x.float().contiguous())
+        result = self._product(spread, 1 / _ACTIVATION_LEVELS, _ACTIVATION_LEVELS + 1, self._packed)
+        result.mul_(peaks)
         return (result if self._bias is None else result.add_(self._bias)).to(x.dtype)
+
+    def _spread(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each token turned and scaled to a peak of 1, and what the peaks were."""
+        if not self._kernels:
+            rotated = self._rotate(x)
+            peaks = rotated.abs().amax(dim=-1, keepdim=True).clamp_(min=1e-12)
+            return rotated.div_(peaks), peaks
+        *lines, size = x.shape
+        spread, peaks = torch.empty_like(x), x.new_empty(*lines, 1)
+        pointers = x.data_ptr(), spread.data_ptr(), peaks.data_ptr()
+        self._kernels.spread(*pointers, math.prod(lines), size, self._rotation.shape[0])
+        return spread, peaks
 
     def _rotate(self, x: torch.Tensor) -> torch.Tensor:
         return torch.mm(x.reshape(-1, len(self._rotation)), self._rotation).view(x.shape)

@@ -1,0 +1,78 @@
+"""The C kernels and the 16-bit weights give what torch's own float32 operators give."""
+
+import pytest
+import torch
+from torch import nn
+
+from petalgate_worker.model import linear, native, quantized
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.blocks import Blocks, Job
+from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.device import Placement
+from petalgate_worker.model.rows import Row
+
+
+@pytest.fixture
+def lose_compiler(monkeypatch):
+    def lose():
+        monkeypatch.setenv("CC", "no-such-compiler")
+        native._kernels.cache_clear()
+        assert native.kernels_for(torch.ones(1)) is None
+
+    assert native.kernels_for(torch.ones(1)) is not None
+    yield lose
+    native._kernels.cache_clear()
+
+
+@pytest.mark.parametrize("head_dim", [24, 64, 128])
+def test_blocks_give_the_same_states_without_a_compiler(zoo, lose_compiler, head_dim):
+    folder = zoo.get(f"heads-{head_dim}", "mistral", head_dim=head_dim, sliding_window=21)
+    steps = [
+        [Row(1, 0, 70, 70), Row(2, 0, 3, 3)],
+        [Row(1, 70, 1, 1), Row(2, 3, 30, 30), Row(3, 41, 1, 1, parent=1), Row(4, 0, 300, 300)],
+        [Row(1, 60, 5, 5), Row(4, 300, 1, 1), Row(3, 42, 1, 1)],
+    ]
+
+    def states():
+        torch.manual_seed(0)
+        placement = Placement(torch.device("cpu"), torch.float32)
+        blocks = Blocks(Architecture(Checkpoint(str(folder))), range(2), placement, 2**24)
+        jobs = [Job(0, rows, torch.randn(sum(row.length for row in rows), 64)) for rows in steps]
+        return torch.cat([blocks.run([job], range(2))[0].hidden for job in jobs])
+
+    built = states()
+    lose_compiler()
+    torch.testing.assert_close(built, states(), atol=5e-4, rtol=1e-4)
+
+
+def test_the_gate_is_silu_over_the_whole_range():
+    gate = torch.tensor([*torch.linspace(-100, 100, 4001), 1e30, torch.inf, torch.nan])
+    both, result = torch.cat((gate, torch.ones_like(gate))), torch.empty_like(gate)
+    native.kernels_for(gate).silu_gate(both.data_ptr(), result.data_ptr(), 1, len(gate))
+    torch.testing.assert_close(result, nn.functional.silu(gate), atol=1e-30, rtol=1e-6, equal_nan=True)
+
+
+def test_int8_is_the_same_without_a_compiler_and_keeps_a_nan(lose_compiler):
+    torch.manual_seed(0)
+    plain, x = nn.Linear(192, 32).requires_grad_(False), torch.randn(1, 5, 192)
+    x[0, 0, 7] = torch.nan
+    built = quantized.int8(plain)(x)
+    lose_compiler()
+    assert built[0, 0].isnan().all()
+    torch.testing.assert_close(built, quantized.int8(plain)(x), atol=5e-3, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("stored", "scale"),
+    [(torch.bfloat16, 1), (torch.float32, 1), (torch.bfloat16, 1e8), (torch.bfloat16, 1e-6)],
+)
+def test_weights_are_held_in_16_bits_only_where_that_loses_nothing(stored, scale):
+    torch.manual_seed(0)
+    plain, x = nn.Linear(256, 64, bias=False).requires_grad_(False), torch.randn(3, 256)
+    plain.weight.copy_((scale * plain.weight).to(stored))
+    exact = x.double() @ plain.weight.double().T
+    packed = linear.fastest(plain)
+    assert isinstance(packed, linear._HalvedLinear) == (
+        linear.has_fbgemm() and (stored, scale) == (torch.bfloat16, 1)
+    )
+    assert (packed(x) - exact).norm() < 1e-6 * exact.norm()

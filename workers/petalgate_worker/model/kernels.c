@@ -1,0 +1,162 @@
+// Float32 kernels for what lies between a block's matrix products. native.py builds and calls them.
+// Every array is dense, and no line's result depends on another line.
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define LANES 8
+#define PAGE 16
+// Below this many values, waking a second thread costs more than it saves.
+#define PARALLEL_FROM 16384
+
+typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));
+
+// For x <= 0, within an ulp. libm's would not vectorise. A NaN stays one.
+static inline float exp_negative(float x) {
+  x = x < -87.0f ? -87.0f : x;
+  union { float value; uint32_t bits; } whole = {x * 1.44269504f + 12582912.0f};
+  float n = whole.value - 12582912.0f;
+  float r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  float series = 1 / 5040.0f;
+  series = series * r + 1 / 720.0f;
+  series = series * r + 1 / 120.0f;
+  series = series * r + 1 / 24.0f;
+  series = series * r + 1 / 6.0f;
+  series = series * r + 0.5f;
+  whole.bits = (whole.bits + 127) << 23;
+  return ((series * r + 1) * r + 1) * whole.value;
+}
+
+static inline float total(lanes x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
+
+void rms_norm(const float *x, const float *weight, float *out, int64_t lines, int64_t size, float epsilon) {
+#pragma omp parallel for if (lines * size > PARALLEL_FROM)
+  for (int64_t line = 0; line < lines; line++) {
+    const float *values = x + line * size;
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t i = 0; i < size; i++) squares += values[i] * values[i];
+    float scale = 1 / sqrtf(squares / size + epsilon);
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) out[line * size + i] = values[i] * scale * weight[i];
+  }
+}
+
+// Each line of x is a gate and then what it scales.
+void silu_gate(const float *x, float *out, int64_t lines, int64_t size) {
+#pragma omp parallel for if (lines * size > PARALLEL_FROM)
+  for (int64_t line = 0; line < lines; line++) {
+    const float *gate = x + 2 * line * size;
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) {
+      float small = exp_negative(-fabsf(gate[i]));
+      out[line * size + i] = gate[i] * (gate[i] < 0 ? small : 1) / (1 + small) * gate[size + i];
+    }
+  }
+}
+
+// Turns each run of `block` values by a Hadamard matrix, and scales each line to a peak of 1.
+void spread(const float *x, float *out, float *peaks, int64_t lines, int64_t size, int64_t block) {
+#pragma omp parallel for if (lines * size > PARALLEL_FROM)
+  for (int64_t line = 0; line < lines; line++) {
+    float *values = out + line * size, peak = 1e-12f;
+    for (int64_t i = 0; i < size; i += LANES) {
+      lanes v = *(const lanes *)(x + line * size + i);
+      v = v * (lanes){1, -1, 1, -1, 1, -1, 1, -1} + __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6);
+      v = v * (lanes){1, 1, -1, -1, 1, 1, -1, -1} + __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5);
+      v = v * (lanes){1, 1, 1, 1, -1, -1, -1, -1} + __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3);
+      *(lanes *)(values + i) = v;
+    }
+    for (int64_t half = LANES; half < block; half *= 2)
+      for (int64_t i = 0; i < size; i += LANES)
+        if (!(i & half)) {
+          lanes *low = (lanes *)(values + i), *high = (lanes *)(values + i + half), sum = *low + *high;
+          *high = *low - *high;
+          *low = sum;
+        }
+#pragma omp simd reduction(max : peak)
+    for (int64_t i = 0; i < size; i++) peak = fabsf(values[i]) > peak ? fabsf(values[i]) : peak;
+    float scale = 1 / peak, poison = 0;
+#pragma omp simd reduction(+ : poison)
+    for (int64_t i = 0; i < size; i++) poison += 0 * (values[i] *= scale);
+    // Rounding to integers would hide a NaN.
+    peaks[line] = peak / sqrtf(block) + poison;
+  }
+}
+
+// The queries of one token that share a key head, over positions `first` to `last`, a page at a time.
+static inline __attribute__((always_inline)) void attend_pages(
+    const float *queries, const float *keys, float *out, const int64_t *pages, int64_t first, int64_t last,
+    int64_t sharing, int64_t kv_heads, int64_t dim, float scale) {
+  int64_t stride = 2 * kv_heads * dim, width = dim / LANES;
+  float best[sharing], sums[sharing];
+  for (int64_t head = 0; head < sharing; head++) best[head] = -INFINITY, sums[head] = 0;
+  memset(out, 0, 4 * sharing * dim);
+  for (int64_t page = first / PAGE; page <= last / PAGE; page++) {
+    int64_t from = page == first / PAGE ? first % PAGE : 0, to = page == last / PAGE ? last % PAGE + 1 : PAGE;
+    const float *slots = keys + pages[page] * PAGE * stride;
+    for (int64_t head = 0; head < sharing; head++) {
+      const lanes *query = (const lanes *)(queries + head * dim);
+      float weights[PAGE] = {0}, before = best[head];
+      for (int64_t slot = from; slot < to; slot++) {
+        const lanes *key = (const lanes *)(slots + slot * stride);
+        lanes product = {0};
+        for (int64_t i = 0; i < width; i++) product += query[i] * key[i];
+        weights[slot] = total(product) * scale;
+        best[head] = weights[slot] > best[head] ? weights[slot] : best[head];
+      }
+      float top = best[head], shrink = exp_negative(before - top);
+#pragma omp simd
+      for (int64_t slot = 0; slot < PAGE; slot++) weights[slot] = exp_negative(-fabsf(weights[slot] - top));
+      lanes *result = (lanes *)(out + head * dim), mixed[width];
+      for (int64_t i = 0; i < width; i++) mixed[i] = result[i] * shrink;
+      sums[head] *= shrink;
+      for (int64_t slot = from; slot < to; slot++) {
+        const lanes *value = (const lanes *)(slots + slot * stride + kv_heads * dim);
+        for (int64_t i = 0; i < width; i++) mixed[i] += weights[slot] * value[i];
+        sums[head] += weights[slot];
+      }
+      for (int64_t i = 0; i < width; i++) result[i] = mixed[i];
+    }
+  }
+  for (int64_t head = 0; head < sharing; head++)
+    for (int64_t i = 0; i < width; i++) ((lanes *)(out + head * dim))[i] /= sums[head];
+}
+
+// Rotates queries and keys in place if there are tables, caches keys and values, and attends in the cache itself.
+// A token's entry in `plan` is its position, where its sequence begins in `pages`, and whether to attend for it.
+void attend(float *projected, const float *cos, const float *sin, float *cache, float *out, const int64_t *plan,
+            const int64_t *pages, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t dim, int64_t window,
+            float scale) {
+  int64_t size = (heads + 2 * kv_heads) * dim, sharing = heads / kv_heads, half = dim / 2;
+#pragma omp parallel if ((tokens + plan[0] / 8) * size > PARALLEL_FROM / 2)
+  {
+#pragma omp for
+    for (int64_t token = 0; token < tokens; token++) {
+      for (int64_t head = 0; cos && head < heads + kv_heads; head++) {
+        float *x = projected + token * size + head * dim;
+#pragma omp simd
+        for (int64_t i = 0; i < half; i++) {
+          float low = x[i], high = x[half + i], c = cos[token * dim + i], s = sin[token * dim + i];
+          x[i] = low * c - high * s;
+          x[half + i] = high * c + low * s;
+        }
+      }
+      int64_t position = plan[3 * token], slot = pages[plan[3 * token + 1] + position / PAGE] * PAGE + position % PAGE;
+      memcpy(cache + slot * 2 * kv_heads * dim, projected + token * size + heads * dim, 8 * kv_heads * dim);
+    }
+#pragma omp for schedule(dynamic)
+    for (int64_t job = 0; job < tokens * kv_heads; job++) {
+      int64_t token = job / kv_heads, head = job % kv_heads, last = plan[3 * token];
+      if (!plan[3 * token + 2]) continue;
+#define ATTEND(DIM)                                                                                           \
+  attend_pages(projected + token * size + head * sharing * dim, cache + head * dim, out + job * sharing * dim, \
+               pages + plan[3 * token + 1], window && last >= window ? last + 1 - window : 0, last, sharing,   \
+               kv_heads, DIM, scale)
+      // With a constant size, the sums stay in registers.
+      if (dim == 64) ATTEND(64);
+      else if (dim == 128) ATTEND(128);
+      else ATTEND(dim);
+    }
+  }
+}
