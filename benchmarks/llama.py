@@ -9,6 +9,7 @@ import gguf
 import httpx
 from safetensors.torch import load_file
 
+from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.checkpoint import Checkpoint
 from tests.support.cluster import Launcher
 from tests.support.processes import ROOT, free_port, wait_for
@@ -50,6 +51,13 @@ def serve(launcher: Launcher, model: str, kind: str) -> str:
 
     wait_for(ready, "llama-server")
     return f"http://127.0.0.1:{port}"
+
+
+def whole_characters(model: str) -> dict[str, object]:
+    """Request options. The server aborts a stream that is not UTF-8, so it must not draw a part of a character."""
+    checkpoint = Checkpoint(model)
+    pieces = enumerate(Tokenizer(checkpoint, checkpoint.config["vocab_size"]).bytes)
+    return {"logit_bias": [[token, False] for token, piece in pieces if piece.decode(errors="ignore").encode() != piece]}
 
 
 def _convert(checkpoint: Checkpoint, path: Path) -> None:

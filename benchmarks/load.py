@@ -48,8 +48,9 @@ def body(token_ids: list[int], **options: object) -> dict[str, object]:
 
 
 def open_session() -> aiohttp.ClientSession:
+    # llama.cpp closes a connection after a stream, without saying that it will.
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=600)
+        connector=aiohttp.TCPConnector(limit=0, force_close=True), timeout=aiohttp.ClientTimeout(total=600)
     )
 
 
@@ -75,14 +76,14 @@ async def stream(
     raise RuntimeError("the stream ended early")
 
 
-def tokens_per_second(url: str, clients: int, each: int) -> float:
+def tokens_per_second(url: str, clients: int, each: int, **options: object) -> float:
     async def run() -> float:
         async with open_session() as session:
 
             async def client(own: list[list[int]]) -> int:
-                return sum([(await stream(session, url, body(token_ids))).tokens for token_ids in own])
+                return sum([(await stream(session, url, body(token_ids, **options))).tokens for token_ids in own])
 
-            await stream(session, url, body(prompt(), max_tokens=4))
+            await stream(session, url, body(prompt(), max_tokens=4, **options))
             started = time.perf_counter()
             tokens = await asyncio.gather(*map(client, prompts(clients, each)))
             return sum(tokens) / (time.perf_counter() - started)
