@@ -1,5 +1,6 @@
 """A worker that says what a test tells it to, for faults and timing that a real one cannot give on demand."""
 
+import contextlib
 import queue
 import secrets
 import threading
@@ -13,23 +14,24 @@ from petalgate_proto.v1 import worker_pb2_grpc
 
 
 class Call:
-    def __init__(self, request, context):
-        self.request = request
+    def __init__(self, order, reports):
+        self.request = order.request
         self.ended = threading.Event()
-        self._script = queue.Queue()
-        context.add_callback(lambda: (self.ended.set(), self._script.put(None)))
+        self._report = lambda **fields: reports.put(pb.Report(call=order.call, **fields))
+        self._report(response=pb.GenerateResponse())
 
     def say(self, text, finish=None, tokens=(7,), choice=0, **fields):
         reason = {None: None, "stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}[finish]
         delta = pb.Delta(choice=choice, token_ids=tokens, text=text, finish_reason=reason, **fields)
-        self._script.put(pb.GenerateResponse(deltas=[delta]))
+        self._report(response=pb.GenerateResponse(deltas=[delta]))
 
     def finish(self, text=""):
         self.say(text, "stop")
         self.end()
 
-    def end(self, code=None, details=""):
-        self._script.put(code and (code, details))
+    def end(self, code=grpc.StatusCode.OK, details=""):
+        self._report(code=code.value[0], details=details)
+        self.ended.set()
 
 
 class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
@@ -55,14 +57,24 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
     def die(self):
         self._server.stop(0).wait()
 
-    def Generate(self, request, context):
-        call = Call(request, context)
-        self.calls.put(call)
-        yield pb.GenerateResponse()
-        while step := call._script.get():
-            if isinstance(step, tuple):
-                context.abort(*step)
-            yield step
+    def Exchange(self, messages, context):
+        reports, calls = queue.Queue(), {}
+
+        def listen():
+            with contextlib.suppress(grpc.RpcError):
+                for order in (order for message in messages for order in message.orders):
+                    if order.HasField("request"):
+                        calls[order.call] = Call(order, reports)
+                        self.calls.put(calls[order.call])
+                    else:
+                        calls[order.call].ended.set()
+            for call in calls.values():
+                call.ended.set()
+            reports.put(None)
+
+        threading.Thread(target=listen, daemon=True).start()
+        for report in iter(reports.get, None):
+            yield pb.Reports(reports=[report])
 
     def Tokenize(self, request, context):
         """A token per character, of the first thousand."""

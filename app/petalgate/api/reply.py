@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from fastapi import Response
 from sse_starlette import EventSourceResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from petalgate.api.encoding import json_response
 from petalgate.pool.errors import GatewayError
@@ -69,10 +69,16 @@ def reply(request: Request, encoder: Callable[[Generation], Encoder], ping_secon
     return Reply(request, respond)
 
 
+class _EventStream(EventSourceResponse):
+    async def _send_with_timeout(self, send: Send, message: Message) -> None:
+        # The library's cancel scope costs more than encoding the event, and the server has a timer of its own.
+        await send(message)
+
+
 def event_stream(
     events: AsyncIterator[bytes], ping_seconds: float, keep_alive: Callable[[], bytes]
 ) -> Response:
-    return EventSourceResponse(events, sep="\n", ping=ping_seconds, ping_message_factory=keep_alive)  # type: ignore[arg-type]
+    return _EventStream(events, sep="\n", ping=ping_seconds, ping_message_factory=keep_alive)  # type: ignore[arg-type]
 
 
 async def _events(generation: Generation, encoder: Encoder) -> AsyncIterator[bytes]:

@@ -1,11 +1,14 @@
 """A worker with no model, run as a process of its own. It streams `max_tokens` equal tokens."""
 
 import asyncio
+import contextlib
 import functools
+import queue
 import secrets
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,6 +17,7 @@ import uvloop
 
 from petalgate.bench.pace import MODEL, TOKEN_TEXT, Pace
 from petalgate.bench.settings import MAX_STREAMS, MAX_TOKENS
+from petalgate_proto.exchange import Send, serve_exchange
 from petalgate_proto.transport import SERVER_OPTIONS
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
@@ -28,7 +32,7 @@ def worker_command(address: str, pace: Pace, io_mode: str = "async") -> list[str
     return [sys.executable, "-P", "-u", "-m", __name__, *arguments]
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _response(tokens: int, *, last: bool) -> pb.GenerateResponse:
     finish = pb.FINISH_REASON_LENGTH if last else pb.FINISH_REASON_UNSPECIFIED
     delta = pb.Delta(token_ids=[1000] * tokens, text=TOKEN_TEXT * tokens, finish_reason=finish)
@@ -69,6 +73,19 @@ class _AsyncWorker(_Worker):
             left -= size
             await context.write(_response(size, last=not left))
 
+    async def Exchange(self, orders: AsyncIterator[pb.Orders], context: Any) -> None:
+        await serve_exchange(orders, context.write, self._generate)
+
+    async def _generate(self, request: pb.GenerateRequest, send: Send) -> tuple[int, str]:
+        """As in a real worker, tokens that come while a message is on its way go out together."""
+        sent = send(pb.GenerateResponse())
+        left, waiting = _length(request), 0
+        async for size in self.pace.writes(left):
+            left, waiting = left - size, waiting + size
+            if sent.done() or not left:
+                sent, waiting = send(_response(waiting, last=not left)), 0
+        return 0, ""
+
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         return _tokenized(request)
 
@@ -85,6 +102,32 @@ class _SyncWorker(_Worker):
         for size in self.pace.sizes(left):
             left -= size
             yield _response(size, last=not left)
+
+    def Exchange(self, messages: Iterator[pb.Orders], context: Any) -> Iterator[pb.Reports]:
+        """Each message has the next response of every call."""
+        orders: queue.SimpleQueue[pb.Order | None] = queue.SimpleQueue()
+
+        def listen() -> None:
+            with contextlib.suppress(grpc.RpcError):
+                for order in (order for message in messages for order in message.orders):
+                    orders.put(order)
+            orders.put(None)
+
+        threading.Thread(target=listen, daemon=True).start()
+        calls: dict[int, Iterator[pb.GenerateResponse]] = {}
+        while True:
+            while not calls or not orders.empty():
+                if (order := orders.get()) is None:
+                    return
+                if not calls.pop(order.call, None) and order.HasField("request"):
+                    calls[order.call] = self.Generate(order.request, context)
+            step = {call: next(responses, None) for call, responses in calls.items()}
+            calls = {call: calls[call] for call in step if step[call] is not None}
+            yield pb.Reports(
+                reports=[
+                    pb.Report(call=c, response=r, code=None if c in calls else 0) for c, r in step.items()
+                ]
+            )
 
     def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         return _tokenized(request)

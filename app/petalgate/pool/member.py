@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from petalgate.pool.dispatcher import WorkerView
+from petalgate.pool.exchange import Exchange, Listener
 from petalgate_proto.tasks import Watchdog, race
 from petalgate_proto.transport import CHANNEL_OPTIONS
 from petalgate_proto.v1 import worker_pb2 as pb
@@ -34,6 +35,7 @@ class Member:
         self.stub = WorkerStub(self._channel)
         self._calls: set[grpc.aio.Call] = set()
         self._doubted = False
+        self._exchange: Exchange | None = None
 
     @property
     def phase(self) -> str:
@@ -61,6 +63,11 @@ class Member:
             problem,
             self.connected,
         )
+
+    def generate(self, request: pb.GenerateRequest, listener: Listener) -> asyncio.Future[None]:
+        if self._exchange is None or self._exchange.closed:
+            self._exchange = Exchange(self.stub)
+        return self._exchange.generate(request, listener)
 
     def doubt(self) -> None:
         """Takes the worker out until its next state, since a failed call can be ahead of the state stream."""
@@ -127,3 +134,5 @@ class Member:
             self.connected = False
             self._on_change()
         self.cancel_calls()
+        if self._exchange:
+            self._exchange.close()

@@ -24,6 +24,7 @@ _T = TypeVar("_T")
 
 # A worker that gave a request any token may have died of something else, and after this many it did.
 _ACQUITTING_TOKENS = 16
+_RECOUNT_TOKENS = 16
 _DEADLINE_CHECK_SECONDS = 0.25
 # Workers learn of a lost or a new node at slightly different times.
 _STRANDED_SECONDS = 1
@@ -155,16 +156,21 @@ class Pool:
 
     async def _stream(self, member: Member, generation: Generation, ticket: Ticket) -> None:
         """Returns when the generation is finished, or must move."""
-        call = member.stub.Generate(generation.message(ticket.fingerprint or ""))
-        tokens = 0
+        tokens = counted = 0
+
+        def hear(response: pb.GenerateResponse) -> None:
+            nonlocal tokens, counted
+            tokens += generation.record(response)
+            if tokens > counted:
+                counted += _RECOUNT_TOKENS
+                ticket.outstanding_tokens = generation.likely_reply_tokens()
+            if tokens >= _ACQUITTING_TOKENS:
+                ticket.strikes = 0
+
+        call = member.generate(generation.message(ticket.fingerprint or ""), hear)
         try:
             with calling(member, call):
-                async for response in call:
-                    tokens += generation.record(response)
-                    if tokens:
-                        ticket.outstanding_tokens = generation.likely_reply_tokens()
-                    if tokens >= _ACQUITTING_TOKENS:
-                        ticket.strikes = 0
+                await call
         except WorkerLostError as loss:
             ticket.strikes += loss.crashed * (0.5 if tokens else 1)
             _log.info("moving request %s from worker %s: %s", generation.request.id, member.address, loss)

@@ -42,6 +42,11 @@ class WorkerStub:
                 request_serializer=petalgate__proto_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=petalgate__proto_dot_v1_dot_worker__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Exchange = channel.stream_stream(
+                '/petalgate.v1.Worker/Exchange',
+                request_serializer=petalgate__proto_dot_v1_dot_worker__pb2.Orders.SerializeToString,
+                response_deserializer=petalgate__proto_dot_v1_dot_worker__pb2.Reports.FromString,
+                _registered_method=True)
         self.Embed = channel.unary_unary(
                 '/petalgate.v1.Worker/Embed',
                 request_serializer=petalgate__proto_dot_v1_dot_worker__pb2.EmbedRequest.SerializeToString,
@@ -72,6 +77,13 @@ class WorkerServicer:
 
     def Generate(self, request, context):
         """The first response is empty and says that the request was accepted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Exchange(self, request_iterator, context):
+        """Any number of Generate calls on one stream, so that a step is one message for all of them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -109,6 +121,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=petalgate__proto_dot_v1_dot_worker__pb2.GenerateRequest.FromString,
                     response_serializer=petalgate__proto_dot_v1_dot_worker__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Exchange': grpc.stream_stream_rpc_method_handler(
+                    servicer.Exchange,
+                    request_deserializer=petalgate__proto_dot_v1_dot_worker__pb2.Orders.FromString,
+                    response_serializer=petalgate__proto_dot_v1_dot_worker__pb2.Reports.SerializeToString,
             ),
             'Embed': grpc.unary_unary_rpc_method_handler(
                     servicer.Embed,
@@ -161,6 +178,33 @@ class Worker:
             '/petalgate.v1.Worker/Generate',
             petalgate__proto_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
             petalgate__proto_dot_v1_dot_worker__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Exchange(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/petalgate.v1.Worker/Exchange',
+            petalgate__proto_dot_v1_dot_worker__pb2.Orders.SerializeToString,
+            petalgate__proto_dot_v1_dot_worker__pb2.Reports.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import functools
 import json
+import logging
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
+from petalgate_proto.exchange import Send, serve_exchange
 from petalgate_proto.process import supervised_pid
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer
@@ -24,9 +26,11 @@ from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.rpc.requests import parse_ids, parse_request
 from petalgate_worker.rpc.responses import encode_response
 
+_log = logging.getLogger(__name__)
+
 _Context = grpc.aio.ServicerContext[Any, Any]
 _STATE_PERIOD_SECONDS = 0.25
-_CODES = {
+_CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.TooLongError: grpc.StatusCode.OUT_OF_RANGE,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -88,13 +92,32 @@ class WorkerService(WorkerServicer):
 
     # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
-        async with _errors_to_status(context), self.generating(request) as generation:
-            await context.write(pb.GenerateResponse())
+        async with _errors_to_status(context):
+            await self._generate(request, context.write)
+
+    async def Exchange(self, request_iterator: AsyncIterator[pb.Orders], context: _Context) -> None:  # type: ignore[override]
+        async def answer(request: pb.GenerateRequest, send: Send) -> tuple[int, str]:
+            try:
+                await self._generate(request, send)
+            except Exception as error:
+                if not isinstance(error, errors.EngineError):
+                    _log.exception("request %r failed", request.request_id)
+                code, reason = _status(error)
+                return code.value[0], reason
+            return 0, ""
+
+        await serve_exchange(request_iterator, context.write, answer)
+
+    async def _generate(
+        self, request: pb.GenerateRequest, send: Callable[[pb.GenerateResponse], Awaitable[None]]
+    ) -> None:
+        async with self.generating(request) as generation:
+            await send(pb.GenerateResponse())
             async for deltas in generation:
                 encode = functools.partial(encode_response, generation, deltas, self._tokenizer)
                 # A long prompt's scores take seconds to encode.
                 heavy = any(delta.prompt_logprobs for delta in deltas)
-                await context.write(await asyncio.to_thread(encode) if heavy else encode())
+                await send(await asyncio.to_thread(encode) if heavy else encode())
 
     async def Embed(self, request: pb.EmbedRequest, context: _Context) -> pb.EmbedResponse:
         prompts = [pb.Prompt(token_ids=item.token_ids, max_tokens=0) for item in request.inputs]
@@ -169,5 +192,9 @@ async def _errors_to_status(context: _Context) -> AsyncIterator[None]:
     try:
         yield
     except errors.EngineError as error:
-        reason = str(error).encode(errors="replace")[:_MAX_REASON_BYTES].decode(errors="ignore")
-        await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), reason)
+        await context.abort(*_status(error))
+
+
+def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
+    reason = str(error).encode(errors="replace")[:_MAX_REASON_BYTES].decode(errors="ignore")
+    return _CODES.get(type(error), grpc.StatusCode.INTERNAL), reason

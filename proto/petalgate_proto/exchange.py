@@ -1,0 +1,82 @@
+"""What both ends of the `Exchange` stream do: send all that is waiting as one message."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterable, Awaitable, Callable
+from typing import Generic, TypeVar
+
+from petalgate_proto.tasks import race
+from petalgate_proto.v1 import worker_pb2 as pb
+
+_T = TypeVar("_T", pb.Order, pb.Report)
+
+MAX_CALLS = 16384
+_MESSAGE_BYTES = 2**20
+_RESOURCE_EXHAUSTED = 8
+
+
+class Outbox(Generic[_T]):
+    """Its users bound it: a call has at most one item in it besides its last."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[_T, asyncio.Future[None]]] = deque()
+        self._filled = asyncio.Event()
+
+    def put(self, item: _T) -> asyncio.Future[None]:
+        """The future is done once the item is on its way. Cancelling it takes the item back."""
+        taken = asyncio.get_running_loop().create_future()
+        self._waiting.append((item, taken))
+        self._filled.set()
+        return taken
+
+    async def run(self, write: Callable[[list[_T]], Awaitable[None]]) -> None:
+        while True:
+            await self._filled.wait()
+            items: list[_T] = []
+            size = 0
+            while self._waiting and size < _MESSAGE_BYTES:
+                item, taken = self._waiting.popleft()
+                if not taken.cancelled():
+                    taken.set_result(None)
+                    items.append(item)
+                    size += item.ByteSize()
+            if not self._waiting:
+                self._filled.clear()
+            if items:
+                await write(items)
+
+
+Send = Callable[[pb.GenerateResponse], asyncio.Future[None]]
+
+
+async def serve_exchange(
+    messages: AsyncIterable[pb.Orders],
+    write: Callable[[pb.Reports], Awaitable[None]],
+    generate: Callable[[pb.GenerateRequest, Send], Awaitable[tuple[int, str]]],
+) -> None:
+    """`generate` runs one call and gives its status. The end of the orders cancels the calls that still run."""
+    outbox = Outbox[pb.Report]()
+    calls: dict[int, asyncio.Task[None]] = {}
+
+    async def answer(call: int, request: pb.GenerateRequest) -> None:
+        code, details = await generate(
+            request, lambda response: outbox.put(pb.Report(call=call, response=response))
+        )
+        await outbox.put(pb.Report(call=call, code=code, details=details))
+        del calls[call]
+
+    async def listen() -> None:
+        async with asyncio.TaskGroup() as group:
+            async for message in messages:
+                for order in message.orders:
+                    if running := calls.pop(order.call, None):
+                        running.cancel()
+                    elif order.HasField("request") and len(calls) >= MAX_CALLS:
+                        full = f"a stream holds at most {MAX_CALLS} calls"
+                        await outbox.put(pb.Report(call=order.call, code=_RESOURCE_EXHAUSTED, details=full))
+                    elif order.HasField("request"):
+                        calls[order.call] = group.create_task(answer(order.call, order.request))
+            for task in calls.values():
+                task.cancel()
+
+    await race(listen(), outbox.run(lambda reports: write(pb.Reports(reports=reports))))
