@@ -1,40 +1,57 @@
 """`make bench [ARGS="NAME ..."]`: each figure beside its peer, from one run on an otherwise idle machine."""
 
+import argparse
 import json
+import pkgutil
 import sys
 import tempfile
 
-from benchmarks import faults, gateway, latency, memory, throughput
-from benchmarks.report import table
+from benchmarks import load
+from benchmarks.report import RESULTS, table
 from tests.support.cluster import Launcher
-from tests.support.processes import ROOT
 
+# Imported only when they run, so that each needs only its own peers.
 BENCHMARKS = {
-    "throughput": throughput.run,
-    "quantized": throughput.quantized,
-    "long-prompts": latency.long_prompts,
-    "slow-link": latency.slow_link,
-    "gateway": gateway.run,
-    "memory": memory.run,
-    "pause": faults.pause,
-    "slow-replica": faults.slow_replica,
+    "throughput": "throughput:run",
+    "transformers": "unsplit:run",
+    "quantized": "throughput:quantized",
+    "long-prompts": "latency:long_prompts",
+    "slow-link": "latency:slow_link",
+    "gateway": "gateway:run",
+    "memory": "memory:run",
+    "growth": "memory:growth",
+    "pause": "faults:pause",
+    "slow-replica": "faults:slow_replica",
+    "profile": "steps:run",
 }
 
 
-def main(names: list[str]) -> None:
-    if unknown := set(names) - BENCHMARKS.keys():
-        sys.exit(f"unknown benchmark {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")
-    results = ROOT / "benchmarks/results"
-    results.mkdir(exist_ok=True)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {', '.join(BENCHMARKS)}")
+    parser.add_argument("--device", default="cpu", help="cpu, in float32, or cuda, in 16 bits")
+    parser.add_argument(
+        "--model", default=load.MODEL, help="a hub id, a folder, or random-8b, whole or as random-8b:BLOCKS"
+    )
+    args = parser.parse_args()
+    if unknown := set(args.names) - BENCHMARKS.keys():
+        parser.error(f"unknown benchmark {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")
+    RESULTS.mkdir(exist_ok=True)
+    load.MODEL = args.model
+    if args.model.startswith("random-8b"):
+        load.MODEL = pkgutil.resolve_name("benchmarks.random_model:make")(
+            int(args.model.partition(":")[2] or 32)
+        )
+    dtype = "float32" if args.device == "cpu" else "auto"
     rows = []
-    for name in names or BENCHMARKS:
+    for name in args.names or BENCHMARKS:
         print(f"running {name}", file=sys.stderr)
-        with tempfile.TemporaryDirectory() as folder, Launcher(folder) as launcher:
-            found = list(BENCHMARKS[name](launcher))
-        (results / f"{name}.json").write_text(json.dumps([row._asdict() for row in found], indent=1))
+        with tempfile.TemporaryDirectory() as folder, Launcher(folder, args.device, dtype) as launcher:
+            found = list(pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[name]}")(launcher))
+        (RESULTS / f"{name}.json").write_text(json.dumps([row._asdict() for row in found], indent=1))
         rows += found
         print(table(found), file=sys.stderr)
     print(table(rows))
 
 
-main(sys.argv[1:])
+main()

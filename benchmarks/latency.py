@@ -70,7 +70,7 @@ def slow_link(launcher: Launcher) -> Iterator[Row]:
     for name, options in {
         "plain": {"speculate": 0},
         "lookup": {},
-        "draft": {"draft_model": load.MODEL},
+        "draft": {"draft_model": load.STANDARD_MODEL},
     }.items():
         gateways[name] = launcher.gateway()
         launcher.role(

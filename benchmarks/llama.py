@@ -57,7 +57,11 @@ def whole_characters(model: str) -> dict[str, object]:
     """Request options. The server aborts a stream that is not UTF-8, so it must not draw a part of a character."""
     checkpoint = Checkpoint(model)
     pieces = enumerate(Tokenizer(checkpoint, checkpoint.config["vocab_size"]).bytes)
-    return {"logit_bias": [[token, False] for token, piece in pieces if piece.decode(errors="ignore").encode() != piece]}
+    return {
+        "logit_bias": [
+            [token, False] for token, piece in pieces if piece.decode(errors="ignore").encode() != piece
+        ]
+    }
 
 
 def _convert(checkpoint: Checkpoint, path: Path) -> None:

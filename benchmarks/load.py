@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STANDARD_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What --model says.
+MODEL = STANDARD_MODEL
 PROMPT_TOKENS = 32
 OUTPUT_TOKENS = 64
 
@@ -81,7 +83,9 @@ def tokens_per_second(url: str, clients: int, each: int, **options: object) -> f
         async with open_session() as session:
 
             async def client(own: list[list[int]]) -> int:
-                return sum([(await stream(session, url, body(token_ids, **options))).tokens for token_ids in own])
+                return sum(
+                    [(await stream(session, url, body(token_ids, **options))).tokens for token_ids in own]
+                )
 
             await stream(session, url, body(prompt(), max_tokens=4, **options))
             started = time.perf_counter()

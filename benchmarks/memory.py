@@ -1,5 +1,6 @@
 """Peak memory of a node while it loads, and of the gateway under load. Linux only: it reads /proc."""
 
+import asyncio
 import re
 import sys
 from collections.abc import Iterator
@@ -35,3 +36,38 @@ def run(launcher: Launcher) -> Iterator[Row]:
     gateway.wait_whole(workers=1, nodes=2)
     load.tokens_per_second(gateway.url, 16, 1)
     yield Row("gateway's peak MB, 16 clients", peak_mebibytes(gateway.process.pid) * 2**20 / 1e6, at_most=150)
+
+
+def growth(launcher: Launcher) -> Iterator[Row]:
+    """What all the processes grow by, for each token that the nodes hold, on a small load and on ten times it."""
+    gateway = launcher.up(model=load.MODEL, workers=1, nodes=2, prefix_cache=0)
+    pids = [process.pid for process in gateway.process.family()]
+    load.tokens_per_second(gateway.url, 1, 1)
+
+    async def hold(clients: int, prompt_tokens: int) -> int:
+        replies = [load.Reply() for _ in range(clients)]
+        async with load.open_session() as session:
+            bodies = (load.body(load.prompt(prompt_tokens), max_tokens=2000) for _ in replies)
+            streams = asyncio.gather(
+                *(load.stream(session, gateway.url, *pair) for pair in zip(bodies, replies, strict=True))
+            )
+            while not streams.done() and min(len(reply.times) for reply in replies) < 8:
+                await asyncio.wait([streams], timeout=0.05)
+            tokens = gateway.status()["nodes"][0]["kv_used_tokens"]
+            streams.cancel()
+            await asyncio.gather(streams, return_exceptions=True)
+        return tokens
+
+    def kibibytes_per_token(clients: int, prompt_tokens: int) -> float:
+        gateway.wait_idle()
+        for pid in pids:
+            # Resets the peak to the present size.
+            Path(f"/proc/{pid}/clear_refs").write_text("5")
+        before = sum(map(peak_mebibytes, pids))
+        tokens = asyncio.run(hold(clients, prompt_tokens))
+        return 1024 * (sum(map(peak_mebibytes, pids)) - before) / tokens
+
+    small = kibibytes_per_token(3, 200)
+    for name, larger in {"the prompt length": (3, 2000), "the clients": (30, 200)}.items():
+        measure = f"KiB per token held, at 10 x {name}"
+        yield Row(measure, kibibytes_per_token(*larger), "3 clients of 200 tokens", small, at_most=1)

@@ -3,9 +3,11 @@
 import statistics
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 ROUNDS = 3
+RESULTS = Path(__file__).with_name("results")
 
 
 class Row(NamedTuple):

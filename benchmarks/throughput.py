@@ -2,8 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+
+import psutil
 
 from benchmarks import llama, load
 from benchmarks.report import Row, medians
@@ -17,33 +19,59 @@ _STANDARD = {"model": load.MODEL, "workers": 1, "nodes": 2}
 
 def run(launcher: Launcher) -> Iterator[Row]:
     ours, plain = launcher.up(**_STANDARD), launcher.up(**_STANDARD, speculate=0)
-    urls = {"ours": ours.url, "plain": plain.url, "llama": llama.serve(launcher, load.MODEL, "F32")}
-    folder = Checkpoint(load.MODEL).folder
-    peer, _ = stock.servers(launcher, ["0:15", "15:30"], model=folder, env=stock.TUNED)
+    checkpoint = Checkpoint(load.MODEL)
+    blocks = checkpoint.config["num_hidden_layers"]
+    options = {"model": checkpoint.folder, "env": stock.TUNED, "device": launcher.device}
+    peer, _ = stock.servers(launcher, [f"0:{blocks // 2}", f"{blocks // 2}:{blocks}"], **options)
 
     def stock_rate(clients: int, each: int) -> float:
-        result = stock.generate(
-            launcher, load.prompts(clients, each), model=folder, peer=peer, env=stock.TUNED
-        )
+        result = stock.generate(launcher, load.prompts(clients, each), peer=peer, **options)
         return sum(len(reply) for client in result["replies"] for reply in client) / result["seconds"]
 
+    contenders = {
+        "ours": partial(load.tokens_per_second, ours.url),
+        "plain": partial(load.tokens_per_second, plain.url),
+    }
+    contenders |= {"stock": stock_rate, **_llama(launcher, "F32")}
     for clients, each, over_stock, over_llama in [(1, 2, 1.8, 0.8), (16, 1, 8, 1.25)]:
-        contenders = {name: partial(load.tokens_per_second, url, clients, each) for name, url in urls.items()}
-        rates = medians({**contenders, "stock": partial(stock_rate, clients, each)})
+        rates = medians({name: partial(rate, clients, each) for name, rate in contenders.items()})
         row = partial(Row, f"tokens/s, {load.clients(clients)}", rates["ours"])
         yield row("stock Petals", rates["stock"], at_least=over_stock)
-        yield row("llama.cpp F32", rates["llama"], at_least=over_llama)
+        if "llama" in rates:
+            yield row("llama.cpp F32", rates["llama"], at_least=over_llama)
         yield row("without speculation", rates["plain"], at_least=0.95)
+
+
+def _llama(launcher: Launcher, kind: str) -> dict[str, Callable[[int, int], float]]:
+    """Its build is for the CPU, and its converter for the standard model."""
+    if (launcher.device, load.MODEL) != ("cpu", load.STANDARD_MODEL):
+        return {}
+    url = llama.serve(launcher, load.MODEL, kind)
+    return {"llama": partial(load.tokens_per_second, url, **llama.whole_characters(load.MODEL))}
 
 
 def quantized(launcher: Launcher) -> Iterator[Row]:
     swarms = {kind: launcher.up(**_STANDARD, quantize=kind) for kind in ("none", "int8", "nf4")}
-    urls = {"ours": swarms["int8"].url, "llama": llama.serve(launcher, load.MODEL, "Q8_0")}
-    rates = medians({name: partial(load.tokens_per_second, url, 16, 1) for name, url in urls.items()})
-    yield Row("tokens/s, int8, 16 clients", rates["ours"], "llama.cpp Q8_0", rates["llama"], at_least=2)
+    contenders = {kind: partial(load.tokens_per_second, swarms[kind].url) for kind in ("int8", "none")}
+    rates = medians(
+        {name: partial(rate, 16, 1) for name, rate in (contenders | _llama(launcher, "Q8_0")).items()}
+    )
+    if "llama" in rates:
+        yield Row("tokens/s, int8, 16 clients", rates["int8"], "llama.cpp Q8_0", rates["llama"], at_least=2)
+    yield Row("tokens/s, int8, 16 clients", rates["int8"], "unquantised", rates["none"])
+    for kind in ("int8", "nf4"):
+        yield Row(
+            f"MiB of both nodes, {kind}", _mebibytes(swarms[kind]), "unquantised", _mebibytes(swarms["none"])
+        )
     exact = _perplexity(swarms["none"])
     yield Row("perplexity, int8", _perplexity(swarms["int8"]), "float32", exact, at_most=1.03)
     yield Row("perplexity, nf4", _perplexity(swarms["nf4"]), "float32", exact)
+
+
+def _mebibytes(gateway: Gateway) -> float:
+    """Their own memory, without mapped libraries."""
+    sizes = (psutil.Process(node["pid"]).memory_info() for node in gateway.status()["nodes"])
+    return sum(size.rss - size.shared for size in sizes) / 2**20
 
 
 def _perplexity(gateway: Gateway) -> float:

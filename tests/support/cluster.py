@@ -137,10 +137,10 @@ def _route(body):
 class Launcher(contextlib.ExitStack):
     """Everything that it starts ends with it."""
 
-    def __init__(self, folder, device="cpu"):
+    def __init__(self, folder, device="cpu", dtype="float32"):
         super().__init__()
         self.folder = Path(folder)
-        self.device = device
+        self.device, self.dtype = device, dtype
 
     def run(self, command, env=None, name="process"):
         process = Process(command, self.folder, env, name)
@@ -149,7 +149,7 @@ class Launcher(contextlib.ExitStack):
 
     def role(self, role, *, env=None, program=(PETALGATE,), **options):
         if role != "gateway":
-            options = {"device": self.device, "dtype": "float32", **options}
+            options = {"device": self.device, "dtype": self.dtype, **options}
         return self.run([*program, role, *flags(options)], env, role)
 
     def up(self, **options):

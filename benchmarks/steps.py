@@ -1,0 +1,64 @@
+"""Where the time of one decoding step goes, in one process with no transport."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+
+from benchmarks import load
+from benchmarks.report import Row
+from petalgate_worker.engine.draw import Draw, Sampling
+from petalgate_worker.engine.sampler import Sampler
+from petalgate_worker.model import rows
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.blocks import Blocks, Job
+from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.device import Placement, choose_dtype, list_devices
+from petalgate_worker.model.ends import Ends
+from tests.support.cluster import Launcher
+
+_PRODUCTS = ("quantized::linear", "mkldnn::_linear", "aten::linear")
+
+
+def run(launcher: Launcher) -> Iterator[Row]:
+    device = list_devices(launcher.device)[0]
+    for quantize, clients in [("none", 1), ("none", 16), ("int8", 16)]:
+        placement = Placement(device, choose_dtype(launcher.dtype, device), quantize=quantize)
+        for part, seconds in _profile(placement, clients).items():
+            yield Row(f"ms per step, {load.clients(clients)}, quantize {quantize}: {part}", 1000 * seconds)
+
+
+def _profile(placement: Placement, clients: int) -> dict[str, float]:
+    architecture = Architecture(Checkpoint(load.MODEL))
+    blocks = Blocks(architecture, range(architecture.num_blocks), placement, 2**30)
+    ends, sampler = Ends(architecture, placement), Sampler(architecture.vocab_size, placement.device)
+    seconds: dict[str, list[float]] = defaultdict(list)
+
+    def step(start: int, length: int) -> torch.Tensor:
+        packed = [rows.Row(client, start, length, 1) for client in range(clients)]
+        return blocks.run([Job(0, packed, ends.embed(load.prompt(clients * length)))], blocks.span)[0].hidden
+
+    def timed(part: str, work: Callable[..., torch.Tensor], *args: object) -> torch.Tensor:
+        started = time.perf_counter()
+        result = work(*args)
+        # Waits for a GPU.
+        result.flatten()[0].item()
+        seconds[part].append(time.perf_counter() - started)
+        return result
+
+    for _ in range(3):
+        timed("prefill", step, 0, load.PROMPT_TOKENS)
+    positions = range(load.PROMPT_TOKENS, load.PROMPT_TOKENS + load.OUTPUT_TOKENS)
+    for position in positions:
+        logits = timed("head", ends.logits, timed("blocks", step, position, 1))
+        timed("sampler", sampler.sample, logits, [Draw(Sampling(), 0, position)] * clients)
+    with torch.profiler.profile() as profile:
+        for position in positions[::4]:
+            step(position, 1)
+    events = [event for event in profile.key_averages() if event.key.startswith(_PRODUCTS)]
+    microseconds = sum(event.device_time_total or event.cpu_time_total for event in events)
+    found = {part: statistics.median(values) for part, values in seconds.items()}
+    found["prefill"] /= load.OUTPUT_TOKENS
+    return {**found, "matrix products, of the blocks": microseconds / 1e6 / len(positions[::4])}
