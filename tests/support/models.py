@@ -1,6 +1,7 @@
 """Tiny random models, and plain transformers as the reference."""
 
 import functools
+import json
 import shutil
 
 import tokenizers
@@ -18,6 +19,7 @@ CONTROLS = ["<s>", "<|im_end|>", "<|im_start|>"]
 BOS, EOS, IM_START = range(3)
 VOCAB_SIZE = 320
 WINDOW = 4096
+STOCK_ONLY = ("bloom", "falcon")
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -65,10 +67,28 @@ class Zoo:
             if not folder.exists():
                 draft = self.folder / f"{name}.draft"
                 shutil.rmtree(draft, ignore_errors=True)
-                _random_model(family, seed, config).save_pretrained(draft, max_shard_size=shard_size)
+                model = _random_model(family, seed, config)
+                # The hub's BLOOM has no `transformer.` before its names, and stock servers count on that.
+                saved = model.transformer if family == "bloom" else model
+                saved.save_pretrained(draft, max_shard_size=shard_size)
                 make_tokenizer(**(tokenizer or {})).save_pretrained(draft)
+                if family in STOCK_ONLY:
+                    _backdate_tokenizer(draft)
                 draft.rename(folder)
         return folder
+
+
+def _backdate_tokenizer(folder):
+    """Into the form that stock Petals' transformers 4.34 can read too."""
+    described = json.loads((folder / "tokenizer.json").read_text())
+    described["model"]["merges"] = [" ".join(pair) for pair in described["model"]["merges"]]
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config |= {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def _random_model(family, seed, overrides):
@@ -87,14 +107,23 @@ def _random_model(family, seed, overrides):
         "eos_token_id": EOS,
         "pad_token_id": None,
     }
+    if family in STOCK_ONLY:
+        del shape["intermediate_size"], shape["num_key_value_heads"], shape["head_dim"]
+    if family == "bloom":
+        del shape["max_position_embeddings"]
+    shape |= overrides
+    if family == "gemma3":
+        eyes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        shape = {"text_config": shape, "vision_config": eyes, "initializer_range": 0.2}
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **shape | overrides)
-    )
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape))
     for name, parameter in model.named_parameters():
         # They start as ones and zeros, which would hide one that was never loaded.
-        if "norm" in name or "bias" in name:
+        if "norm" in name or "ln_" in name or "bias" in name:
             parameter.data += 0.1 * torch.randn_like(parameter)
+    if family == "bloom":
+        # Else its tied head would answer every token with that same token.
+        model.transformer.word_embeddings_layernorm.weight.data *= -0.3
     return model
 
 

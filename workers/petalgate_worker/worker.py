@@ -45,9 +45,9 @@ async def serve(settings: WorkerSettings) -> None:
 
     drafter = None
     if settings.draft_model:
-        drafter = await compute(
-            DraftModel, Architecture(Checkpoint(settings.draft_model)), placement, tokenizer
-        )
+        draft = Architecture(Checkpoint(settings.draft_model))
+        draft.require_own_blocks()
+        drafter = await compute(DraftModel, draft, placement, tokenizer)
 
     async with _open_router(settings, architecture, placement, compute) as router:
         ends = await compute(Ends, architecture, placement)

@@ -1,6 +1,7 @@
 """The shape of a model, from its config alone: which tensors each part needs, and how large they are."""
 
 import copy
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,52 +9,74 @@ import torch
 import transformers
 from torch import nn
 
-from petalgate_proto.process import StartupError
 from petalgate_worker.model.attention import ATTENTION_NAME
 from petalgate_worker.model.checkpoint import Checkpoint
-
-FAMILIES = ("llama", "mistral", "olmo2", "qwen2", "qwen3")
-# The other kinds pick their table by the longest position in the batch, so one client's text
-# would depend on another's.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+from petalgate_worker.model.experts import stacked_part, unstack_experts
+from petalgate_worker.model.families import identify, refusal
+from petalgate_worker.model.rotary import Rotary
 
 # nf4 adds a float32 scale to every 64 weights.
 _QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5 + 4 / 64}
-
-EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
+# BLOOM's config states no window. It was trained on this many tokens, and stock servers allow no more.
+_BLOOM_WINDOW = 2048
 
 
 class Architecture:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.config = _load_config(checkpoint)
-        with torch.device("meta"):
-            self._skeleton = transformers.AutoModelForCausalLM.from_config(
-                self.config, attn_implementation=ATTENTION_NAME, trust_remote_code=False
-            ).eval()
+        self.family, self.config = identify(checkpoint)
+        self.stock_only = self.family.stock_only
+        try:
+            self._skeleton = _build_skeleton(self.config, self.stock_only)
+        except Exception as error:
+            raise refusal(checkpoint, f"its config.json is invalid ({error})") from error
         self.num_blocks: int = self.config.num_hidden_layers
         self.hidden_size: int = self.config.hidden_size
         self.vocab_size: int = self.config.vocab_size
-        self.window: int = self.config.max_position_embeddings
-        self.kv_heads: int = self.config.num_key_value_heads
-        self.head_dim: int = self._skeleton.model.layers[0].self_attn.head_dim
-        self.head_tensor = EMBEDDING if self.config.tie_word_embeddings else _HEAD
+        self.window: int = getattr(self.config, "max_position_embeddings", _BLOOM_WINDOW)
+        heads = self.config.num_attention_heads
+        self.kv_heads: int = getattr(self.config, "num_key_value_heads", heads)
+        self.head_dim: int = getattr(self.config, "head_dim", None) or self.hidden_size // heads
+        self.head_tensor = (
+            f"{self.family.embedding[0] if self.config.tie_word_embeddings else 'lm_head'}.weight"
+        )
+
+    def require_own_blocks(self) -> None:
+        if self.stock_only:
+            raise refusal(
+                self.checkpoint, f"Petalgate cannot hold the blocks of a {self.config.model_type} model"
+            )
 
     def empty(self, name: str) -> nn.Module:
         """A copy of transformers' module of that name, without weights."""
         module: nn.Module = copy.deepcopy(self._skeleton.get_submodule(name), {id(self.config): self.config})
         return module
 
-    def rotary(self) -> nn.Module:
-        module: nn.Module = type(self._skeleton.model.rotary_emb)(self.config)
-        return module
+    def rotary(self, device: torch.device) -> Rotary:
+        return Rotary(type(self._skeleton.model.rotary_emb)(self.config).to(device), self.config)
+
+    def spellings(self, tensor: str, rows: int) -> dict[str, tuple[int, slice] | None]:
+        """The names under which a checkpoint may keep this tensor, each with the part of it that is meant."""
+        found: dict[str, tuple[int, slice] | None] = {tensor: None}
+        for replacements in self.family.spellings:
+            found[functools.reduce(lambda name, pair: name.replace(*pair), replacements.items(), tensor)] = (
+                None
+            )
+        if stacked := stacked_part(tensor, rows):
+            found[stacked[0]] = stacked[1]
+        return found
+
+    def block_names(self, blocks: range) -> list[str]:
+        self.require_own_blocks()
+        return [f"model.layers.{index}" for index in blocks]
 
     def block_shards(self, blocks: range) -> set[str]:
-        return self._shards(name for index in blocks for name in self._tensors(f"model.layers.{index}"))
+        return self._shards(self.block_names(blocks))
 
     def ends_shards(self) -> set[str]:
-        return self._shards([EMBEDDING, self.head_tensor, *self._tensors("model.norm")])
+        return self._shards(
+            [*self.family.embedding, self.family.norm, self.head_tensor.removesuffix(".weight")]
+        )
 
     def block_bytes(self, blocks: range, dtype: torch.dtype, quantize: str = "none") -> int:
         def size(module: nn.Module) -> float:
@@ -64,9 +87,8 @@ class Architecture:
             )
             return each * sum(parameter.numel() for parameter in module.parameters(recurse=False))
 
-        return int(
-            sum(size(module) for index in blocks for module in self._skeleton.model.layers[index].modules())
-        )
+        layers = map(self._skeleton.get_submodule, self.block_names(blocks))
+        return int(sum(size(module) for layer in layers for module in layer.modules()))
 
     def ends_bytes(self, dtype: torch.dtype) -> int:
         return 2 * self.vocab_size * self.hidden_size * dtype.itemsize
@@ -74,29 +96,19 @@ class Architecture:
     def kv_bytes_per_token(self, num_blocks: int, dtype: torch.dtype) -> int:
         return num_blocks * 2 * self.kv_heads * self.head_dim * dtype.itemsize
 
-    def _tensors(self, module: str) -> list[str]:
-        return [f"{module}.{name}" for name in self._skeleton.get_submodule(module).state_dict()]
+    def _shards(self, modules: Iterable[str]) -> set[str]:
+        return {
+            self.checkpoint.shard_of(*self.spellings(f"{module}.{name}", len(empty)))
+            for module in modules
+            for name, empty in self._skeleton.get_submodule(module).state_dict().items()
+        }
 
-    def _shards(self, tensors: Iterable[str]) -> set[str]:
-        return {self.checkpoint.shard_of(name) for name in tensors}
 
-
-def _load_config(checkpoint: Checkpoint) -> Any:
-    def refusal(reason: str) -> StartupError:
-        return StartupError(
-            f"cannot run {checkpoint.name}: {reason}; choose an unquantised model of one of these types: "
-            + ", ".join(FAMILIES)
+def _build_skeleton(config: Any, stock_only: bool) -> Any:
+    with torch.device("meta"):
+        skeleton = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation="eager" if stock_only else ATTENTION_NAME, trust_remote_code=False
         )
-
-    family = checkpoint.config.get("model_type")
-    if family not in FAMILIES:
-        raise refusal(f"its type is {family}")
-    if checkpoint.config.get("quantization_config"):
-        raise refusal("its weights are already quantised")
-    try:
-        config = transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(checkpoint.config))
-    except Exception as error:
-        raise refusal(f"its config.json is invalid ({error})") from error
-    if (rope := config.rope_parameters.get("rope_type", "default")) not in _ROPE_TYPES:
-        raise refusal(f"it uses {rope} rope scaling")
-    return config
+        if not stock_only:
+            unstack_experts(skeleton.model.layers, config)
+    return skeleton.eval()

@@ -54,9 +54,10 @@ class Blocks:
         # Replaced whole after each change, so that another thread may read it.
         self.occupancy = Occupancy(Counter(), 0)
         self._layers = {
-            index: load_module(architecture, f"model.layers.{index}", placement) for index in span
+            index: load_module(architecture, name, placement)
+            for index, name in zip(span, architecture.block_names(span), strict=True)
         }
-        self._rotary = architecture.rotary().to(placement.device)
+        self._rotary = architecture.rotary(placement.device)
         self._table = PageTable(pages)
         self._store = KvStore(len(span), architecture.kv_heads, architecture.head_dim, pages, placement)
 
@@ -115,11 +116,11 @@ class Blocks:
 
     def _forward(self, hidden: torch.Tensor, step: PackedStep, span: range) -> torch.Tensor:
         hidden = hidden[None]
-        rotation = self._rotary(hidden, step.positions[None])
+        tables = self._rotary.tables(hidden, step.positions, span)
         for index in span:
             if self.placement.cores:
                 self.placement.cores.take()
-            hidden = self._layers[index].forward(hidden, position_embeddings=rotation, packed_step=step)
+            hidden = self._layers[index].forward(hidden, position_embeddings=tables[index], packed_step=step)
         return hidden[0]
 
     def _note_occupancy(self) -> None:

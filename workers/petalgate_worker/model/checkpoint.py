@@ -58,6 +58,8 @@ class Checkpoint:
         path = self.find(name)
         if path is None:
             advice = "check that the hub is in reach" if self._on_hub else "give the folder of a whole model"
+            if name == _SINGLE_FILE:
+                advice += "; weights in other formats, such as .bin and GGUF, are not read"
             raise StartupError(f"{self.name} has no {name}; {advice}")
         return path
 
@@ -71,14 +73,16 @@ class Checkpoint:
         if not self.find("tokenizer.json") and not self.find("tokenizer.model"):
             self.require("tokenizer.json")
 
-    def shard_of(self, tensor: str) -> str:
+    def shard_of(self, tensor: str, *other_spellings: str) -> str:
         if not self._index:
             return _SINGLE_FILE
-        if tensor not in self._index:
-            raise StartupError(
-                f"{self.name} lacks the tensor {tensor}; its weights do not fit its config.json"
-            )
-        return self._index[tensor]
+        for name in (tensor, *other_spellings):
+            if name in self._index:
+                return self._index[name]
+        raise self.lacks(tensor)
+
+    def lacks(self, tensor: str) -> StartupError:
+        return StartupError(f"{self.name} lacks the tensor {tensor}; its weights do not fit its config.json")
 
     @cached_property
     def config_fingerprint(self) -> str:

@@ -14,11 +14,17 @@ from petalgate_worker.model.weights import load_module, read_tensor
 class Ends:
     def __init__(self, architecture: Architecture, placement: Placement) -> None:
         self.placement = placement
-        self._embedding = load_module(architecture, "model.embed_tokens", placement)
-        self._norm = load_module(architecture, "model.norm", placement)
+        family = architecture.family
+        self._embedding = [load_module(architecture, name, placement) for name in family.embedding]
+        if hasattr(self._embedding[0], "embed_scale"):
+            # Gemma's scale is in no checkpoint, so loading left it empty.
+            scale = torch.tensor(architecture.hidden_size**0.5, device=placement.device)
+            self._embedding[0].embed_scale = scale
+        self._norm = load_module(architecture, family.norm, placement)
+        self._logit_cap: float | None = getattr(architecture.config, "final_logit_softcapping", None)
         head = nn.Linear(architecture.hidden_size, architecture.vocab_size, bias=False, device="meta")
         if architecture.config.tie_word_embeddings:
-            head.weight = self._embedding.get_parameter("weight")
+            head.weight = self._embedding[0].get_parameter("weight")
         else:
             weight = read_tensor(architecture, architecture.head_tensor, head.weight.shape, placement)
             head.weight = nn.Parameter(weight, requires_grad=False)
@@ -26,7 +32,9 @@ class Ends:
 
     @torch.inference_mode()
     def embed(self, token_ids: Sequence[int]) -> torch.Tensor:
-        hidden: torch.Tensor = self._embedding(torch.tensor(token_ids, device=self.placement.device))
+        hidden = torch.tensor(token_ids, device=self.placement.device)
+        for module in self._embedding:
+            hidden = module(hidden)
         return hidden
 
     @torch.inference_mode()
@@ -36,5 +44,5 @@ class Ends:
 
     @torch.inference_mode()
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._head(self.final_states(hidden))
-        return logits.float()
+        logits: torch.Tensor = self._head(self.final_states(hidden)).float()
+        return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits
