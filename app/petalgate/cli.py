@@ -38,7 +38,7 @@ def _worker(settings: WorkerSettings) -> None:
     """Generate tokens for gateways, through a swarm or alone.
 
     \b
-    Example: petalgate worker --local --gateway http://127.0.0.1:8000
+    Example: petalgate worker --model HuggingFaceTB/SmolLM2-360M-Instruct --local --gateway http://127.0.0.1:8000
     """
     _become("worker", settings)
 

@@ -1,14 +1,24 @@
 """The options of each command. Flags, `PETALGATE_*` variables and config keys all come from these fields."""
 
+import os
 from typing import Literal, Self
 
 from platformdirs import user_data_path
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from petalgate_proto import values
+from petalgate_proto.process import StartupError
 from petalgate_proto.values import Count, Seconds, Size, UserPath
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def _default_max_active() -> int:
+    # LocalAI's way of sizing a backend.
+    text = os.environ.get("PYTHON_GRPC_MAX_WORKERS", "").strip() or "32"
+    if not (text.isdecimal() and len(text) < 5 and 1 <= int(text) <= 4096):
+        raise StartupError(f"PYTHON_GRPC_MAX_WORKERS: expected a number from 1 to 4096, got {text!r}")
+    return int(text)
 
 
 class Settings(BaseModel):
@@ -79,8 +89,8 @@ class ModelSettings(_Process):
 
 
 class _Worker(ModelSettings, _Recovery):
-    max_active: int = Field(default=32, ge=1, le=4096)
-    """Sequences that one worker generates at once."""
+    max_active: int = Field(default_factory=_default_max_active, ge=1, le=4096)
+    """Sequences that one worker generates at once. Default: PYTHON_GRPC_MAX_WORKERS, or else 32."""
     max_context: int | None = Field(default=None, ge=2)
     """Most tokens of prompt and reply together. Default: all that the model and the KV caches allow."""
     prefix_cache: int = Field(default=16384, ge=0)
@@ -110,6 +120,8 @@ class GatewaySettings(_Gateway):
 
 
 class WorkerSettings(SwarmSettings, _Worker):
+    model: str = Field(default_factory=str)
+    """Hugging Face model id, or a folder. Default: wait for LocalAI to name one."""
     addr: values.GrpcAddress = "127.0.0.1:50051"
     """HOST:PORT or unix:/path of the gRPC server."""
     local: bool = False
@@ -119,7 +131,8 @@ class WorkerSettings(SwarmSettings, _Worker):
 
     @model_validator(mode="after")
     def _one_source_of_blocks(self) -> Self:
-        if self.local == bool(self.peer or self.peer_dir):
+        # Without a model, LocalAI may still name the peers.
+        if self.local == bool(self.peer or self.peer_dir) and (self.model or self.local):
             raise ValueError("give either --peer, to use a swarm, or --local, to hold the whole model")
         return self
 

@@ -1,25 +1,22 @@
 """Packed steps give the logits of plain transformers, however the rows are cut, forked and rewound."""
 
+import json
 import random
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from petalgate_proto.process import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.blocks import Blocks, Job
 from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.ends import Ends
 from petalgate_worker.model.rows import Answer, Outcome, Row
-from tests.support.models import VOCAB_SIZE, reference
-
-FAMILIES = {
-    "llama": {"tie_word_embeddings": True},
-    "mistral": {"sliding_window": 24},
-    "olmo2": {},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 2},
-    "qwen3": {},
-}
+from tests.support.families import FAMILIES, SWITCH, family_model
+from tests.support.models import STOCK_ONLY, VOCAB_SIZE, reference
 
 
 class Model:
@@ -52,9 +49,9 @@ def tokens(count, seed=0):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "phi3-longrope"])
 def test_any_mix_of_decoding_prefill_rewind_and_fork(zoo, family, device):
-    model = Model(zoo.get(f"family-{family}", family, **FAMILIES[family]), device=device)
+    model = Model(family_model(zoo, family), device=device)
     draw = random.Random(1)
     held = {}
     for _ in range(14):
@@ -134,8 +131,11 @@ def test_kv_tensors_follow_the_tokens_in_use(tiny):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(("quantize", "error"), [("int8", 0.15), ("nf4", 0.7)])
-def test_quantised_blocks_are_close_and_no_row_affects_another(zoo, quantize, error, device):
-    folder = zoo.get("family-qwen2", "qwen2", **FAMILIES["qwen2"])
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_quantised_blocks_are_close_and_no_row_affects_another(zoo, family, quantize, error, device):
+    # Every expert takes part, since a router's near-tie would swamp the error of rounding.
+    mixture = {"num_local_experts": 2} if family == "mixtral" else {}
+    folder = zoo.get(f"quantised-{family}", **FAMILIES[family] | mixture)
     model, ids = Model(folder, device=device, quantize=quantize), tokens(20)
     own = Job(0, [Row(1, 0, 20, 20)], model.ends.embed(ids))
     loud = Job(1, [Row(1, 0, 5, 5)], 1000 * model.ends.embed(tokens(5, 1)))
@@ -143,3 +143,71 @@ def test_quantised_blocks_are_close_and_no_row_affects_another(zoo, quantize, er
     torch.testing.assert_close(together.hidden, alone.hidden, atol=1e-3, rtol=0)
     found, exact = model.ends.logits(alone.hidden).cpu(), reference(folder).logits(ids)
     assert 1e-4 < (found - exact).norm() / exact.norm() < error
+
+
+def test_each_longrope_row_has_the_table_of_its_own_length(zoo):
+    model = Model(family_model(zoo, "phi3-longrope"))
+    short, long = tokens(SWITCH + 1), tokens(SWITCH + 9, 1)
+    model.step((1, short[: SWITCH - 1], 0, None), (2, long[:-1], 0, None))
+    answers = model.step((2, long, len(long) - 1, None), (1, short[:SWITCH], SWITCH - 1, None))
+    assert [answer.outcome for answer in answers] == [Outcome.DONE] * 2
+
+    # Neither outgrowing the first table nor a fork may mix the two.
+    assert model.step((1, short, SWITCH, None), (3, long[:20], 16, 2)) == [Answer(Outcome.MISS, 0)] * 2
+    assert model.step((1, short, 0, None)) == [Answer(Outcome.DONE, SWITCH + 1)]
+    model.blocks.release(0, [1, 2])
+    assert model.blocks.occupancy.used_tokens == 0
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_load_from_transformers_stacked_form_too(zoo, family, tmp_path):
+    folder = family_model(zoo, family)
+    shutil.copy(folder / "config.json", tmp_path)
+    stacked = reference(folder).model.state_dict()
+    assert "model.layers.1.mlp.experts.gate_up_proj" in stacked
+    assert not any(
+        "gate_up_proj" in name for file in folder.glob("*.safetensors") for name in load_file(file)
+    )
+    save_file(stacked, tmp_path / "model.safetensors")
+    model = Model(tmp_path)
+    model.folder = folder
+    assert model.step((1, tokens(30), 0, None)) == [Answer(Outcome.DONE, 30)]
+
+
+def test_the_size_of_a_mixture_counts_every_expert_as_it_is_held(zoo):
+    folder = family_model(zoo, "mixtral")
+    sizes = {name: p.numel() for name, p in reference(folder).model.model.layers.named_parameters()}
+    kept = sum(size for name, size in sizes.items() if "norm" in name or ".gate.weight" in name)
+    architecture = Architecture(Checkpoint(str(folder)))
+    assert architecture.block_bytes(range(4), torch.float32) == 4 * sum(sizes.values())
+    assert architecture.block_bytes(range(4), torch.float32, "int8") == sum(sizes.values()) + 3 * kept
+    # What is not quantised is still a parameter.
+    layers = Model(folder, quantize="int8").blocks._layers.values()
+    assert 0 < sum(p.numel() for layer in layers for p in layer.parameters()) <= kept
+
+
+@pytest.mark.parametrize("prefix", ["", "transformer."])
+@pytest.mark.parametrize("family", STOCK_ONLY)
+def test_the_ends_of_a_model_for_stock_servers(zoo, family, prefix, tmp_path):
+    folder = zoo.get(family, family=family)
+    shutil.copy(folder / "config.json", tmp_path)
+    tensors = {
+        prefix + k.removeprefix("transformer."): v for k, v in load_file(folder / "model.safetensors").items()
+    }
+    # The shard of the blocks is named and absent: a worker must not need it.
+    shards = {name: "blocks" if name.startswith(f"{prefix}h.") else "ends" for name in tensors}
+    save_file({name: tensors[name] for name in tensors if shards[name] == "ends"}, tmp_path / "ends")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    architecture = Architecture(Checkpoint(str(tmp_path)))
+    ends = Ends(architecture, Placement(torch.device("cpu"), torch.float32))
+
+    plain, ids, last = reference(folder).model, tokens(9), []
+    with plain.transformer.ln_f.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0][0])):
+        expected = plain(torch.tensor([ids]), output_hidden_states=True)
+    torch.testing.assert_close(ends.embed(ids), expected.hidden_states[0][0])
+    torch.testing.assert_close(ends.logits(last[0]), expected.logits[0], atol=1e-4, rtol=0)
+    assert architecture.stock_only
+    with pytest.raises(
+        StartupError, match=f"cannot hold the blocks of a {family} model.*stock Petals server"
+    ):
+        architecture.block_bytes(range(1), torch.float32)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import logging
 from collections.abc import AsyncIterator
 
@@ -15,16 +17,26 @@ from petalgate_worker.engine.route import Router
 from petalgate_worker.engine.scheduler import Limits
 from petalgate_worker.engine.speculation import Speculator
 from petalgate_worker.engine.tokenizer import Tokenizer
+from petalgate_worker.localai.loader import Loader
+from petalgate_worker.localai.service import LocalAiService
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.blocks import Blocks
 from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.compute import Compute
-from petalgate_worker.model.device import Placement, kv_budget_bytes, require_memory, usable_bytes
+from petalgate_worker.model.device import (
+    Placement,
+    choose_dtype,
+    kv_budget_bytes,
+    list_devices,
+    require_memory,
+    usable_bytes,
+)
 from petalgate_worker.model.ends import Ends
 from petalgate_worker.rpc.registration import stay_registered
 from petalgate_worker.rpc.requests import sampling_defaults
 from petalgate_worker.rpc.server import Server
 from petalgate_worker.rpc.service import ModelCard, WorkerService
+from petalgate_worker.slot import Model, Slot
 
 _log = logging.getLogger(__name__)
 
@@ -34,18 +46,38 @@ _NOTICE_SECONDS = 0.3
 
 async def serve(settings: WorkerSettings) -> None:
     server = Server(settings.addr)
-    placement = Placement.choose(settings)
-    checkpoint = Checkpoint(settings.model, settings.revision)
-    architecture = Architecture(checkpoint)
-    tokenizer = Tokenizer(checkpoint, architecture.vocab_size, _read_template(settings))
+    slot = Slot(functools.partial(_open_model, Placement.choose(settings), server.address))
+    if settings.model:
+        await slot.fill(settings)
+    shutdown = Shutdown()
+    # With None in its place, the worker does not speak LocalAI's protocol.
+    localai = LocalAiService(slot, Loader(slot, settings, shutdown))
+    await server.start(slot, localai)
+    if not settings.model:
+        _log.info("no --model was given; waiting for LocalAI's LoadModel on %s", server.address)
+    await race(slot.watch(), server.report_health(slot), _drain(slot, shutdown, settings.grace))
+    await server.stop()
+
+
+@contextlib.asynccontextmanager
+async def _open_model(placement: Placement, address: str, settings: WorkerSettings) -> AsyncIterator[Model]:
+    # LoadModel may ask for another device or type; the process keeps its one share of the cores.
+    device = list_devices(settings.device)[0]
+    placement = dataclasses.replace(
+        placement, device=device, dtype=choose_dtype(settings.dtype, device), quantize=settings.quantize
+    )
     compute = Compute(placement.cores, settings.step_timeout)
+    # Off the event loop, since LocalAI checks our health while a download runs.
+    architecture = await compute(_describe, settings.model, settings.revision)
+    checkpoint = architecture.checkpoint
+    tokenizer = await compute(Tokenizer, checkpoint, architecture.vocab_size, _read_template(settings))
     require_memory(
         architecture.ends_bytes(placement.dtype), usable_bytes(settings, placement.device), placement.device
     )
 
     drafter = None
     if settings.draft_model:
-        draft = Architecture(Checkpoint(settings.draft_model))
+        draft = await compute(_describe, settings.draft_model, None)
         draft.require_own_blocks()
         drafter = await compute(DraftModel, draft, placement, tokenizer)
 
@@ -57,6 +89,7 @@ async def serve(settings: WorkerSettings) -> None:
             settings.steps_in_flight,
             settings.recovery_timeout,
             settings.prefix_cache,
+            table_switch=architecture.table_switch,
         )
         engine = Engine(
             ends, tokenizer, router, compute, limits, Speculator(settings.speculate, drafter, compute)
@@ -70,26 +103,27 @@ async def serve(settings: WorkerSettings) -> None:
             max_active=settings.max_active,
             defaults=sampling_defaults(checkpoint.read_json("generation_config.json")),
         )
-        service = WorkerService(card, engine, tokenizer, router)
-        shutdown = Shutdown()
-        await server.start(service)
-        _log.info("serving %s on %s (%s)", settings.model, server.address, placement)
-        duties = [
-            engine.run(),
-            router.run(),
-            compute.watch(),
-            server.report_health(service),
-            _drain(engine, shutdown, settings.grace),
-        ]
-        if settings.gateway:
-            duties.append(stay_registered(settings.gateway, server.address))
-        await race(*duties)
-        await server.stop()
+
+        async def run() -> None:
+            _log.info("serving %s on %s (%s)", settings.model, address, placement)
+            duties = [engine.run(), router.run(), compute.watch()]
+            if settings.gateway:
+                duties.append(stay_registered(settings.gateway, address))
+            await race(*duties)
+
+        yield Model(settings, WorkerService(card, engine, tokenizer, router), engine, run)
 
 
-async def _drain(engine: Engine, shutdown: Shutdown, grace_seconds: float) -> None:
+def _describe(model: str, revision: str | None) -> Architecture:
+    return Architecture(Checkpoint(model, revision))
+
+
+async def _drain(slot: Slot, shutdown: Shutdown, grace_seconds: float) -> None:
     await shutdown.asked.wait()
     _log.info("draining")
+    if not slot.model:
+        return
+    engine = slot.model.engine
     engine.draining = True
     await asyncio.sleep(_NOTICE_SECONDS)
     await shutdown.drain(lambda: engine.busy, grace_seconds)

@@ -42,7 +42,7 @@ class DraftModel:
         span = range(architecture.num_blocks)
         self._vocab_size = min(len(own), len(tokenizer.bytes))
         self._target_vocab_size = len(tokenizer.bytes)
-        self._window = architecture.window
+        self._window = architecture.table_switch or architecture.window
         self._ends = Ends(architecture, placement)
         self._blocks = Blocks(
             architecture,

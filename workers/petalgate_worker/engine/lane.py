@@ -127,6 +127,9 @@ class Lane(Generic[S]):
     def _add_row(self, step: Step[S], seat: Seat[S], room: int) -> None:
         sequence, start = seat.sequence, seat.sent
         length = len(sequence.tokens)
+        if (switch := self._prefixes.table_switch) and length <= switch:
+            # A guess beyond it would make the row miss.
+            room = min(room, switch - start)
         chunk = (sequence.tokens[start : start + room] + sequence.draft * self._rewinds)[:room]
         sequence.draft = chunk[length - start :]
         parent = seat.parent.id if seat.parent and not seat.holder.length else None

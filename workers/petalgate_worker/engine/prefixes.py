@@ -21,7 +21,8 @@ class Holder:
 
 
 class PrefixIndex:
-    def __init__(self, max_parked_tokens: int) -> None:
+    def __init__(self, max_parked_tokens: int, table_switch: int | None = None) -> None:
+        self.table_switch = table_switch
         self._max_parked_tokens = max_parked_tokens
         self._holders: dict[int, dict[Holder, None]] = {}
         # Finished sequences by their route and last key, least recently used first.
@@ -41,7 +42,7 @@ class PrefixIndex:
         """The holder of the longest prefix, of `limit` tokens at most, and that prefix's length."""
         best, length = None, 0
         for key in _keys(tokens, limit, []):
-            holders = reversed(self._holders.get(key, {}))
+            holders = (h for h in reversed(self._holders.get(key, {})) if self._same_table(h.tokens, tokens))
             if (holder := next((h for h in holders if route is None or h.route == route), None)) is None:
                 break
             best, length = holder, length + _BLOCK_TOKENS
@@ -81,6 +82,9 @@ class PrefixIndex:
                 del self._holders[key]
         holder._keys = []
         return parked
+
+    def _same_table(self, one: Sequence[int], other: Sequence[int]) -> bool:
+        return not self.table_switch or (len(one) > self.table_switch) == (len(other) > self.table_switch)
 
     def _is_parked(self, holder: Holder) -> bool:
         return bool(holder._keys) and self._parked.get(_end(holder)) is holder

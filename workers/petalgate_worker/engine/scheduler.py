@@ -32,6 +32,8 @@ class Limits:
     steps_in_flight: int | None
     recovery_seconds: float
     prefix_cache_tokens: int = 0
+    # A longer sequence has another rotary table, and so another cache; see model/rotary.py.
+    table_switch: int | None = None
 
 
 class Scheduler(Generic[S]):
@@ -44,7 +46,7 @@ class Scheduler(Generic[S]):
         self._seats: dict[S, Seat[S]] = {}
         self._lanes: dict[Route, Lane[S]] = {}
         self._vacated: list[Seat[S]] = []
-        self._prefixes = PrefixIndex(limits.prefix_cache_tokens)
+        self._prefixes = PrefixIndex(limits.prefix_cache_tokens, limits.table_switch)
         self._useless: list[Holder] = []
         self._ids = itertools.count(1)
         self._paused_until = 0.0

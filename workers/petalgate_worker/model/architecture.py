@@ -13,7 +13,7 @@ from petalgate_worker.model.attention import ATTENTION_NAME
 from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.experts import stacked_part, unstack_experts
 from petalgate_worker.model.families import identify, refusal
-from petalgate_worker.model.rotary import Rotary
+from petalgate_worker.model.rotary import Rotary, table_switch
 
 # nf4 adds a float32 scale to every 64 weights.
 _QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5 + 4 / 64}
@@ -34,6 +34,7 @@ class Architecture:
         self.hidden_size: int = self.config.hidden_size
         self.vocab_size: int = self.config.vocab_size
         self.window: int = getattr(self.config, "max_position_embeddings", _BLOOM_WINDOW)
+        self.table_switch = table_switch(self.config)
         heads = self.config.num_attention_heads
         self.kv_heads: int = getattr(self.config, "num_key_value_heads", heads)
         self.head_dim: int = getattr(self.config, "head_dim", None) or self.hidden_size // heads

@@ -64,7 +64,7 @@ class Blocks:
     @torch.inference_mode()
     def run(self, jobs: Sequence[Job], span: range) -> list[Result]:
         """Runs the jobs as one batch through `span`, which is any part of ours."""
-        rows = [(job.owner, row) for job in jobs for row in job.rows]
+        rows = [(job.owner, self._rotary.as_cached(row)) for job in jobs for row in job.rows]
         admission = self._table.admit(rows, span)
         self._note_occupancy()
         self._store.grow(self._table.extent_pages)
@@ -80,7 +80,7 @@ class Blocks:
         if running:
             pages = [admission.pages[index] for index in sorted(admission.pages)]
             cache = dict(zip(self.span, self._store.layers, strict=True))
-            hidden = self._forward(hidden, PackedStep(running, pages, cache, self.placement), span)
+            hidden = self._forward(hidden, PackedStep(running, pages, cache, self.placement), running, span)
             hidden = _tails(hidden, [(row.length, row.outputs) for row in running])
 
         answers, outcomes = iter(admission.answers), iter(done)
@@ -92,8 +92,8 @@ class Blocks:
 
     @torch.inference_mode()
     def release(self, owner: int, sequences: Iterable[int] | None = None, parked: Iterable[int] = ()) -> None:
-        self._table.park(owner, parked)
-        self._table.release(owner, sequences)
+        self._table.park(owner, self._rotary.cached_numbers(parked))
+        self._table.release(owner, None if sequences is None else self._rotary.cached_numbers(sequences))
         self._store.shrink(self._table.extent_pages)
         self._note_occupancy()
         if not self.occupancy.active:
@@ -110,13 +110,16 @@ class Blocks:
         started = time.perf_counter()
         sample = self._store.layers[0]
         scratch = sample.new_zeros(PAGE_TOKENS, *sample.shape[1:])
-        step = PackedStep([Row(0, 0, 1, 1)], [[0]], dict.fromkeys(self.span, scratch), self.placement)
-        self._forward(sample.new_ones(1, self.hidden_size), step, self.span).cpu()
+        rows = [Row(0, 0, 1, 1)]
+        step = PackedStep(rows, [[0]], dict.fromkeys(self.span, scratch), self.placement)
+        self._forward(sample.new_ones(1, self.hidden_size), step, rows, self.span).cpu()
         return time.perf_counter() - started
 
-    def _forward(self, hidden: torch.Tensor, step: PackedStep, span: range) -> torch.Tensor:
+    def _forward(
+        self, hidden: torch.Tensor, step: PackedStep, rows: Sequence[Row], span: range
+    ) -> torch.Tensor:
         hidden = hidden[None]
-        tables = self._rotary.tables(hidden, step.positions, span)
+        tables = self._rotary.tables(hidden, step.positions, rows, span)
         for index in span:
             if self.placement.cores:
                 self.placement.cores.take()

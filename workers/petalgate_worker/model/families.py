@@ -10,7 +10,7 @@ from petalgate_proto.process import StartupError
 from petalgate_worker.model.checkpoint import Checkpoint
 
 # `dynamic` makes a new table for every length, so a cached key would depend on how its prompt was cut.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """The gRPC server of a worker, with the standard health and reflection services."""
 
 import asyncio
+import inspect
 import socket
+from collections.abc import AsyncIterator
+from typing import Any, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -9,11 +12,13 @@ from grpc_reflection.v1alpha import reflection
 
 from petalgate_proto.process import StartupError
 from petalgate_proto.transport import SERVER_OPTIONS
-from petalgate_proto.v1 import worker_pb2, worker_pb2_grpc
+from petalgate_proto.v1 import localai_pb2, localai_pb2_grpc, worker_pb2, worker_pb2_grpc
 from petalgate_proto.values import join_address, split_address
 from petalgate_worker.rpc.service import WorkerService
+from petalgate_worker.slot import Slot
 
 _SERVICE = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
+_LOCALAI_SERVICE = localai_pb2.DESCRIPTOR.services_by_name["Backend"].full_name
 _MAX_CALLS = 16384
 _HEALTH_PERIOD_SECONDS = 0.25
 
@@ -34,19 +39,21 @@ class Server:
             ) from error
         self.address = address if unix else join_address(split_address(address)[0], port)
 
-    async def start(self, service: WorkerService) -> None:
-        worker_pb2_grpc.add_WorkerServicer_to_server(service, self._server)
+    async def start(self, slot: Slot, localai: localai_pb2_grpc.BackendServicer | None) -> None:
+        worker_pb2_grpc.add_WorkerServicer_to_server(cast(WorkerService, _Forwarder(slot)), self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
-        )
+        names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        if localai:
+            localai_pb2_grpc.add_BackendServicer_to_server(localai, self._server)
+            names.append(_LOCALAI_SERVICE)
+        reflection.enable_server_reflection(names, self._server)
         await self._set_health(False)
         await self._server.start()
 
-    async def report_health(self, service: WorkerService) -> None:
+    async def report_health(self, slot: Slot) -> None:
         serving = False
         while True:
-            if serving != (service.state().phase == worker_pb2.PHASE_READY):
+            if serving != bool(slot.model and slot.model.service.state().phase == worker_pb2.PHASE_READY):
                 serving = not serving
                 await self._set_health(serving)
             await asyncio.sleep(_HEALTH_PERIOD_SECONDS)
@@ -58,6 +65,31 @@ class Server:
         answer = health_pb2.HealthCheckResponse
         for name in ("", _SERVICE):
             await self._health.set(name, answer.SERVING if serving else answer.NOT_SERVING)
+
+
+class _Forwarder:
+    """Stands for the service of whichever model is loaded, since gRPC takes its handlers only once."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+
+    def __getattr__(self, name: str) -> Any:
+        async def call(request: Any, context: Any) -> Any:
+            return await getattr(await self._service(context), name)(request, context)
+
+        async def stream(request: Any, context: Any) -> AsyncIterator[Any]:
+            service = await self._service(context)
+            async for message in getattr(service, name)(request, context):
+                if await self._service(context) is not service:
+                    await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has loaded another model")
+                yield message
+
+        return stream if inspect.isasyncgenfunction(getattr(WorkerService, name)) else call
+
+    async def _service(self, context: grpc.aio.ServicerContext[Any, Any]) -> WorkerService:
+        if not self._slot.model:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has no model; give it --model")
+        return self._slot.model.service
 
 
 def _answers(path: str) -> bool:

@@ -1,0 +1,1 @@
+"""LocalAI's backend protocol, as an adapter over the worker's own service."""

@@ -1,0 +1,106 @@
+"""`backend.Backend`: each call becomes calls of the worker's own service."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from petalgate_proto.v1 import localai_pb2 as localai
+from petalgate_proto.v1 import worker_pb2 as pb
+from petalgate_proto.v1.localai_pb2_grpc import BackendServicer
+from petalgate_worker.localai.loader import Loader
+from petalgate_worker.localai.options import generate_request, prompt
+from petalgate_worker.rpc.service import WorkerService, _errors_to_status
+from petalgate_worker.slot import Slot
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+_State = localai.StatusResponse
+
+
+class LocalAiService(BackendServicer):
+    def __init__(self, slot: Slot, loader: Loader) -> None:
+        self._slot = slot
+        self._loader = loader
+
+    async def Health(self, request: localai.HealthMessage, context: _Context) -> localai.Reply:
+        # LocalAI asks before it loads, so this says only that the process is alive.
+        return localai.Reply(message=b"OK")
+
+    async def LoadModel(self, request: localai.ModelOptions, context: _Context) -> localai.Result:
+        return await asyncio.shield(self._loader.load(request))
+
+    async def Free(self, request: localai.HealthMessage, context: _Context) -> localai.Result:
+        return await asyncio.shield(self._loader.free())
+
+    async def Status(self, request: localai.HealthMessage, context: _Context) -> localai.StatusResponse:
+        if self._loader.busy:
+            return _State(state=_State.BUSY)
+        if not self._slot.model:
+            return _State(state=_State.ERROR if self._loader.failed else _State.UNINITIALIZED)
+        if self._slot.model.service.state().missing_blocks:
+            return _State(state=_State.ERROR)
+        return _State(state=_State.BUSY if self._slot.busy else _State.READY)
+
+    async def Predict(self, request: localai.PredictOptions, context: _Context) -> localai.Reply:
+        replies: list[localai.Reply] = []
+
+        async def keep(reply: localai.Reply) -> None:
+            replies.append(reply)
+
+        await self._generate(request, context, keep)
+        replies[-1].message = b"".join(reply.message for reply in replies)
+        return replies[-1]
+
+    # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
+    async def PredictStream(self, request: localai.PredictOptions, context: _Context) -> None:  # type: ignore[override]
+        await self._generate(request, context, context.write)
+
+    async def TokenizeString(
+        self, request: localai.PredictOptions, context: _Context
+    ) -> localai.TokenizationResponse:
+        service = await self._service(request, context)
+        (ids,) = (await service.Tokenize(pb.TokenizeRequest(inputs=[prompt(request)]), context)).results
+        return localai.TokenizationResponse(length=len(ids.token_ids), tokens=ids.token_ids)
+
+    async def Embedding(self, request: localai.PredictOptions, context: _Context) -> localai.EmbeddingResult:
+        service = await self._service(request, context)
+        if not request.Embeddings:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "Embeddings must hold the text to embed")
+        ids = await _tokenize(service, pb.TokenizeInput(text=request.Embeddings), context)
+        (embedding,) = (await service.Embed(pb.EmbedRequest(inputs=[ids]), context)).embeddings
+        return localai.EmbeddingResult(embeddings=embedding.values)
+
+    async def _generate(
+        self,
+        request: localai.PredictOptions,
+        context: _Context,
+        send: Callable[[localai.Reply], Awaitable[None]],
+    ) -> None:
+        service = await self._service(request, context)
+        ids = await _tokenize(service, prompt(request), context)
+        tokens = 0
+        async with (
+            _errors_to_status(context),
+            service.generating(generate_request(request, ids, service.state().window)) as generation,
+        ):
+            async for (delta,) in generation:
+                tokens += len(delta.token_ids)
+                if delta.text or delta.finish:
+                    text = delta.text.encode()
+                    await send(localai.Reply(message=text, tokens=tokens, prompt_tokens=len(ids.token_ids)))
+
+    async def _service(self, request: localai.PredictOptions, context: _Context) -> WorkerService:
+        # LocalAI knows these two faults by their codes and words.
+        if not self._slot.model:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "model not loaded; call LoadModel first")
+        if request.ModelIdentity and not self._loader.holds(request.ModelIdentity):
+            await context.abort(
+                grpc.StatusCode.NOT_FOUND, "model identity mismatch: this worker now holds another model"
+            )
+        return self._slot.model.service
+
+
+async def _tokenize(service: WorkerService, text: pb.TokenizeInput, context: _Context) -> pb.TokenIds:
+    request = pb.TokenizeRequest(inputs=[text], max_tokens=service.state().window)
+    return (await service.Tokenize(request, context)).results[0]
