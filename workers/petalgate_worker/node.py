@@ -20,6 +20,7 @@ from petalgate_worker.swarm.naming import STREAM_PROTOCOL, dht_prefix
 from petalgate_worker.swarm.peer import Peer, open_peer
 from petalgate_worker.swarm.server import NodeServer
 from petalgate_worker.swarm.step_queue import StepQueue
+from petalgate_worker.swarm.stock.service import StockService
 
 _log = logging.getLogger(__name__)
 
@@ -96,11 +97,13 @@ class _Node:
         )
         server.speed = await self._measure(blocks)
         await self._peer.p2p.add_binary_stream_handler(STREAM_PROTOCOL, server.serve_stream)
-        self._announcer.serve(blocks, server.speed)
-        _log.info(
-            "serving blocks %d:%d, with room for %d tokens", span.start, span.stop, blocks.capacity_tokens
-        )
-        await race(queue.run(), self._compute.watch(), self._stay(blocks, server))
+        prefix = dht_prefix(self._settings, self._architecture)
+        async with StockService(blocks, queue, prefix, lambda: server.draining).offered(self._peer.p2p):
+            self._announcer.serve(blocks, server.speed)
+            _log.info(
+                "serving blocks %d:%d, with room for %d tokens", span.start, span.stop, blocks.capacity_tokens
+            )
+            await race(queue.run(), self._compute.watch(), self._stay(blocks, server))
         await self._peer.p2p.remove_binary_stream_handler(STREAM_PROTOCOL)
         server.close()
         await self._compute(blocks.close)

@@ -68,6 +68,10 @@ class Link:
         return min(self._round_trips, default=0.0)
 
     @property
+    def longest_tokens(self) -> int:
+        return self.welcome.kv_capacity_tokens
+
+    @property
     def free_tokens(self) -> int:
         return self.welcome.kv_capacity_tokens - self.status.kv_used_tokens
 

@@ -1,9 +1,9 @@
-"""Keeps a link to every node of ours that the DHT names. The DHT finds nodes; only a link says one is alive."""
+"""Keeps a link to every node and stock server that the DHT names. Only a link says that one is alive."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 from petals.data_structures import ServerState
@@ -15,6 +15,7 @@ from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.swarm.link import SILENCE_SECONDS, Link
 from petalgate_worker.swarm.naming import PROTOCOL_VERSION, SERVER_VERSION, STREAM_PROTOCOL
 from petalgate_worker.swarm.peer import Peer
+from petalgate_worker.swarm.stock.link import StockLink
 from petalgate_worker.swarm.wire import ProtocolError, Wire
 
 _log = logging.getLogger(__name__)
@@ -26,6 +27,8 @@ _REDIAL_SECONDS = 0.3
 _MAX_BAN_SECONDS = 60
 _ACQUITTING_STEPS = 100
 
+AnyLink = Link | StockLink
+
 
 class Links:
     def __init__(
@@ -35,15 +38,19 @@ class Links:
         architecture: Architecture,
         shards: Mapping[str, str],
         step_timeout: float,
+        *,
+        use_stock: bool,
     ) -> None:
-        self.live: dict[Any, Link] = {}
+        self.live: dict[Any, AnyLink] = {}
         self.on_change: Callable[[], None] = lambda: None
         self._peer = peer
         self._uids = uids
         self._architecture = architecture
         self._shards = shards
         self._step_timeout = step_timeout
-        self._announced: set[Any] = set()
+        self._use_stock = use_stock
+        # Petals' spans by peer, our nodes first.
+        self._announced: dict[Any, Any] = {}
         self._kept: set[Any] = set()
         self._bans: dict[Any, int] = {}
         self._look = asyncio.Event()
@@ -58,9 +65,12 @@ class Links:
                     )
                     spans = compute_spans(modules, min_state=ServerState.ONLINE).values()
                     self._announced = {
-                        span.peer_id for span in spans if span.server_info.version == SERVER_VERSION
+                        span.peer_id: span
+                        for span in sorted(spans, key=_is_stock)
+                        if self._use_stock or not _is_stock(span)
                     }
-                for node in list(self._announced - self._kept)[: MAX_LINKS - len(self._kept)]:
+                unkept = [node for node in self._announced if node not in self._kept]
+                for node in unkept[: MAX_LINKS - len(self._kept)]:
                     self._kept.add(node)
                     keepers.create_task(self._keep(node))
                 served = {block for link in self.live.values() for block in link.blocks}
@@ -71,7 +81,7 @@ class Links:
     async def _keep(self, node: Any) -> None:
         while node in self._announced:
             try:
-                await self._serve(node)
+                await self._serve(self._announced[node])
             except ProtocolError as error:
                 # A node that answers wrongly would do so again at once; one that was only away may be back.
                 ban_seconds = self._bans[node] = min(2 * self._bans.get(node, 1), _MAX_BAN_SECONDS)
@@ -83,22 +93,17 @@ class Links:
         self._kept.remove(node)
         self._bans.pop(node, None)
 
-    async def _serve(self, node: Any) -> None:
-        async with asyncio.timeout(SILENCE_SECONDS):
-            _, reader, writer = await self._peer.p2p.call_binary_stream_handler(node, STREAM_PROTOCOL)
-        wire = Wire(reader, writer, SILENCE_SECONDS)
-        try:
-            async with asyncio.timeout(SILENCE_SECONDS):
-                welcome = await self._greet(wire)
-            link = Link(wire, welcome, self._architecture.hidden_size, self._step_timeout, self.on_change)
-            _log.info("node %s serves blocks %d:%d", node, link.blocks.start, link.blocks.stop)
+    async def _serve(self, span: Any) -> None:
+        node, kind = span.peer_id, "stock server" if _is_stock(span) else "node"
+        async with self._open(span) as link:
+            _log.info("%s %s serves blocks %d:%d", kind, node, link.blocks.start, link.blocks.stop)
             self.live[node] = link
             self.on_change()
             try:
                 await link.run()
             except OSError as error:
                 _log.warning(
-                    "lost node %s, blocks %d:%d: %s", node, link.blocks.start, link.blocks.stop, error
+                    "lost %s %s, blocks %d:%d: %s", kind, node, link.blocks.start, link.blocks.stop, error
                 )
                 raise
             finally:
@@ -107,6 +112,22 @@ class Links:
                 del self.live[node]
                 self.on_change()
                 self._look.set()
+
+    @contextlib.asynccontextmanager
+    async def _open(self, span: Any) -> AsyncIterator[AnyLink]:
+        p2p, hidden_size = self._peer.p2p, self._architecture.hidden_size
+        if _is_stock(span):
+            link = StockLink(p2p, span, self._uids, hidden_size, self._step_timeout)
+            await link.greet()
+            yield link
+            return
+        async with asyncio.timeout(SILENCE_SECONDS):
+            _, reader, writer = await p2p.call_binary_stream_handler(span.peer_id, STREAM_PROTOCOL)
+        wire = Wire(reader, writer, SILENCE_SECONDS)
+        try:
+            async with asyncio.timeout(SILENCE_SECONDS):
+                welcome = await self._greet(wire)
+            yield Link(wire, welcome, hidden_size, self._step_timeout, self.on_change)
         finally:
             wire.abort()
 
@@ -125,3 +146,7 @@ class Links:
             if self._shards.get(name, digest) != digest:
                 raise ProtocolError(f"it holds other weights under the same name ({name} differs)")
         return welcome
+
+
+def _is_stock(span: Any) -> bool:
+    return bool(span.server_info.version != SERVER_VERSION)

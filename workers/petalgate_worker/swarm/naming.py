@@ -13,10 +13,16 @@ SERVER_VERSION = "petalgate"
 
 
 def dht_prefix(settings: ModelSettings, architecture: Architecture) -> str:
-    if settings.dht_prefix:
-        return settings.dht_prefix
-    name = re.sub(r"[.\s]", "-", Path(settings.model).absolute().name)
-    return f"{name}-hf" if architecture.config.model_type == "llama" and not name.endswith("-hf") else name
+    return settings.dht_prefix or derived_prefix(settings.model, architecture.config.model_type)
+
+
+def derived_prefix(model: str, family: str) -> str:
+    """Petals' own rule for a hub id. It has none for a folder, for which we take the folder's name."""
+    keeps_owner = family == "bloom" and not Path(model).expanduser().is_dir()
+    name = re.sub(r"[.\s]", "-", model if keeps_owner else Path(model).absolute().name)
+    if family == "bloom":
+        return f"{name}-petals"
+    return f"{name}-hf" if family == "llama" and not name.endswith("-hf") else name
 
 
 def block_uids(prefix: str, blocks: range) -> list[str]:

@@ -1,9 +1,10 @@
 """Asks Petals' sequence manager for the quickest path through the nodes that we allow."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from hivemind.p2p import PeerID
 from petals.client.config import ClientConfig
 from petals.client.routing.sequence_manager import (
     MissingBlocksError,
@@ -32,13 +33,15 @@ class PathFinder:
             config, uids, dht=peer.dht, state=SequenceManagerState(p2p=peer.p2p)
         )
 
-    def find(self, offers: Mapping[Any, Offer]) -> list[tuple[Any, range]] | None:
-        """The peers of the path, each with the blocks that it runs."""
-        round_trips = {peer: offer.round_trip_seconds for peer, offer in offers.items()}
+    def find(self, offers: Sequence[Offer]) -> list[tuple[int, range]] | None:
+        """The offers that make the path, by index, each with the blocks that it runs."""
+        # Petals knows one span per peer, and a stock server may make several offers.
+        peers = {PeerID(b"%d" % index): offer for index, offer in enumerate(offers)}
+        round_trips = {peer: offer.round_trip_seconds for peer, offer in peers.items()}
         # States pass through the worker between two nodes, so the way to a node is the same from any other.
         next_pings = {peer.to_base58(): 2 * seconds for peer, seconds in round_trips.items()}
         modules = [RemoteModuleInfo(uid, {}) for uid in self._uids]
-        for peer, (blocks, speed, _) in offers.items():
+        for peer, (blocks, speed, _) in peers.items():
             # One entry is enough, since it names its whole span.
             modules[blocks.start].servers[peer] = ServerInfo(
                 ServerState.ONLINE,
@@ -56,4 +59,4 @@ class PathFinder:
             )
         except MissingBlocksError:
             return None
-        return [(span.peer_id, range(span.start, span.end)) for span in spans]
+        return [(int(span.peer_id.to_bytes()), range(span.start, span.end)) for span in spans]

@@ -1,7 +1,6 @@
 """A node's end of its streams: the hello, the checks on each step, and heartbeats."""
 
 import asyncio
-import itertools
 import logging
 import math
 from collections.abc import Mapping
@@ -39,13 +38,12 @@ class NodeServer:
         self._fingerprint = fingerprint
         self._shards = shards
         self._max_step_tokens = max_step_tokens
-        self._owners = itertools.count()
         self._wires: dict[int, Wire] = {}
 
     async def serve_stream(
         self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        owner = next(self._owners)
+        owner = self._queue.new_owner()
         wire = self._wires[owner] = Wire(reader, writer, _SILENCE_SECONDS)
         try:
             await race(self._converse(owner, wire), wire.watchdog.watch())

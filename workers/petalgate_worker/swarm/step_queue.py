@@ -1,6 +1,7 @@
 """A node's steps, from all its streams. Those that wait together run as one batch."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,11 +22,15 @@ class QueuedStep:
 
 class StepQueue:
     def __init__(self, blocks: Blocks, compute: Compute, max_step_tokens: int) -> None:
+        self.max_step_tokens = max_step_tokens
         self._blocks = blocks
         self._compute = compute
-        self._max_step_tokens = max_step_tokens
+        self._owners = itertools.count()
         self._waiting: list[QueuedStep] = []
         self._arrived = asyncio.Event()
+
+    def new_owner(self) -> int:
+        return next(self._owners)
 
     def put(self, step: QueuedStep) -> None:
         self._waiting.append(step)
@@ -43,7 +48,8 @@ class StepQueue:
             while not self._waiting:
                 self._arrived.clear()
                 await self._arrived.wait()
-            batch = take_batch(self._waiting, self._max_step_tokens)
+            batch = take_batch(self._waiting, self.max_step_tokens)
+            _log.debug("a batch from %d owners", len({step.job.owner for step in batch}))
             try:
                 results = await self._compute(self._run, batch)
             except Exception as error:
