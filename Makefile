@@ -3,7 +3,7 @@ PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11;
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install run test test-cuda test-faults test-clients test-install lint format stubs bench soak
+.PHONY: install run test test-cuda test-faults test-clients test-interop test-install lint format stubs bench soak
 
 install: $(READY)
 
@@ -36,6 +36,9 @@ test-clients: $(READY) .venv-clients/.installed
 	cp tests/clients/package.json .venv-clients/
 	npm install --prefix .venv-clients --no-audit --no-fund --silent
 	@touch $@
+
+test-interop: $(READY) .venv-stock/.installed
+	$(BIN)/pytest -n 2 --dist loadfile tests/interop $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest tests/install $(ARGS)

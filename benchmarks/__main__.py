@@ -15,6 +15,7 @@ BENCHMARKS = {
     "throughput": "throughput:run",
     "transformers": "unsplit:run",
     "quantized": "throughput:quantized",
+    "interop": "interop:run",
     "long-prompts": "latency:long_prompts",
     "slow-link": "latency:slow_link",
     "gateway": "gateway:run",

@@ -24,7 +24,7 @@ _ENVIRONMENT = {
     "LITELLM_MASTER_KEY": _KEY,
     # Reads no .env file.
     "LITELLM_MODE": "PRODUCTION",
-    "HF_HUB_ENVIRONMENT": "1",
+    "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "NO_PROXY": "127.0.0.1",
     "no_proxy": "127.0.0.1",

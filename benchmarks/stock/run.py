@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import hivemind
@@ -37,10 +38,12 @@ def serve(args: argparse.Namespace) -> None:
         block_indices=args.blocks,
         # A number, since "auto" runs an internet speed test.
         throughput=100.0,
-        torch_dtype="float32",
+        torch_dtype=args.dtype,
         device="cpu",
         num_handlers=2,
-        attn_cache_tokens=16384,
+        attn_cache_tokens=args.cache_tokens,
+        inference_max_length=args.max_length,
+        step_timeout=args.idle_timeout,
         reachable_via_relay=False,
         use_auto_relay=False,
         **PRIVATE,
@@ -49,8 +52,7 @@ def serve(args: argparse.Namespace) -> None:
     server.run()
 
 
-def generate(args: argparse.Namespace) -> None:
-    """Reads a list of prompts per client, as JSON; each client is a thread that sends its own in turn."""
+def load_client(args: argparse.Namespace) -> torch.nn.Module:
     from petals import AutoDistributedModelForCausalLM
     from petals.client.routing import sequence_manager
 
@@ -66,13 +68,19 @@ def generate(args: argparse.Namespace) -> None:
             return value is dht
 
     sequence_manager.DHT = PrivateDHT("DHT", (), {})
-    model = AutoDistributedModelForCausalLM.from_pretrained(
+    return AutoDistributedModelForCausalLM.from_pretrained(
         args.model,
         initial_peers=args.peer,
         dht_prefix=args.dht_prefix,
         torch_dtype=torch.float32,
         max_retries=3,
+        allowed_servers=args.allow,
     )
+
+
+def generate(args: argparse.Namespace) -> None:
+    """Reads a list of prompts per client, as JSON; each client is a thread that sends its own in turn."""
+    model = load_client(args)
     sampling = {"do_sample": True, "top_k": 0} if args.temperature else {"do_sample": False}
 
     def client(prompts: list[list[int]], tokens: int = args.tokens) -> list[list[int]]:
@@ -87,13 +95,18 @@ def generate(args: argparse.Namespace) -> None:
     print("result", json.dumps({"replies": replies, "seconds": time.perf_counter() - started}), flush=True)
 
 
-if __name__ == "__main__":
+def main(roles: dict[str, Callable[[argparse.Namespace], None]]) -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("role", choices=["serve", "generate"])
+    parser.add_argument("role", choices=roles)
     parser.add_argument("--model", required=True)
     parser.add_argument("--dht-prefix", default="stock")
     parser.add_argument("--peer", action="append", default=[])
     parser.add_argument("--blocks")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--cache-tokens", type=int, default=16384)
+    parser.add_argument("--max-length", type=int)
+    parser.add_argument("--idle-timeout", type=float, default=300)
+    parser.add_argument("--allow", action="append", help="a peer id that the client may use; default: all")
     parser.add_argument("--prompts")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--temperature", type=int, choices=[0, 1], default=1)
@@ -102,7 +115,11 @@ if __name__ == "__main__":
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     restore_hivemind_names()
-    {"serve": serve, "generate": generate}[arguments.role](arguments)
+    roles[arguments.role](arguments)
     sys.stdout.flush()
     # A client's destructors can block for ever.
     os._exit(0)
+
+
+if __name__ == "__main__":
+    main({"serve": serve, "generate": generate})

@@ -6,15 +6,17 @@ from pathlib import Path
 from tests.support.cluster import Launcher, flags, multiaddr
 from tests.support.processes import ROOT, Process
 
-_RUN = [ROOT / ".venv-stock/bin/python", "-u", Path(__file__).with_name("run.py")]
+_PYTHON = ROOT / ".venv-stock/bin/python"
+_RUN = Path(__file__).with_name("run.py")
 # Its processes share the cores as ours do, so they get our OpenMP wait policy.
 TUNED = {"GOMP_SPINCOUNT": "10000"}
 
 
-def start(launcher: Launcher, role: str, env: dict[str, str] | None = None, **options: object) -> Process:
-    return launcher.run(
-        [*_RUN, role, *flags(options)], {"HF_HUB_OFFLINE": "1", **(env or {})}, f"stock-{role}"
-    )
+def start(
+    launcher: Launcher, role: str, env: dict[str, str] | None = None, script: Path = _RUN, **options: object
+) -> Process:
+    env = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT), **(env or {})}
+    return launcher.run([_PYTHON, "-u", script, role, *flags(options)], env, f"stock-{role}")
 
 
 def servers(
@@ -31,7 +33,10 @@ def servers(
 
 
 def generate(launcher: Launcher, prompts: list[list[list[int]]], timeout: float = 300, **options) -> dict:
-    client = start(launcher, "generate", prompts=json.dumps(prompts), **options)
+    return result(start(launcher, "generate", prompts=json.dumps(prompts), **options), timeout)
+
+
+def result(client: Process, timeout: float = 300) -> dict:
     try:
         return json.loads(client.wait_for_log(r"result (.*)\n", timeout)[1])
     finally:

@@ -120,7 +120,7 @@ class StockLink:
                 raise HopLostError
             outcome, states = reply
             answers.append(Answer(outcome, 0 if states is None else row.start + row.length))
-            if states is not None:
+            if states is not None and row.outputs:
                 outputs.append(states[row.length - row.outputs :])
         self.steps += 1
         try:

@@ -77,7 +77,7 @@ class Stream:
 def encode_states(states: torch.Tensor) -> Any:
     """In their own type: Petals' servers and clients both convert what they get."""
     return runtime_pb2.Tensor(
-        buffer=states.view(torch.uint8).numpy().tobytes(),
+        buffer=states.view(torch.uint8).numpy().tobytes() if states.numel() else b"",
         size=states.shape,
         dtype=str(states.dtype).removeprefix("torch."),
     )

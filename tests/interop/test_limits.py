@@ -1,0 +1,89 @@
+"""A stock server that is small, impatient, of another type, or half dead."""
+
+import signal
+
+import pytest
+
+from benchmarks.stock import swarm as stock
+from tests.interop.swarms import active, greedy, peer_id, serve
+from tests.support.models import reference
+from tests.support.processes import wait_for
+
+
+@pytest.fixture(scope="module")
+def options(tiny):
+    return {"model": tiny, "dht_prefix": "tiny-hf", "threads": 1}
+
+
+@pytest.fixture(scope="module")
+def cluster(module_launch, tiny, options):
+    limits = {"cache_tokens": 700, "max_length": 600, "idle_timeout": 2}
+    peer, [server] = stock.servers(module_launch, ["0:4"], **limits, **options)
+    gateway = serve(module_launch, nodes=1, model=tiny, peer=peer, step_timeout=8)
+    gateway.peer, gateway.server = peer, server
+    return gateway
+
+
+@pytest.fixture
+def swarm(cluster):
+    cluster.wait_whole(workers=1, nodes=1)
+    cluster.wait_idle()
+    return cluster
+
+
+def test_the_window_is_the_servers_longest_session(swarm):
+    assert swarm.http.get("/v1/models").json()["data"][0]["max_model_len"] == 600
+    assert "window of 600" in swarm.post(prompt=[5], max_tokens=600).json()["error"]["message"]
+
+
+def test_a_stream_outgrows_its_session(swarm, tiny):
+    request, text = greedy(tiny, [5, 6, 7], 300)
+    seen = len(swarm.server.log)
+    assert swarm.text(**request) == text
+    assert swarm.server.log[seen:].count("rpc_inference.open") == 2
+
+
+def test_requests_that_do_not_fit_together_take_turns(swarm, launch, tiny):
+    """Two workers, since one alone knows what it holds and would not hear the server's refusal."""
+    other = serve(launch, nodes=1, model=tiny, peer=swarm.peer)
+    cases = [greedy(tiny, list(range(first, first + 200)), 100) for first in range(5, 11)]
+    streams = [(swarm, other)[index % 2].stream(**request) for index, (request, _) in enumerate(cases)]
+    assert [stream.read().text for stream in streams] == [text for _, text in cases]
+    assert "Could not allocate" in swarm.server.log
+    assert "not using" not in swarm.worker.log + other.worker.log
+
+
+def test_a_session_that_the_server_ends_is_replayed(swarm, tiny):
+    request, text = greedy(tiny, [8, 9], 200)
+    stream = swarm.stream(**request).read(lambda stream: stream.text)
+    seen = len(swarm.server.log)
+    swarm.worker.signal(signal.SIGSTOP)
+    try:
+        wait_for(lambda: "timed out" in swarm.server.log[seen:], "the server to end the session")
+    finally:
+        swarm.worker.signal(signal.SIGCONT)
+    assert stream.read().text == text
+    assert "lost stock server" not in swarm.worker.log
+
+
+def test_streams_leave_a_server_whose_handlers_outlive_it(swarm, launch, tiny, options):
+    request, text = greedy(tiny, [8, 9], 250)
+    _, [victim] = stock.servers(launch, ["0:4"], peer=swarm.peer, **options)
+    swarm.wait_whole(workers=1, nodes=2)
+    streams = [swarm.stream(**request) for _ in range(2)]
+    name = peer_id(victim)
+    swarm.wait_until(lambda status: active(status)[name], "a stream on the victim")
+    victim.signal(signal.SIGKILL)
+    assert [stream.read().text for stream in streams] == [text] * 2
+    assert name not in active(swarm.status())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_server_and_a_worker_may_differ_in_type(launch, tiny, options, dtype):
+    other = {"float32": "bfloat16", "bfloat16": "float32"}[dtype]
+    peer, _ = stock.servers(launch, ["0:4"], dtype=other, **options)
+    swarm = serve(launch, nodes=1, model=tiny, peer=peer, dtype=dtype)
+    ids = list(range(5, 25))
+    expected = reference(tiny).logits(ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    scores = swarm.complete(prompt=ids, max_tokens=2, echo=True, logprobs=0)["choices"][0]["logprobs"]
+    assert scores["token_logprobs"][1 : len(ids)] == pytest.approx(expected.tolist(), abs=0.3)
