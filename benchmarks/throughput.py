@@ -22,6 +22,7 @@ def run(launcher: Launcher) -> Iterator[Row]:
     checkpoint = Checkpoint(load.MODEL)
     blocks = checkpoint.config["num_hidden_layers"]
     options = {"model": checkpoint.folder, "env": stock.TUNED, "device": launcher.device}
+    options["dtype"] = "float32" if launcher.device == "cpu" else "bfloat16"
     peer, _ = stock.servers(launcher, [f"0:{blocks // 2}", f"{blocks // 2}:{blocks}"], **options)
 
     def stock_rate(clients: int, each: int) -> float:

@@ -10,8 +10,9 @@ import click
 from petalgate.bench.commands import BENCH_COMMANDS
 from petalgate.launch.roles import role_command, role_environment
 from petalgate.options import command
+from petalgate_proto.launching import UpSettings
 from petalgate_proto.process import ERROR_PREFIX, StartupError
-from petalgate_proto.settings import GatewaySettings, NodeSettings, Settings, UpSettings, WorkerSettings
+from petalgate_proto.settings import GatewaySettings, NodeSettings, Settings, WorkerSettings
 
 
 def _up(settings: UpSettings) -> None:

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from petalgate_proto.process import StartupError
-from petalgate_proto.settings import Settings
+from petalgate_proto.settings import POSITIONAL, Settings
 
 _S = TypeVar("_S", bound=Settings)
 
@@ -39,12 +39,20 @@ def command(
         metavar="FILE",
         help="TOML file of options. A flag beats a PETALGATE_* variable, which beats the file.",
     )
-    options = [_option(key, field) for key, field in sorted(kind.model_fields.items())]
+    fields = kind.model_fields
+    options: list[click.Parameter] = [
+        click.Argument([key], required=False) for key in fields if POSITIONAL in fields[key].metadata
+    ]
+    options += [_option(key, fields[key]) for key in sorted(fields) if POSITIONAL not in fields[key].metadata]
     return click.Command(name, callback=callback, params=[config, *options], help=run.__doc__)
 
 
 def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
+
+
+def _spelling(kind: type[Settings], key: str) -> str:
+    return key.upper() if POSITIONAL in kind.model_fields[key].metadata else flag(key)
 
 
 def describe(field: FieldInfo) -> str:
@@ -79,7 +87,7 @@ def _resolve(kind: type[_S], config: Path | None, flags: dict[str, Any], known_k
     for key, field in kind.model_fields.items():
         variable = _PREFIX + key.upper()
         if context.get_parameter_source(key) is ParameterSource.COMMANDLINE:
-            values[key], origins[key] = flags[key], flag(key)
+            values[key], origins[key] = flags[key], _spelling(kind, key)
         elif text := os.environ.get(variable):
             values[key], origins[key] = text.replace(",", " ").split() if _repeats(field) else text, variable
         elif key in from_file:
@@ -100,7 +108,7 @@ def _resolve(kind: type[_S], config: Path | None, flags: dict[str, Any], known_k
         if problem["type"] == "literal_error":
             choices = typing.get_args(kind.model_fields[str(problem["loc"][0])].annotation)
             message += _suggestion(str(problem["input"]), choices)
-        where = [origins.get(str(key), flag(str(key))) for key in problem["loc"][:1]]
+        where = [origins.get(str(key), _spelling(kind, str(key))) for key in problem["loc"][:1]]
         raise StartupError(": ".join([*where, message])) from error
 
 

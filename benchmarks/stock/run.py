@@ -39,7 +39,7 @@ def serve(args: argparse.Namespace) -> None:
         # A number, since "auto" runs an internet speed test.
         throughput=100.0,
         torch_dtype=args.dtype,
-        device="cpu",
+        device=args.device,
         num_handlers=2,
         attn_cache_tokens=args.cache_tokens,
         inference_max_length=args.max_length,
@@ -103,6 +103,7 @@ def main(roles: dict[str, Callable[[argparse.Namespace], None]]) -> None:
     parser.add_argument("--peer", action="append", default=[])
     parser.add_argument("--blocks")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--cache-tokens", type=int, default=16384)
     parser.add_argument("--max-length", type=int)
     parser.add_argument("--idle-timeout", type=float, default=300)

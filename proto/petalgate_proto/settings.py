@@ -8,9 +8,13 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from petalgate_proto import values
 from petalgate_proto.process import StartupError
+from petalgate_proto.secret import MIN_CHARACTERS, Secret
 from petalgate_proto.values import Count, Seconds, Size, UserPath
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# In `Annotated`, it makes a field an argument of its command instead of a flag.
+POSITIONAL = object()
+_MAX_SECRET_CHARACTERS = 4096
 
 
 def _default_max_active() -> int:
@@ -25,14 +29,32 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
-class _Process(Settings):
+class ProcessOptions(Settings):
     grace: float = Field(default=15, ge=0, allow_inf_nan=False)
     """Seconds that running streams get to finish after SIGTERM."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
+    log_format: Literal["text", "json"] = "text"
+    """json gives one object per line."""
+    secret: str | None = Field(default=None, repr=False)
+    """The cluster secret. A worker or node without one is open to anyone who can reach it."""
+    secret_file: UserPath | None = None
+    """File that holds the cluster secret, in place of --secret."""
+
+    def cluster_secret(self) -> Secret | None:
+        text = self.secret
+        if text is None and self.secret_file:
+            try:
+                with self.secret_file.open(encoding="utf-8-sig") as file:
+                    text = file.read(_MAX_SECRET_CHARACTERS)
+            except (OSError, ValueError) as error:
+                raise StartupError(f"cannot read --secret-file {self.secret_file}: {error}") from error
+        if text is not None and len(text.strip()) < MIN_CHARACTERS:
+            raise StartupError(f"the cluster secret needs at least {MIN_CHARACTERS} characters")
+        return None if text is None else Secret(text.strip())
 
 
-class _Storage(Settings):
+class StorageOptions(Settings):
     data_dir: UserPath = Field(default_factory=lambda: user_data_path("petalgate"))
     """Folder for what outlasts a restart. Default: the user's data folder."""
 
@@ -42,11 +64,21 @@ class _Recovery(Settings):
     """Seconds that a running stream waits for a lost worker or node to be replaced."""
 
 
-class _Gateway(_Process, _Recovery, _Storage):
+class GatewayOptions(ProcessOptions, _Recovery, StorageOptions):
     host: str = "127.0.0.1"
     """Address that the HTTP server listens on."""
     port: int = Field(default=8000, ge=0, le=65535)
     """Port of the HTTP server; 0 takes a free one."""
+    api_key: tuple[values.ApiKey, ...] = Field(default=(), repr=False)
+    """An admin key, besides those of `petalgate keys`; repeat for more."""
+    no_auth: bool = False
+    """Listen beyond loopback although there is no key, and so let in anyone who can reach the port."""
+    cors_origin: tuple[values.Origin, ...] = ()
+    """A web origin whose pages may call the API, or *; repeat for more."""
+    tls_cert: UserPath | None = None
+    """PEM file of this process's certificate, for HTTPS."""
+    tls_key: UserPath | None = None
+    """PEM file of its private key, if that is not in --tls-cert."""
     max_queued: int = Field(default=256, ge=0)
     """Requests per model that may wait for a worker; more get a 429."""
     queue_timeout: Seconds = 50
@@ -63,11 +95,13 @@ class _Gateway(_Process, _Recovery, _Storage):
     """Largest request body, 32M at most."""
 
 
-class ModelSettings(_Process):
+class ModelSettings(ProcessOptions):
     model: str = Field(default=DEFAULT_MODEL, min_length=1)
     """Hugging Face model id, or a folder."""
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
+    model_folder: UserPath | None = None
+    """Folder to read the model from, while --model only names it."""
     device: values.Device = "auto"
     """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -88,7 +122,7 @@ class ModelSettings(_Process):
     """The model's name in the swarm. Default: derived from --model as Petals does."""
 
 
-class _Worker(ModelSettings, _Recovery):
+class WorkerOptions(ModelSettings, _Recovery):
     max_active: int = Field(default_factory=_default_max_active, ge=1, le=4096)
     """Sequences that one worker generates at once. Default: PYTHON_GRPC_MAX_WORKERS, or else 32."""
     max_context: int | None = Field(default=None, ge=2)
@@ -112,14 +146,18 @@ class SwarmSettings(ModelSettings):
     """Shared folder in which nodes leave their addresses, in place of --peer."""
     listen: values.ListenAddress = "127.0.0.1"
     """IP address, with or without :PORT, for swarm traffic."""
+    announce: values.ListenAddress | None = None
+    """Address, with or without :PORT, at which others reach this process, if a NAT or container hides it."""
+    port_range: values.PortRange | None = None
+    """Ports to choose from where none is given, as FIRST-LAST. Default: any free one."""
 
 
-class GatewaySettings(_Gateway):
+class GatewaySettings(GatewayOptions):
     worker: tuple[values.GrpcAddress, ...] = ()
     """A worker's HOST:PORT or unix:/path; repeat for more. A name stands for all its addresses."""
 
 
-class WorkerSettings(SwarmSettings, _Worker):
+class WorkerSettings(SwarmSettings, WorkerOptions):
     model: str = Field(default_factory=str)
     """Hugging Face model id, or a folder. Default: wait for LocalAI to name one."""
     addr: values.GrpcAddress = "127.0.0.1:50051"
@@ -137,7 +175,7 @@ class WorkerSettings(SwarmSettings, _Worker):
         return self
 
 
-class NodeSettings(SwarmSettings, _Storage):
+class NodeSettings(SwarmSettings, StorageOptions):
     blocks: values.Span | None = None
     """Blocks to serve, as A:B (B not included). Default: the span that the swarm most needs."""
     num_blocks: Count | None = None
@@ -152,30 +190,3 @@ class NodeSettings(SwarmSettings, _Storage):
         if self.blocks and self.num_blocks:
             raise ValueError("give either --blocks or --num-blocks")
         return self
-
-
-class UpSettings(_Gateway, _Worker):
-    workers: int = Field(default=2, ge=1, le=64)
-    """Worker processes."""
-    nodes: int = Field(default=2, ge=0, le=64)
-    """Spans that the model is cut into; 0 keeps the blocks in each worker."""
-    replicas: int = Field(default=1, ge=1, le=16)
-    """Nodes per span."""
-    logdir: UserPath | None = None
-    """Folder for one log file per process. Default: the user's log folder."""
-
-
-class Share(Settings):
-    """What `up` gives one process."""
-
-    device: str
-    max_memory: int
-    blocks: values.Span | None = None
-
-
-class Plan(Settings):
-    """How `up` spreads a model over this machine."""
-
-    revision: str | None
-    workers: tuple[Share, ...]
-    nodes: tuple[Share, ...]

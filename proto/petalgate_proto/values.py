@@ -60,6 +60,28 @@ def _check_span(span: tuple[int, int]) -> tuple[int, int]:
     return span
 
 
+def _parse_ports(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"([0-9]{1,5}) *[-:] *([0-9]{1,5})", value.strip())
+    if not match:
+        raise ValueError(f"expected FIRST-LAST, such as 31330-31339, got {value!r}")
+    return int(match[1]), int(match[2])
+
+
+def _check_ports(ports: tuple[int, int]) -> tuple[int, int]:
+    if not 0 < ports[0] <= ports[1] <= 65535:
+        raise ValueError(f"{ports[0]}-{ports[1]} holds no port")
+    return ports
+
+
+def _check_key(key: str) -> str:
+    # The message leaves the key out, since it may be logged.
+    if not re.fullmatch(r"[!-~]{1,512}", key):
+        raise ValueError("a key has 1 to 512 ASCII characters, and no spaces")
+    return key
+
+
 def _check_grpc_address(address: str) -> str:
     if not re.fullmatch(r"unix:/[^\0]+", address):
         split_address(address)
@@ -84,6 +106,13 @@ Size = Annotated[int, BeforeValidator(_parse_size), Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Span = Annotated[tuple[int, int], BeforeValidator(_parse_span), AfterValidator(_check_span)]
+PortRange = Annotated[tuple[int, int], BeforeValidator(_parse_ports), AfterValidator(_check_ports)]
+ApiKey = Annotated[str, AfterValidator(_check_key)]
+Origin = Annotated[
+    str,
+    AfterValidator(lambda origin: origin.lower().removesuffix("/")),
+    _matching(r"\*|[a-z][a-z0-9+.-]*://[^\s/*]+", "an origin such as https://example.org, or *"),
+]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 GrpcAddress = Annotated[str, AfterValidator(_check_grpc_address)]
 ListenAddress = Annotated[str, AfterValidator(_check_listen)]

@@ -12,8 +12,8 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
+from petalgate_proto.launching import UpSettings
 from petalgate_proto.process import StartupError
-from petalgate_proto.settings import UpSettings
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.architecture import Architecture

@@ -3,8 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from petalgate_proto.launching import UpSettings
 from petalgate_proto.process import StartupError
-from petalgate_proto.settings import UpSettings
 from petalgate_worker.engine.draw import Draw, Sampling
 from petalgate_worker.engine.sampler import Sampler
 from petalgate_worker.model.architecture import Architecture

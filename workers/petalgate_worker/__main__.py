@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import uvloop
 
+from petalgate_proto.launching import UpSettings
 from petalgate_proto.process import SETTINGS_VARIABLE, StartupError, run_role
-from petalgate_proto.settings import NodeSettings, UpSettings, WorkerSettings
+from petalgate_proto.settings import NodeSettings, WorkerSettings
 
 _ENVIRONMENT = {
     # OpenMP threads spin long enough to catch the next product of a step, and then leave the cores to

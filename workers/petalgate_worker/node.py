@@ -34,7 +34,7 @@ _HEADROOM = 0.3
 
 async def serve(settings: NodeSettings) -> None:
     placement = Placement.choose(settings)
-    architecture = Architecture(Checkpoint(settings.model, settings.revision))
+    architecture = Architecture(Checkpoint(settings.model, settings.revision, settings.model_folder))
     num_blocks = _count_blocks(settings, architecture, placement)
     weight_bytes = architecture.block_bytes(range(num_blocks), placement.dtype, placement.quantize)
     kv_bytes = kv_budget_bytes(settings, placement.device, weight_bytes)

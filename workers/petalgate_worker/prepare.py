@@ -4,8 +4,8 @@ import itertools
 
 import torch
 
+from petalgate_proto.launching import Plan, Share, UpSettings
 from petalgate_proto.process import StartupError
-from petalgate_proto.settings import Plan, Share, UpSettings
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import choose_dtype, free_bytes, list_devices, require_memory
@@ -17,7 +17,7 @@ _PROCESS_BYTES = 500 * 2**20
 
 def prepare(settings: UpSettings) -> Plan:
     devices = list_devices(settings.device)
-    architecture = Architecture(Checkpoint(settings.model, settings.revision))
+    architecture = Architecture(Checkpoint(settings.model, settings.revision, settings.model_folder))
     draft = Architecture(Checkpoint(settings.draft_model)) if settings.draft_model else None
     if settings.quantize == "nf4":
         nf4_kernels()

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from petalgate_proto.process import Shutdown, StartupError
 from petalgate_proto.settings import WorkerSettings
@@ -68,7 +69,7 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
     )
     compute = Compute(placement.cores, settings.step_timeout)
     # Off the event loop, since LocalAI checks our health while a download runs.
-    architecture = await compute(_describe, settings.model, settings.revision)
+    architecture = await compute(_describe, settings.model, settings.revision, settings.model_folder)
     checkpoint = architecture.checkpoint
     tokenizer = await compute(Tokenizer, checkpoint, architecture.vocab_size, _read_template(settings))
     require_memory(
@@ -77,7 +78,7 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
 
     drafter = None
     if settings.draft_model:
-        draft = await compute(_describe, settings.draft_model, None)
+        draft = await compute(_describe, settings.draft_model)
         draft.require_own_blocks()
         drafter = await compute(DraftModel, draft, placement, tokenizer)
 
@@ -114,8 +115,8 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
         yield Model(settings, WorkerService(card, engine, tokenizer, router), engine, run)
 
 
-def _describe(model: str, revision: str | None) -> Architecture:
-    return Architecture(Checkpoint(model, revision))
+def _describe(model: str, revision: str | None = None, folder: Path | None = None) -> Architecture:
+    return Architecture(Checkpoint(model, revision, folder))
 
 
 async def _drain(slot: Slot, shutdown: Shutdown, grace_seconds: float) -> None:

@@ -17,16 +17,9 @@ from platformdirs import user_log_path
 from petalgate.launch.child import Child, say
 from petalgate.launch.roles import role_command, role_environment
 from petalgate.listener import listen
+from petalgate_proto.launching import Plan, Share, UpSettings
 from petalgate_proto.process import SUPERVISED_VARIABLE, Shutdown, StartupError
-from petalgate_proto.settings import (
-    GatewaySettings,
-    NodeSettings,
-    Plan,
-    Settings,
-    Share,
-    UpSettings,
-    WorkerSettings,
-)
+from petalgate_proto.settings import GatewaySettings, NodeSettings, Settings, WorkerSettings
 from petalgate_proto.tasks import race
 from petalgate_proto.values import join_address
 

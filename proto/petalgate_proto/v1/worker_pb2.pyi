@@ -975,6 +975,9 @@ class NodeState(_message.Message):
     SPEED_FIELD_NUMBER: _builtins.int
     ROUND_TRIP_SECONDS_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    STOCK_FIELD_NUMBER: _builtins.int
     peer_id: _builtins.str
     pid: _builtins.int
     active: _builtins.int
@@ -985,6 +988,12 @@ class NodeState(_message.Message):
     """Blocks per second, for one token."""
     round_trip_seconds: _builtins.float
     draining: _builtins.bool
+    address: _builtins.str
+    """Its multiaddr, as this worker reaches it; empty if that is not known."""
+    step_seconds: _builtins.float
+    """The mean time of this worker's recent steps there, waiting and round trip included; 0 before the first."""
+    stock: _builtins.bool
+    """It is an unmodified Petals server."""
     @_builtins.property
     def blocks(self) -> Global___BlockRange: ...
     def __init__(
@@ -999,10 +1008,13 @@ class NodeState(_message.Message):
         speed: _builtins.float = ...,
         round_trip_seconds: _builtins.float = ...,
         draining: _builtins.bool = ...,
+        address: _builtins.str = ...,
+        step_seconds: _builtins.float = ...,
+        stock: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "blocks", b"blocks", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "blocks", b"blocks", "draining", b"draining", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "peer_id", b"peer_id", "pid", b"pid", "round_trip_seconds", b"round_trip_seconds", "speed", b"speed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "address", b"address", "blocks", b"blocks", "draining", b"draining", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "peer_id", b"peer_id", "pid", b"pid", "round_trip_seconds", b"round_trip_seconds", "speed", b"speed", "step_seconds", b"step_seconds", "stock", b"stock"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015

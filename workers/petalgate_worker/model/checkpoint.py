@@ -26,9 +26,12 @@ _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 
 
 class Checkpoint:
-    def __init__(self, model: str, revision: str | None = None) -> None:
+    def __init__(self, model: str, revision: str | None = None, folder: Path | None = None) -> None:
+        """With a `folder`, `model` is only a name."""
+        if folder and not folder.is_dir():
+            raise StartupError(f"there is no folder {folder}; check --model-folder")
         self.name = model
-        folder = Path(model).expanduser()
+        folder = folder or Path(model).expanduser()
         self._on_hub = not folder.is_dir()
         self.revision = revision if self._on_hub else None
         if self._on_hub:

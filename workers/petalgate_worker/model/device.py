@@ -27,7 +27,6 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     cores: Cores | None = None
-    # Of the blocks; embeddings and head stay as they are.
     quantize: str = "none"
 
     @classmethod

@@ -8,6 +8,7 @@ from torch import nn
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.linear import fastest
+from petalgate_worker.model.quantized import computes_in_integers, int8
 from petalgate_worker.model.weights import load_module, read_tensor
 
 
@@ -28,7 +29,9 @@ class Ends:
         else:
             weight = read_tensor(architecture, architecture.head_tensor, head.weight.shape, placement)
             head.weight = nn.Parameter(weight, requires_grad=False)
-        self._head = fastest(head)
+        # nf4 would cost the head too much precision, and int8 pays only where it also computes in integers.
+        quick = placement.quantize == "int8" and computes_in_integers(head)
+        self._head = int8(head) if quick else fastest(head)
 
     @torch.inference_mode()
     def embed(self, token_ids: Sequence[int]) -> torch.Tensor:

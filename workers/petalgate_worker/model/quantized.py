@@ -19,9 +19,11 @@ _ACTIVATION_LEVELS = 63
 
 
 def int8(linear: nn.Linear) -> nn.Module:
-    if linear.weight.is_cpu and has_fbgemm() and not linear.weight.shape[1] % LANES:
-        return _Int8Product(linear)
-    return _Int8Weights(linear)
+    return _Int8Product(linear) if computes_in_integers(linear) else _Int8Weights(linear)
+
+
+def computes_in_integers(linear: nn.Linear) -> bool:
+    return linear.weight.is_cpu and has_fbgemm() and not linear.weight.shape[1] % LANES
 
 
 def _round_rows(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
