@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from petalgate.access.commands import KEY_COMMANDS
 from petalgate.bench.commands import BENCH_COMMANDS
 from petalgate.launch.roles import role_command, role_environment
 from petalgate.options import command
@@ -65,20 +66,30 @@ COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
 }
 
 
-def main() -> None:
-    keys = {key for kind, _ in (COMMANDS | BENCH_COMMANDS).values() for key in kind.model_fields}
-    bench = click.Group(
-        "bench",
-        commands=[command(name, kind, run, keys) for name, (kind, run) in BENCH_COMMANDS.items()],
-        help="Measure a server, or the transport alone.\n\nExample: petalgate bench serve",
-    )
-    group = click.Group(
+GROUPS = {
+    "bench": (BENCH_COMMANDS, "Measure a server, or the transport alone.\n\nExample: petalgate bench serve"),
+    "keys": (KEY_COMMANDS, "Make, list and revoke API keys.\n\nExample: petalgate keys create laptop"),
+}
+
+
+def root_command() -> click.Group:
+    tables = [COMMANDS, *(table for table, _ in GROUPS.values())]
+    keys = {key for table in tables for kind, _ in table.values() for key in kind.model_fields}
+
+    def commands(table: dict[str, tuple[type[Settings], Callable[[Any], None]]]) -> list[click.Command]:
+        return [command(name, kind, run, keys) for name, (kind, run) in table.items()]
+
+    groups = [click.Group(name, commands(table), help=text) for name, (table, text) in GROUPS.items()]
+    return click.Group(
         "petalgate",
-        commands=[*(command(name, kind, run, keys) for name, (kind, run) in COMMANDS.items()), bench],
+        commands=[*commands(COMMANDS), *groups],
         help="Serve a model that is split over several machines behind the OpenAI API.\n\nExample: petalgate up",
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
+
+
+def main() -> None:
     try:
-        click.version_option(package_name="petalgate")(group)(prog_name="petalgate")
+        click.version_option(package_name="petalgate")(root_command())(prog_name="petalgate")
     except StartupError as error:
         sys.exit(f"{ERROR_PREFIX}{error}")

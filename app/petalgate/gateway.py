@@ -9,11 +9,13 @@ from collections.abc import Iterator
 import uvicorn
 import uvloop
 from sse_starlette.sse import AppStatus
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from petalgate.access.authority import Authority
+from petalgate.access.exposure import check_exposure
 from petalgate.api.app import create_app
 from petalgate.api.responses.runs import Runs
 from petalgate.api.responses.store import Store
+from petalgate.connection import bounded_protocol
 from petalgate.descriptors import allow_many_connections
 from petalgate.listener import BACKLOG, listen
 from petalgate.pool.pool import Pool
@@ -36,36 +38,21 @@ class _Server(uvicorn.Server):
         yield
 
 
-def _protocol(send_timeout: float) -> type[HttpToolsProtocol]:
-    class DropsStalledReaders(HttpToolsProtocol):
-        """Closing would wait for ever for a reader that has stopped, so the connection is reset."""
-
-        _stall: asyncio.TimerHandle | None = None
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._stall = self.loop.call_later(send_timeout, self.transport.abort)
-
-        def resume_writing(self) -> None:
-            super().resume_writing()
-            if self._stall:
-                self._stall.cancel()
-
-    return DropsStalledReaders
-
-
-async def serve(settings: GatewaySettings) -> None:
+async def serve(settings: GatewaySettings, *, keyed: bool) -> None:
     allow_many_connections()
     listener = listen(settings.host, settings.port)
     shutdown = Shutdown()
     # Else sse-starlette ends streams at SIGTERM as if they were complete.
     AppStatus.disable_automatic_graceful_drain()
-    pool = Pool(settings)
+    pool, authority = Pool(settings), Authority(settings, keyed=keyed)
     runs = Runs(await Store.open(settings.data_dir, settings.retention_days, settings.max_stored))
     server = _Server(
         uvicorn.Config(
-            create_app(settings, pool, runs),
-            http=_protocol(settings.send_timeout),
+            create_app(settings, pool, runs, authority),
+            http=bounded_protocol(settings),
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
+            lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
@@ -87,13 +74,21 @@ async def serve(settings: GatewaySettings) -> None:
         server.should_exit = True
         await asyncio.Event().wait()
 
-    _log.info("listening on http://%s", join_address(settings.host, listener.getsockname()[1]))
-    await race(server.serve([listener]), pool.run(), runs.store.keep_tidy(), drain())
+    scheme = "https" if settings.tls_cert else "http"
+    _log.info("listening on %s://%s", scheme, join_address(settings.host, listener.getsockname()[1]))
+    await race(
+        server.serve([listener]), pool.run(), runs.store.keep_tidy(), authority.keep_saving_usage(), drain()
+    )
+    await authority.save_usage()
 
 
 def _main() -> None:
     settings = GatewaySettings.model_validate_json(os.environ.pop(SETTINGS_VARIABLE))
-    run_role(lambda: uvloop.run(serve(settings)), settings.log_level)
+    run_role(
+        lambda: uvloop.run(serve(settings, keyed=check_exposure(settings))),
+        settings.log_level,
+        settings.log_format,
+    )
 
 
 if __name__ == "__main__":

@@ -102,8 +102,9 @@ def _resolve(kind: type[_S], config: Path | None, flags: dict[str, Any], known_k
         return kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
+        hidden = any(not kind.model_fields[str(key)].repr for key in problem["loc"][:1])
         message = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] != "value_error" and problem["type"] != "missing":
+        if problem["type"] != "value_error" and problem["type"] != "missing" and not hidden:
             message += f", got {problem['input']!r}"
         if problem["type"] == "literal_error":
             choices = typing.get_args(kind.model_fields[str(problem["loc"][0])].annotation)

@@ -1,12 +1,12 @@
-"""Bounds on a request, which the gateway and the worker both enforce."""
+"""What a worker takes at most. The gateway's own limits can be raised up to these."""
 
-MAX_CHOICES = 1024
-MAX_STOP_STRINGS = 64
+MAX_CHOICES = 4096
+MAX_STOP_STRINGS = 1024
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 256
 MAX_BIASED_TOKENS = 4096
 MAX_TOP_LOGPROBS = 20
-MAX_GRAMMAR_CHARACTERS = 2**20
+MAX_GRAMMAR_CHARACTERS = 2**23
 
 
 def window_refusal(prompt_tokens: int, max_tokens: int | None, window: int) -> str | None:

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
+from petalgate_proto.logs import start_logging
+
 # Settings travel as JSON in the environment, so no value shows on a command line.
 SETTINGS_VARIABLE = "_PETALGATE_SETTINGS"
 # Set by `up`, which holds the other end of the process's standard input.
@@ -24,10 +26,8 @@ def supervised_pid() -> int | None:
     return os.getpid() if SUPERVISED_VARIABLE in os.environ else None
 
 
-def run_role(main: Callable[[], None], log_level: str) -> NoReturn:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("petalgate", "petalgate_worker", "petalgate_proto"):
-        logging.getLogger(package).setLevel(log_level.upper())
+def run_role(main: Callable[[], None], log_level: str, log_format: str = "text") -> NoReturn:
+    start_logging(log_level, log_format)
     if supervised_pid():
         threading.Thread(target=_die_with_supervisor, daemon=True).start()
     code = 1

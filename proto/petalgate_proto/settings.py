@@ -6,7 +6,7 @@ from typing import Literal, Self
 from platformdirs import user_data_path
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from petalgate_proto import values
+from petalgate_proto import limits, values
 from petalgate_proto.process import StartupError
 from petalgate_proto.secret import MIN_CHARACTERS, Secret
 from petalgate_proto.values import Count, Seconds, Size, UserPath
@@ -64,7 +64,37 @@ class _Recovery(Settings):
     """Seconds that a running stream waits for a lost worker or node to be replaced."""
 
 
-class GatewayOptions(ProcessOptions, _Recovery, StorageOptions):
+class GrpcOptions(ProcessOptions):
+    grpc_cert: UserPath | None = None
+    """PEM file of this process's certificate, for gRPC over TCP. Default: derived from the secret, if any."""
+    grpc_key: UserPath | None = None
+    """PEM file of its private key, if that is not in --grpc-cert."""
+    grpc_ca: UserPath | None = None
+    """PEM file of the CA that must have signed the other end's gRPC certificate."""
+
+
+class RequestLimits(Settings):
+    max_body: Size = Field(default=16 * 2**20, le=32 * 2**20)
+    """Largest request body, 32M at most."""
+    max_json_depth: int = Field(default=100, ge=8, le=200)
+    """Deepest nesting of a request body."""
+    max_json_values: Count = 1_000_000
+    """Most values in a request body; each token id is one."""
+    max_messages: Count = 10_000
+    """Most messages in a chat, or input items in a response."""
+    max_n: int = Field(default=128, ge=1, le=limits.MAX_CHOICES)
+    """Most choices for one prompt."""
+    max_prompts: int = Field(default=2048, ge=1, le=limits.MAX_CHOICES)
+    """Most prompts, or texts to embed, in one call."""
+    max_stop_strings: int = Field(default=64, ge=0, le=limits.MAX_STOP_STRINGS)
+    """Most stop strings in a request."""
+    max_schema: Size = Field(default=2**20, le=limits.MAX_GRAMMAR_CHARACTERS // 2)
+    """Largest size of a request's schemas, grammar and tools together, as compact JSON; 4M at most."""
+    receive_timeout: Seconds = 60
+    """Seconds that a client may take to send a request."""
+
+
+class GatewayOptions(GrpcOptions, RequestLimits, _Recovery, StorageOptions):
     host: str = "127.0.0.1"
     """Address that the HTTP server listens on."""
     port: int = Field(default=8000, ge=0, le=65535)
@@ -91,8 +121,6 @@ class GatewayOptions(ProcessOptions, _Recovery, StorageOptions):
     """Days for which a stored response is kept."""
     max_stored: Count = 100_000
     """Stored responses to keep; the oldest go first."""
-    max_body: Size = Field(default=16 * 2**20, le=32 * 2**20)
-    """Largest request body, 32M at most."""
 
 
 class ModelSettings(ProcessOptions):
@@ -122,7 +150,7 @@ class ModelSettings(ProcessOptions):
     """The model's name in the swarm. Default: derived from --model as Petals does."""
 
 
-class WorkerOptions(ModelSettings, _Recovery):
+class WorkerOptions(ModelSettings, GrpcOptions, _Recovery):
     max_active: int = Field(default_factory=_default_max_active, ge=1, le=4096)
     """Sequences that one worker generates at once. Default: PYTHON_GRPC_MAX_WORKERS, or else 32."""
     max_context: int | None = Field(default=None, ge=2)
@@ -166,6 +194,10 @@ class WorkerSettings(SwarmSettings, WorkerOptions):
     """Hold all blocks in this process and use no swarm."""
     gateway: values.HttpUrl | None = None
     """URL of a gateway to register with."""
+    gateway_key: values.ApiKey | None = Field(default=None, repr=False)
+    """An admin key of that gateway, where it has keys and no cluster secret."""
+    tls_ca: UserPath | None = None
+    """PEM file of the CA of an https gateway. Default: the system's."""
 
     @model_validator(mode="after")
     def _one_source_of_blocks(self) -> Self:

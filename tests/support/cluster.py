@@ -78,13 +78,22 @@ class Stream(Streamed):
 
 
 class Gateway:
-    def __init__(self, url, process):
+    def __init__(self, url, process, key=None, verify=True):
         self.url = url
         self.process = process
         self.http = httpx.Client(
-            base_url=url, timeout=120, trust_env=False, limits=httpx.Limits(max_connections=None)
+            base_url=url,
+            timeout=120,
+            trust_env=False,
+            limits=httpx.Limits(max_connections=None),
+            verify=verify,
+            headers={"Authorization": f"Bearer {key}"} if key else None,
         )
-        self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+        self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "unused", max_retries=0)
+
+    def using(self, key):
+        """The same gateway, to the holder of another key."""
+        return Gateway(self.url, self.process, key)
 
     def post(self, **body):
         return self.http.post(_route(body), json=body)
@@ -154,14 +163,20 @@ class Launcher(contextlib.ExitStack):
 
     def up(self, **options):
         process = self.role("up", **{"port": 0, "logdir": self.folder / "logs", **options})
-        return self._client(process.wait_for_log(r"ready at (http://\S+)/v1")[1], process)
+        return self._client(process.wait_for_log(r"ready at (https?://\S+)/v1")[1], process, options)
 
     def gateway(self, **options):
         process = self.role("gateway", **{"port": 0, **options})
-        return self._client(process.wait_for_log(r"listening on (http://\S+)")[1], process)
+        return self._client(process.wait_for_log(r"listening on (https?://\S+)")[1], process, options)
 
-    def _client(self, url, process):
-        gateway = Gateway(url, process)
+    def keys(self, *words, **options):
+        """What `petalgate keys` prints."""
+        process = self.run([PETALGATE, "keys", *words, *flags(options)])
+        assert process.wait() == 0, process.log
+        return process.log.strip()
+
+    def _client(self, url, process, options):
+        gateway = Gateway(url, process, options.get("api_key"))
         self.callback(gateway.http.close)
         return gateway
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from petalgate_proto.process import Shutdown, StartupError
 from petalgate_proto.settings import WorkerSettings
 from petalgate_proto.tasks import race
+from petalgate_proto.tls import grpc_tls
 from petalgate_worker.engine.draft_model import DraftModel
 from petalgate_worker.engine.engine import Engine
 from petalgate_worker.engine.local import LocalBlocks
@@ -46,13 +47,16 @@ _NOTICE_SECONDS = 0.3
 
 
 async def serve(settings: WorkerSettings) -> None:
-    server = Server(settings.addr)
+    closed = settings.cluster_secret() is not None
+    if closed and not settings.model:
+        raise StartupError("give --model: with a cluster secret, LocalAI cannot name one")
+    server = Server(settings.addr, grpc_tls(settings))
     slot = Slot(functools.partial(_open_model, Placement.choose(settings), server.address))
     if settings.model:
         await slot.fill(settings)
     shutdown = Shutdown()
-    # With None in its place, the worker does not speak LocalAI's protocol.
-    localai = LocalAiService(slot, Loader(slot, settings, shutdown))
+    # LocalAI cannot prove the secret.
+    localai = None if closed else LocalAiService(slot, Loader(slot, settings, shutdown))
     await server.start(slot, localai)
     if not settings.model:
         _log.info("no --model was given; waiting for LocalAI's LoadModel on %s", server.address)
@@ -102,6 +106,7 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
             vocab_size=architecture.vocab_size,
             max_window=min(architecture.window, settings.max_context or architecture.window),
             max_active=settings.max_active,
+            local=settings.local,
             defaults=sampling_defaults(checkpoint.read_json("generation_config.json")),
         )
 
@@ -109,7 +114,7 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
             _log.info("serving %s on %s (%s)", settings.model, address, placement)
             duties = [engine.run(), router.run(), compute.watch()]
             if settings.gateway:
-                duties.append(stay_registered(settings.gateway, address))
+                duties.append(stay_registered(settings, settings.gateway, address))
             await race(*duties)
 
         yield Model(settings, WorkerService(card, engine, tokenizer, router), engine, run)

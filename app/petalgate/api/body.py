@@ -1,5 +1,6 @@
-"""Reads a request's body as JSON, whatever its content type says, within the size limit."""
+"""Reads a request's body as JSON, whatever its content type says, within the limits."""
 
+import contextlib
 import json
 from collections.abc import Callable, Coroutine
 from email.message import Message
@@ -10,10 +11,11 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from petalgate.api.errors import ForeignOriginError, TooLargeError
+from petalgate.api.errors import TooLargeError
+from petalgate.api.limits import check_depth, check_fields, check_value_count
 from petalgate.pool.errors import InvalidRequestError
+from petalgate_proto.settings import RequestLimits
 
-MAX_DEPTH = 100
 _CHARSETS = ("iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252")
 
 
@@ -23,15 +25,15 @@ class JsonRoute(APIRoute):
 
         async def parse_and_handle(request: Request) -> Response:
             if request.method == "POST":
-                _refuse_foreign_origin(request)
-                request = _ParsedRequest(request, await _read(request))
+                limits: RequestLimits = request.app.state.settings
+                request = _ParsedRequest(request, await read_body(request, limits.max_body), limits)
             return await handle(request)
 
         return parse_and_handle
 
 
 class _ParsedRequest(Request):
-    def __init__(self, original: Request, data: bytes) -> None:
+    def __init__(self, original: Request, data: bytes, limits: RequestLimits) -> None:
         headers = [header for header in original.scope["headers"] if header[0] != b"content-type"]
         super().__init__(
             {**original.scope, "headers": [*headers, (b"content-type", b"application/json")]},
@@ -39,31 +41,12 @@ class _ParsedRequest(Request):
         )
         self._body = data
         if data:
-            self._json = _parse(data, original.headers.get("content-type", ""))
-            check_depth(self._json, "the body")
+            self._json = _parse(data, original.headers.get("content-type", ""), limits.max_json_values)
+            check_depth(self._json, "the body", limits.max_json_depth, "(--max-json-depth)")
+            check_fields(self._json, original.scope["path"], limits)
 
 
-def check_depth(value: object, name: str) -> None:
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        groups = (
-            item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
-        )
-        level = [child for group in groups for child in group if type(child) in (dict, list)]
-        if not level:
-            return
-    raise InvalidRequestError(f"{name} is nested more than {MAX_DEPTH} levels deep")
-
-
-def _refuse_foreign_origin(request: Request) -> None:
-    # Any web page can make a browser post a form or plain text here, with no preflight.
-    origin = request.headers.get("origin")
-    if origin is not None and origin.partition("://")[2].lower() != request.headers.get("host", "").lower():
-        raise ForeignOriginError(f"requests from the web origin {origin} are not allowed")
-
-
-async def _read(request: Request) -> bytes:
-    limit: int = request.app.state.settings.max_body
+async def read_body(request: Request, limit: int) -> bytes:
     too_large = TooLargeError(f"the body is larger than {limit} bytes (--max-body)")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -78,17 +61,18 @@ async def _read(request: Request) -> bytes:
     return bytes(data)
 
 
-def _parse(data: bytes, content_type: str) -> Any:
+def _parse(data: bytes, content_type: str, max_values: int) -> Any:
     try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError:
-        pass
-    # The rare forms: a BOM, UTF-16, or a legacy charset that the header names.
-    header = Message()
-    header["content-type"] = content_type
-    charset = header.get_content_charset()
-    try:
-        return orjson.loads(data.decode(charset if charset in _CHARSETS else json.detect_encoding(data)))
+        # The rare forms: a BOM, UTF-16, or a legacy charset that the header names.
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            data = data.decode(encoding).encode()
+        check_value_count(data, max_values)
+        with contextlib.suppress(orjson.JSONDecodeError):
+            return orjson.loads(data)
+        header = Message()
+        header["content-type"] = content_type
+        charset = header.get_content_charset()
+        return orjson.loads(data.decode(charset if charset in _CHARSETS else "utf-8"))
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"the body is not UTF-8 (byte {error.start}); save it as UTF-8") from error
     except orjson.JSONDecodeError as error:

@@ -15,7 +15,6 @@ from petalgate.api.reply import Reply, collect
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
 from petalgate.pool.request import Delta, Request
-from petalgate_proto.limits import MAX_CHOICES
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -42,8 +41,8 @@ class EmbeddingRequest(Shape):
 async def create_embeddings(body: EmbeddingRequest) -> Response:
     """The mean of each text's final hidden states, at unit length."""
     texts = (body.input,) if isinstance(body.input, str) else tuple(body.input)
-    if not 0 < len(texts) <= MAX_CHOICES or not all(texts):
-        raise InvalidRequestError(f"input takes 1 to {MAX_CHOICES} texts, none of them empty", "input")
+    if not texts or not all(texts):
+        raise InvalidRequestError("input takes one or more texts, none of them empty", "input")
 
     def encoded(delta: Delta) -> object:
         if body.encoding_format == "float":

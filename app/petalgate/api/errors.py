@@ -8,10 +8,12 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from petalgate.access.authority import BadKeyError, BadProofError, ClockSkewError
 from petalgate.api.encoding import json_response
+from petalgate.database import StorageError
 from petalgate.pool import errors
+from petalgate_proto.logs import REQUEST_ID
 
-_RETRY_AFTER_SECONDS = "1"
 _MAX_MESSAGE_CHARACTERS = 4000
 
 
@@ -23,7 +25,11 @@ class NotFoundError(errors.GatewayError):
     pass
 
 
-class StorageError(errors.GatewayError):
+class AdminRequiredError(errors.GatewayError):
+    pass
+
+
+class ForeignHostError(errors.GatewayError):
     pass
 
 
@@ -34,6 +40,11 @@ class ForeignOriginError(errors.GatewayError):
 _TABLE: dict[type[errors.GatewayError], tuple[int, str]] = {
     errors.InvalidRequestError: (400, "invalid_request"),
     errors.TooLongError: (400, "context_length_exceeded"),
+    BadKeyError: (401, "invalid_api_key"),
+    BadProofError: (401, "invalid_cluster_secret"),
+    ClockSkewError: (401, "clock_skew"),
+    AdminRequiredError: (403, "admin_required"),
+    ForeignHostError: (403, "foreign_host"),
     ForeignOriginError: (403, "foreign_origin"),
     errors.UnknownModelError: (404, "model_not_found"),
     NotFoundError: (404, "not_found"),
@@ -55,18 +66,21 @@ class Error(BaseModel):
 
 class ErrorBody(BaseModel):
     error: Error
+    request_id: str
 
 
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {"default": {"model": ErrorBody, "description": "Error"}}
 
 
 def error_body(error: errors.GatewayError) -> dict[str, Any]:
-    return _body(*_TABLE[type(error)], str(error), error.param)
+    return coded_body(*_TABLE[type(error)], str(error), error.param)
 
 
 def error_response(error: errors.GatewayError) -> Response:
     status, _ = _TABLE[type(error)]
-    headers = {"Retry-After": _RETRY_AFTER_SECONDS} if status in (429, 503) else None
+    headers = {"Retry-After": str(error.retry_seconds)} if status in (429, 503) else {}
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     return json_response(error_body(error), status, headers)
 
 
@@ -86,7 +100,7 @@ def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")
-        body = _body(
+        body = coded_body(
             error.status_code, code, f"{error.detail}: {request.method} {request.scope['path']}", None
         )
         return json_response(body, error.status_code, error.headers)
@@ -96,12 +110,15 @@ def install_handlers(app: FastAPI) -> None:
         return error_response(errors.GenerationFailedError("the gateway failed; its log has the cause"))
 
 
-def _body(status: int, code: str, message: str, param: str | None) -> dict[str, Any]:
+def coded_body(status: int, code: str, message: str, param: str | None) -> dict[str, Any]:
     kind = (
         "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     )
     text = message[:_MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode()
-    return {"error": {"message": text, "type": kind, "param": param, "code": code}}
+    return {
+        "error": {"message": text, "type": kind, "param": param, "code": code},
+        "request_id": REQUEST_ID.get(),
+    }
 
 
 def _explain(problem: Mapping[str, Any]) -> errors.InvalidRequestError:

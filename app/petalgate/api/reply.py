@@ -1,6 +1,8 @@
 """The response of every generating route. It owns the generation, and closes it however the request ends."""
 
 import asyncio
+import dataclasses
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Protocol
 
@@ -8,6 +10,8 @@ from fastapi import Response
 from sse_starlette import EventSourceResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from petalgate.access.keys import Key
+from petalgate.access.quota import Quotas
 from petalgate.api.encoding import json_response
 from petalgate.pool.errors import GatewayError
 from petalgate.pool.generation import Generation
@@ -30,6 +34,20 @@ class Encoder(Protocol):
     def failure(self, error: GatewayError) -> bytes: ...
 
 
+def begin(scope: Scope, request: Request) -> Generation:
+    """Starts the generation on the caller's account, or raises. Whoever calls this must close it."""
+    pool: Pool = scope["app"].state.pool
+    quotas: Quotas = scope["app"].state.authority.quotas
+    key: Key | None = scope["state"]["caller"].key
+    if key is None:
+        return pool.generate(request)
+    quotas.admit(key, time.monotonic())
+    generation = pool.generate(dataclasses.replace(request, owner=key.digest))
+    quotas.open(key, generation)
+    generation.on_end = lambda: quotas.close(key, generation, time.monotonic())
+    return generation
+
+
 class Reply(Response):
     def __init__(self, request: Request, respond: Callable[[Generation], Awaitable[Response]]) -> None:
         super().__init__()
@@ -37,8 +55,7 @@ class Reply(Response):
         self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pool: Pool = scope["app"].state.pool
-        generation = pool.generate(self._request)
+        generation = begin(scope, self._request)
         try:
             responding = asyncio.ensure_future(self._prepare(generation))
             await race(responding, _disconnect(receive))

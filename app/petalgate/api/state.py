@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from petalgate.access.authority import Caller
 from petalgate.pool.pool import Pool
 from petalgate_proto.settings import GatewaySettings
 
@@ -22,3 +23,11 @@ async def _settings(request: Request) -> GatewaySettings:
 
 
 TheSettings = Annotated[GatewaySettings, Depends(_settings)]
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+TheCaller = Annotated[Caller, Depends(_caller)]

@@ -9,6 +9,7 @@ from pydantic import Field
 from petalgate.api.options import SamplingOptions, Shape, StreamOptions, Texts
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.request import Constraint
+from petalgate_proto.limits import MAX_CHOICES
 
 Schema = dict[str, Any]
 
@@ -94,7 +95,7 @@ class ChoicesOptions(SamplingOptions):
     """The options of the two routes that answer with `choices`."""
 
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(default=1, ge=1, le=128)
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Schema | None = None

@@ -4,6 +4,7 @@ A request holds one ticket from its arrival to its end. The ticket is new while 
 then waits in its model's queue, then is seated on a worker; if that worker is lost it waits again.
 """
 
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -43,6 +44,7 @@ class Ticket:
     sequences: int
     # Hears of the worker's address, or of why there will be none.
     notify: Callable[[str | GatewayError], None]
+    owner: str = ""
     # The longest of its sequences, and all the tokens that are still to be computed.
     window: int = 0
     outstanding_tokens: int = 0
@@ -60,11 +62,29 @@ class _Line:
 
     tickets: set[Ticket] = field(default_factory=set)
     waiting: list[Ticket] = field(default_factory=list)
+    # When each owner last got a seat, as a count of seatings.
+    turns: dict[str, int] = field(default_factory=dict)
+
+    def in_fair_order(self) -> list[Ticket]:
+        """Moved tickets first. Then the owner with the fewest seats, and of equals the one passed over longest."""
+        if len({ticket.owner for ticket in self.waiting}) < 2:
+            return self.waiting
+        ahead = Counter(ticket.owner for ticket in self.tickets if ticket.worker)
+
+        def rank(ticket: Ticket) -> tuple[int, int]:
+            ahead[ticket.owner] += 1
+            return (
+                (0, 0)
+                if ticket.fingerprint is not None
+                else (ahead[ticket.owner], self.turns.get(ticket.owner, 0))
+            )
+
+        return sorted(self.waiting, key=rank)
 
 
-def prefix_keys(token_ids: Sequence[int]) -> list[int]:
+def prefix_keys(token_ids: Sequence[int], owner: str = "") -> list[int]:
     """A key for each of the prompt's prefixes of whole blocks, shortest first."""
-    keys = [0]
+    keys = [hash(owner)]
     for end in range(_PREFIX_BLOCK_TOKENS, len(token_ids) + 1, _PREFIX_BLOCK_TOKENS)[:_MAX_PREFIX_BLOCKS]:
         keys.append(hash((keys[-1], *token_ids[end - _PREFIX_BLOCK_TOKENS : end])))
     return keys[1:]
@@ -79,6 +99,7 @@ class Dispatcher:
         self._lines: dict[str, _Line] = {}
         self._seated: dict[str, set[Ticket]] = {}
         self._sequences: Counter[str] = Counter()
+        self._seatings = itertools.count(1)
         self._served_prefix: OrderedDict[int, str] = OrderedDict()
 
     @property
@@ -108,7 +129,9 @@ class Dispatcher:
         }
         return f"{model} cannot be served: {'; '.join(sorted(problems)) or 'no worker for it is in reach'}"
 
-    def open(self, model: str, sequences: int, notify: Callable[[str | GatewayError], None]) -> Ticket:
+    def open(
+        self, model: str, sequences: int, notify: Callable[[str | GatewayError], None], owner: str = ""
+    ) -> Ticket:
         ready = self.ready(model)
         if not ready:
             raise UnavailableError(self.why_unavailable(model))
@@ -116,8 +139,11 @@ class Dispatcher:
         seated = sum(len(self._seated.get(w.address, ())) for w in self.workers.values() if w.model == model)
         free = sum(max(worker.max_active - self._sequences[worker.address], 0) for worker in ready)
         if len(line.tickets) - seated >= free + self._max_queued:
-            raise self._queue_full(model)
-        ticket = Ticket(model, sequences, notify)
+            # An owner who has less of the queue than another will take a place from that one.
+            places = Counter(ticket.owner for ticket in line.tickets if not ticket.worker)
+            if places[owner] + 1 >= max(places.values(), default=0):
+                raise self._queue_full(model)
+        ticket = Ticket(model, sequences, notify, owner)
         line.tickets.add(ticket)
         return ticket
 
@@ -138,13 +164,12 @@ class Dispatcher:
             sum(t.fingerprint is not None for t in line.waiting) if moved else len(line.waiting), ticket
         )
         self.dispatch(now)
-        if (
-            not moved
-            and ticket.worker is None
-            and sum(t.fingerprint is None for t in line.waiting) > self._max_queued
-        ):
-            line.waiting.remove(ticket)
-            ticket.notify(self._queue_full(ticket.model))
+        new = [other for other in line.waiting if other.fingerprint is None]
+        if not moved and ticket.worker is None and len(new) > self._max_queued:
+            places = Counter(other.owner for other in new)
+            last = max(new, key=lambda other: (places[other.owner], other is ticket, other._deadline))
+            line.waiting.remove(last)
+            last.notify(self._queue_full(ticket.model))
 
     def close(self, ticket: Ticket, now: float) -> None:
         line = self._lines[ticket.model]
@@ -162,7 +187,7 @@ class Dispatcher:
             ready = self.ready(model)
             # Once a ticket waits for room, later ones must not take it, or a large request would starve.
             blocked = False
-            waiting, line.waiting = line.waiting, []
+            waiting, line.waiting = line.in_fair_order(), []
             for ticket in waiting:
                 fitting = [] if blocked else self._fitting(ticket, ready, now)
                 roomy = [worker for worker in fitting if self._has_room(worker, ticket)]
@@ -202,6 +227,7 @@ class Dispatcher:
         ticket.worker, ticket.fingerprint = worker.address, worker.fingerprint
         self._seated.setdefault(worker.address, set()).add(ticket)
         self._sequences[worker.address] += ticket.sequences
+        self._lines[ticket.model].turns[ticket.owner] = next(self._seatings)
         for key in ticket.prefixes:
             self._served_prefix[key] = worker.address
             self._served_prefix.move_to_end(key)

@@ -2,6 +2,9 @@
 
 
 class GatewayError(Exception):
+    # Where waiting helps: for how long.
+    retry_seconds = 1
+
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param

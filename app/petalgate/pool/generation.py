@@ -1,13 +1,15 @@
 """One running request, as its reader sees it. It is also all that another worker needs to go on."""
 
 import asyncio
+import hashlib
 import secrets
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from petalgate.pool.errors import GatewayError, GenerationCancelledError
 from petalgate.pool.request import Delta, FinishReason, Request
+from petalgate_proto.logs import REQUEST_ID
 from petalgate_proto.v1 import worker_pb2 as pb
 
 _FINISH: dict[int, FinishReason] = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
@@ -27,6 +29,7 @@ class Generation:
         # Of the deltas that the reader has taken.
         self.completion_tokens = 0
         self.task: asyncio.Task[None] | None = None
+        self.on_end: Callable[[], None] = lambda: None
         self._message = _first_message(request, defaults)
         self._unfinished = request.choices
         self._accepted = self._queued = False
@@ -37,6 +40,12 @@ class Generation:
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    @property
+    def usage(self) -> tuple[int, int]:
+        """Prompt and reply tokens that workers have worked on, whether or not the reader took them."""
+        reply = sum(len(progress.token_ids) for progress in self._message.resume)
+        return self.prompt_tokens if self._accepted else 0, reply
 
     async def accepted(self, *, or_queued: bool = False) -> None:
         """Waits until a worker has taken the request; whatever refuses it is raised here."""
@@ -126,7 +135,8 @@ class Generation:
 def _first_message(request: Request, defaults: pb.Sampling) -> pb.GenerateRequest:
     """Every sampling value is settled here, so that a later worker's own defaults do not matter."""
     message = pb.GenerateRequest(
-        request_id=request.id,
+        request_id=REQUEST_ID.get() or request.id,
+        cache_salt=hashlib.sha256(request.owner.encode()).hexdigest(),
         n=request.n,
         arrived=time.time(),
         sampling=defaults,

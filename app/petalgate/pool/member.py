@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,29 +13,40 @@ import grpc
 from petalgate.pool.dispatcher import WorkerView
 from petalgate.pool.exchange import Exchange, Listener
 from petalgate_proto.tasks import Watchdog, race
+from petalgate_proto.tls import Tls
 from petalgate_proto.transport import CHANNEL_OPTIONS
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerStub
+from petalgate_proto.values import split_address
 
 _log = logging.getLogger(__name__)
 
 _SILENCE_SECONDS = 5
 _PROBE_SECONDS = 0.2
+# Something listens there, and does not speak as we do.
+_HANDSHAKE = re.compile(r"(?i)handshake|ssl|socket closed")
 _PHASES = {pb.PHASE_READY: "ready", pb.PHASE_INCOMPLETE: "incomplete", pb.PHASE_DRAINING: "draining"}
 
 
 class Member:
-    def __init__(self, address: str, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, address: str, on_change: Callable[[], None], tls: Tls | None = None, name: str = ""
+    ) -> None:
+        """`name` is the host that was looked up to get the address, and that its certificate must show."""
         self.address = address
         # The last one heard, also after the worker is lost.
         self.state: pb.WorkerState | None = None
         self.heard_at = 0.0
         self.connected = False
         self._on_change = on_change
-        self._channel = grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+        if tls and not address.startswith("unix:"):
+            expected = ("grpc.ssl_target_name_override", tls.name or name or split_address(address)[0])
+            self._channel = grpc.aio.secure_channel(address, tls.for_client(), [*CHANNEL_OPTIONS, expected])
+        else:
+            self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         self.stub = WorkerStub(self._channel)
         self._calls: set[grpc.aio.Call] = set()
-        self._doubted = False
+        self._doubted = self._explained = False
         self._exchange: Exchange | None = None
 
     @property
@@ -104,7 +116,7 @@ class Member:
             await self._channel.close()
 
     async def _listen(self, watchdog: Watchdog) -> None:
-        call = self.stub.WatchState(pb.WatchStateRequest(), wait_for_ready=True)
+        call = self.stub.WatchState(pb.WatchStateRequest())
         try:
             async for state in call:
                 watchdog.feed()
@@ -133,6 +145,11 @@ class Member:
             )
             self.connected = False
             self._on_change()
+        elif self.state is None and not self._explained and _HANDSHAKE.search(reason):
+            self._explained = True
+            _log.warning(
+                "worker %s and this gateway differ in their secret or certificates: %s", self.address, reason
+            )
         self.cancel_calls()
         if self._exchange:
             self._exchange.close()

@@ -11,12 +11,15 @@ from petalgate.pool.calls import WorkerLostError, calling
 from petalgate.pool.dispatcher import MAX_STRIKES, Dispatcher, Ticket, prefix_keys
 from petalgate.pool.errors import GatewayError, GenerationFailedError, TooLongError, UnavailableError
 from petalgate.pool.generation import Generation
+from petalgate.pool.journal import Journal
 from petalgate.pool.member import Member
+from petalgate.pool.meters import Meters, Stopwatch
 from petalgate.pool.request import Chat, Prompt, Request
 from petalgate.pool.roster import Roster
 from petalgate_proto.limits import window_refusal
 from petalgate_proto.settings import GatewaySettings
 from petalgate_proto.tasks import race
+from petalgate_proto.tls import grpc_tls
 from petalgate_proto.v1 import worker_pb2 as pb
 
 _log = logging.getLogger(__name__)
@@ -37,8 +40,13 @@ class Pool:
         self.draining = False
         self.dispatcher = Dispatcher(settings.max_queued, settings.queue_timeout, settings.recovery_timeout)
         self.roster = Roster(
-            settings.worker, max(settings.recovery_timeout, _MIN_LEASE_SECONDS), self._refresh
+            settings.worker,
+            max(settings.recovery_timeout, _MIN_LEASE_SECONDS),
+            self._refresh,
+            grpc_tls(settings),
         )
+        self.meters = Meters()
+        self.journal = Journal()
         self._recovery_seconds = settings.recovery_timeout
         self._generations: set[Generation] = set()
 
@@ -47,6 +55,7 @@ class Pool:
             while True:
                 await asyncio.sleep(_DEADLINE_CHECK_SECONDS)
                 self.dispatcher.dispatch(time.monotonic())
+                self.journal.look(self.roster)
 
         await race(self.roster.run(), enforce_deadlines(), self._rescue_stranded())
 
@@ -79,22 +88,25 @@ class Pool:
         state = self.describe(request.model)
         generation = Generation(request, state.model, state.defaults)
         seats: asyncio.Queue[str | GatewayError] = asyncio.Queue(1)
-        ticket = self.dispatcher.open(generation.model, request.choices, seats.put_nowait)
+        ticket = self.dispatcher.open(generation.model, request.choices, seats.put_nowait, request.owner)
+        stopwatch = Stopwatch(self.meters, generation)
 
         # A callback, since a task that is cancelled before its first step runs no `finally`.
         def release(task: asyncio.Task[None]) -> None:
             self._generations.remove(generation)
             self.dispatcher.close(ticket, time.monotonic())
             error = None if task.cancelled() else task.exception()
+            stopwatch.stop(failed=error is not None)
+            generation.on_end()
             if isinstance(error, GatewayError):
                 generation.fail(error)
             elif not generation.finished:
                 if error:
-                    _log.error("request %s failed", request.id, exc_info=error)
+                    _log.error("the request failed", exc_info=error)
                 generation.fail(GenerationFailedError("the gateway failed; its log has the cause"))
 
         self._generations.add(generation)
-        generation.task = asyncio.create_task(self._run(generation, ticket, seats))
+        generation.task = asyncio.create_task(self._run(generation, ticket, seats, stopwatch))
         generation.task.add_done_callback(release)
         return generation
 
@@ -130,7 +142,11 @@ class Pool:
         ).text
 
     async def _run(
-        self, generation: Generation, ticket: Ticket, seats: asyncio.Queue[str | GatewayError]
+        self,
+        generation: Generation,
+        ticket: Ticket,
+        seats: asyncio.Queue[str | GatewayError],
+        stopwatch: Stopwatch,
     ) -> None:
         request, window = generation.request, self.window(ticket.model)
         tokenized = await self.tokenize(ticket.model, request.prompts, window)
@@ -140,27 +156,31 @@ class Pool:
             if refusal := window_refusal(len(token_ids), request.max_tokens, window):
                 raise TooLongError(refusal)
             generation.add_prompt(token_ids)
-        ticket.prefixes = prefix_keys(prompts[0])
+        ticket.prefixes = prefix_keys(prompts[0], request.owner)
 
         while not generation.finished:
             ticket.outstanding_tokens = generation.prompt_tokens + generation.likely_reply_tokens()
             ticket.window = generation.window_needed()
-            self.dispatcher.enqueue(ticket, time.monotonic())
+            self.dispatcher.enqueue(ticket, queued_at := time.monotonic())
             if seats.empty():
                 generation.note_queued()
             if isinstance(seat := await seats.get(), GatewayError):
                 raise seat
+            self.meters.queue_wait.labels(ticket.model).observe(time.monotonic() - queued_at)
             # The address can leave the roster between the choice and this turn of the loop.
             if member := self.roster.members.get(seat):
-                await self._stream(member, generation, ticket)
+                await self._stream(member, generation, ticket, stopwatch)
 
-    async def _stream(self, member: Member, generation: Generation, ticket: Ticket) -> None:
+    async def _stream(
+        self, member: Member, generation: Generation, ticket: Ticket, stopwatch: Stopwatch
+    ) -> None:
         """Returns when the generation is finished, or must move."""
         tokens = counted = 0
 
         def hear(response: pb.GenerateResponse) -> None:
             nonlocal tokens, counted
-            tokens += generation.record(response)
+            stopwatch.heard(brought := generation.record(response))
+            tokens += brought
             if tokens > counted:
                 counted += _RECOUNT_TOKENS
                 ticket.outstanding_tokens = generation.likely_reply_tokens()
@@ -173,7 +193,9 @@ class Pool:
                 await call
         except WorkerLostError as loss:
             ticket.strikes += loss.crashed * (0.5 if tokens else 1)
-            _log.info("moving request %s from worker %s: %s", generation.request.id, member.address, loss)
+            _log.info("moving the request from worker %s: %s", member.address, loss)
+            self.meters.moves.labels(ticket.model).inc()
+            self.journal.moved[member.address] += 1
             return
         if not generation.finished:
             raise GenerationFailedError("the worker ended the reply before it was complete")
@@ -219,4 +241,6 @@ class Pool:
     def _refresh(self) -> None:
         views = (member.view() for member in self.roster.distinct())
         self.dispatcher.workers = {view.address: view for view in views if view}
+        for model in self.dispatcher.models():
+            self.meters.introduce(model)
         self.dispatcher.dispatch(time.monotonic())

@@ -69,6 +69,8 @@ class Request:
     logprobs: int | None = None
     score_prompt: bool = False
     embed_prompt: bool = False
+    # Stands for the key that sent it. Owners take turns in the queue, and share no cached prefix.
+    owner: str = ""
 
     @property
     def choices(self) -> int:

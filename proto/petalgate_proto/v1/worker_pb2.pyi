@@ -104,7 +104,9 @@ class GenerateRequest(_message.Message):
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
     EMBED_PROMPT_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
+    """For the log."""
     n: _builtins.int
     """Choices per prompt; 0 means 1. A choice's index is its prompt's position * n + its own."""
     fingerprint: _builtins.str
@@ -117,6 +119,8 @@ class GenerateRequest(_message.Message):
     """Each choice's first delta has the logprobs of its prompt."""
     embed_prompt: _builtins.bool
     """Each choice's first delta has the embedding of its prompt."""
+    cache_salt: _builtins.str
+    """Only requests with the same salt share cached prefixes."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]: ...
     @_builtins.property
@@ -141,10 +145,11 @@ class GenerateRequest(_message.Message):
         score_prompt: _builtins.bool = ...,
         embed_prompt: _builtins.bool = ...,
         constraint: Global___Constraint | None = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "constraint", b"constraint", "logprobs", b"logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "constraint", b"constraint", "embed_prompt", b"embed_prompt", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "n", b"n", "prompts", b"prompts", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "score_prompt", b"score_prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "cache_salt", b"cache_salt", "constraint", b"constraint", "embed_prompt", b"embed_prompt", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "n", b"n", "prompts", b"prompts", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "score_prompt", b"score_prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__arrived: _TypeAlias = _typing.Literal["arrived"]  # noqa: Y015
     _WhichOneofArgType__arrived: _TypeAlias = _typing.Literal["_arrived", b"_arrived"]  # noqa: Y015
@@ -880,6 +885,8 @@ class WorkerState(_message.Message):
     DEFAULTS_FIELD_NUMBER: _builtins.int
     CALL_FORMAT_FIELD_NUMBER: _builtins.int
     MARKERS_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
+    LOCAL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     model: _builtins.str
@@ -896,6 +903,8 @@ class WorkerState(_message.Message):
     waiting: _builtins.int
     num_blocks: _builtins.int
     call_format: Global___CallFormat.ValueType
+    local: _builtins.bool
+    """It holds all the blocks itself."""
     @_builtins.property
     def missing_blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockRange]: ...
     @_builtins.property
@@ -908,6 +917,8 @@ class WorkerState(_message.Message):
     def markers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Those markers of tool calls that are single tokens. They show in the text, unlike other control tokens."""
 
+    @_builtins.property
+    def counts(self) -> Global___Counts: ...
     def __init__(
         self,
         *,
@@ -927,16 +938,56 @@ class WorkerState(_message.Message):
         defaults: Global___Sampling | None = ...,
         call_format: Global___CallFormat.ValueType = ...,
         markers: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        counts: Global___Counts | None = ...,
+        local: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "defaults", b"defaults", "pid", b"pid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "counts", b"counts", "defaults", b"defaults", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "defaults", b"defaults", "fingerprint", b"fingerprint", "id", b"id", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "counts", b"counts", "defaults", b"defaults", "fingerprint", b"fingerprint", "id", b"id", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pid) -> _WhichOneofReturnType__pid | None: ...
 
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
+
+@_typing.final
+class Counts(_message.Message):
+    """Since the worker loaded its model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    REROUTES_FIELD_NUMBER: _builtins.int
+    rows: _builtins.int
+    """The sequences of all those steps."""
+    drafted_tokens: _builtins.int
+    accepted_tokens: _builtins.int
+    reroutes: _builtins.int
+    """Sequences that had to leave a lost or draining node."""
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Entry i counts the steps of more than 2^(i-1), and up to 2^i, sequences."""
+
+    def __init__(
+        self,
+        *,
+        steps: _abc.Iterable[_builtins.int] | None = ...,
+        rows: _builtins.int = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
+        reroutes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "reroutes", b"reroutes", "rows", b"rows", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Counts: _TypeAlias = Counts  # noqa: Y015
 
 @_typing.final
 class BlockRange(_message.Message):

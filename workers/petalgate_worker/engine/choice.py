@@ -29,7 +29,9 @@ class Choice(Sequence):
         prompt = request.prompts[index // request.n]
         self.prompt_length = len(prompt.token_ids)
         arrived = request.arrived + index * _CHOICE_LAG_SECONDS
-        super().__init__(list(prompt.token_ids), self.prompt_length + prompt.max_tokens, arrived)
+        super().__init__(
+            list(prompt.token_ids), self.prompt_length + prompt.max_tokens, arrived, request.cache_salt
+        )
         self.generation = generation
         self.index = index
         self.finished = False

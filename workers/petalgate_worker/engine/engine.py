@@ -10,6 +10,7 @@ import torch
 
 from petalgate_proto.tasks import nap
 from petalgate_proto.transport import SHUTTING_DOWN
+from petalgate_proto.v1.worker_pb2 import Counts
 from petalgate_worker.engine.choice import Choice
 from petalgate_worker.engine.errors import (
     DrainingError,
@@ -36,6 +37,8 @@ _log = logging.getLogger(__name__)
 MAX_WAITING = 8192
 # How often waiting sequences are tried again when nothing else happens.
 _RETRY_SECONDS = 0.1
+# Powers of two, up to the most sequences that can be active.
+_BATCH_BUCKETS = 13
 
 
 class Engine:
@@ -58,6 +61,7 @@ class Engine:
         self._scheduler = Scheduler[Choice](router, limits, self._give_up)
         self._generations: set[Generation] = set()
         self._wake = asyncio.Event()
+        self._counts = Counts(steps=[0] * _BATCH_BUCKETS)
         self.draining = False
         router.watch(self._wake.set)
 
@@ -69,6 +73,11 @@ class Engine:
     def load(self) -> tuple[int, int]:
         """Active and waiting sequences."""
         return self._scheduler.active, self._scheduler.waiting
+
+    @property
+    def counts(self) -> Counts:
+        self._counts.reroutes = self._scheduler.reroutes
+        return self._counts
 
     @contextlib.contextmanager
     def generate(self, request: Request, grammar: Grammar | None = None) -> Iterator[Generation]:
@@ -112,6 +121,8 @@ class Engine:
                 step, [i for i, outcome in enumerate(outcomes) if outcome is Outcome.DONE], hidden
             )
             step.pace.record(len(step.token_ids), time.monotonic() - started)
+            self._counts.steps[(len(step.rows) - 1).bit_length()] += 1
+            self._counts.rows += len(step.rows)
             await self._guess(step, outcomes)
         except HopLostError:
             self._scheduler.fail(step)
@@ -173,6 +184,9 @@ class Engine:
             return
         if choice.unread is not None:
             choice.read_prompt(read.positions, read.prompt_scores, read.state_sum)
+        if choice.draft and read.tokens:
+            self._counts.drafted_tokens += len(choice.draft)
+            self._counts.accepted_tokens += len(read.tokens) - 1
         for token in read.tokens:
             self._scheduler.extend(choice, token.token)
             choice.publish_last_token(token)

@@ -19,6 +19,8 @@ class Sequence:
     # The most tokens that it can come to hold.
     limit: int
     arrived: float
+    # It shares cached prefixes only with sequences of the same salt.
+    salt: str = ""
     # Set while the states of the prompt are wanted too: the first position that has not been read.
     unread: int | None = field(default=None, init=False)
     # Guessed tokens, which go out behind the last real one.
@@ -114,7 +116,9 @@ class Lane(Generic[S]):
     def _fork(self, seat: Seat[S], step: Step[S]) -> bool:
         """Starts the seat from the longest cached prefix. False if that is still being written in this step."""
         sequence = seat.sequence
-        parent, length = self._prefixes.match(sequence.tokens, sequence.first_wanted, self.route)
+        parent, length = self._prefixes.match(
+            sequence.tokens, sequence.first_wanted, self.route, sequence.salt
+        )
         if parent and any(
             row.sequence == parent.id and (row.start < length or row.parent) for row in step.rows
         ):

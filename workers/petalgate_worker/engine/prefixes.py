@@ -15,6 +15,7 @@ class Holder:
     id: int
     route: Route
     tokens: Sequence[int]
+    salt: str = ""
     # How many of the tokens have been sent to the nodes.
     length: int = 0
     _keys: list[int] = field(default_factory=list)
@@ -32,22 +33,22 @@ class PrefixIndex:
     def grow(self, holder: Holder, length: int) -> None:
         holder.length = length
         if self._max_parked_tokens:
-            for key in _keys(holder.tokens, length, holder._keys):
+            for key in _keys(holder.tokens, holder.salt, length, holder._keys):
                 holder._keys.append(key)
                 self._holders.setdefault(key, {})[holder] = None
 
     def match(
-        self, tokens: Sequence[int], limit: int, route: Route | None = None
+        self, tokens: Sequence[int], limit: int, route: Route | None = None, salt: str = ""
     ) -> tuple[Holder | None, int]:
         """The holder of the longest prefix, of `limit` tokens at most, and that prefix's length."""
         best, length = None, 0
-        for key in _keys(tokens, limit, []):
+        for key in _keys(tokens, salt, limit, []):
             holders = (h for h in reversed(self._holders.get(key, {})) if self._same_table(h.tokens, tokens))
             if (holder := next((h for h in holders if route is None or h.route == route), None)) is None:
                 break
             best, length = holder, length + _BLOCK_TOKENS
         # Keys are only hashes.
-        if best is None or best.tokens[:length] != tokens[:length]:
+        if best is None or best.salt != salt or best.tokens[:length] != tokens[:length]:
             return None, 0
         while length < min(limit, best.length) and best.tokens[length] == tokens[length]:
             length += 1
@@ -94,9 +95,9 @@ def _end(holder: Holder) -> tuple[Route, int]:
     return holder.route, holder._keys[-1]
 
 
-def _keys(tokens: Sequence[int], length: int, known: list[int]) -> Iterator[int]:
+def _keys(tokens: Sequence[int], salt: str, length: int, known: list[int]) -> Iterator[int]:
     """The keys of the whole blocks that follow the known ones. Each covers all the tokens before it."""
-    key = known[-1] if known else 0
+    key = known[-1] if known else hash(salt)
     for end in range((len(known) + 1) * _BLOCK_TOKENS, length + 1, _BLOCK_TOKENS):
         key = hash((key, *tokens[end - _BLOCK_TOKENS : end]))
         yield key

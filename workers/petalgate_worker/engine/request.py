@@ -44,6 +44,7 @@ class Request:
     score_prompt: bool = False
     embed_prompt: bool = False
     resume: tuple[Progress, ...] = ()
+    cache_salt: str = ""
 
 
 class Score(NamedTuple):

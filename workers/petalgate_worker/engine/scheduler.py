@@ -50,6 +50,7 @@ class Scheduler(Generic[S]):
         self._useless: list[Holder] = []
         self._ids = itertools.count(1)
         self._paused_until = 0.0
+        self.reroutes = 0
 
     @property
     def active(self) -> int:
@@ -121,6 +122,7 @@ class Scheduler(Generic[S]):
             seat.worth_keeping = False
             if seat.held:
                 self._requeue(seat)
+                self.reroutes += 1
                 seat.sequence.losses += 1
                 if seat.sequence.losses >= MAX_LOSSES:
                     self._waiting.remove(seat.sequence)
@@ -134,6 +136,7 @@ class Scheduler(Generic[S]):
             leaving = [seat for seat in lane.seats if self._has_lasting_route(seat.sequence)]
         else:
             return
+        self.reroutes += len(leaving)
         for seat in leaving:
             self._requeue(seat)
 
@@ -170,7 +173,7 @@ class Scheduler(Generic[S]):
                 self._give_up(sequence, True)
 
     def _prefer_cached(self, sequence: S, route: Route, load: dict[Route, int]) -> Route:
-        holder, length = self._prefixes.match(sequence.tokens, len(sequence.tokens) - 1)
+        holder, length = self._prefixes.match(sequence.tokens, len(sequence.tokens) - 1, salt=sequence.salt)
         if holder is None or not _alive(holder.route) or any(hop.draining for hop in holder.route):
             return route
         busier_by = load.get(holder.route, 0) - load.get(route, 0)
@@ -179,7 +182,7 @@ class Scheduler(Generic[S]):
     def _seat(self, sequence: S, route: Route) -> None:
         self._waiting.remove(sequence)
         lane = self._lanes.setdefault(route, Lane(route, self._prefixes))
-        holder = Holder(next(self._ids), route, sequence.tokens)
+        holder = Holder(next(self._ids), route, sequence.tokens, sequence.salt)
         seat = self._seats[sequence] = Seat(holder, sequence, lane, first=not sequence.seated_before)
         sequence.stranded_at, sequence.seated_before, sequence.draft = None, True, []
         bisect.insort(lane.seats, seat, key=lambda other: other.sequence.arrived)

@@ -57,6 +57,7 @@ def parse_request(
         sampling=_parse_sampling(message.sampling, defaults, vocab_size),
         arrived=message.arrived if message.HasField("arrived") else time.time(),
         n=n,
+        cache_salt=message.cache_salt,
         stop=stop,
         ignore_eos=message.sampling.ignore_eos,
         min_tokens=message.sampling.min_tokens,

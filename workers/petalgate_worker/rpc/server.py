@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import socket
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any, cast
 
 import grpc
@@ -11,6 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from petalgate_proto.process import StartupError
+from petalgate_proto.tls import Tls
 from petalgate_proto.transport import SERVER_OPTIONS
 from petalgate_proto.v1 import localai_pb2, localai_pb2_grpc, worker_pb2, worker_pb2_grpc
 from petalgate_proto.values import join_address, split_address
@@ -24,7 +26,7 @@ _HEALTH_PERIOD_SECONDS = 0.25
 
 
 class Server:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, tls: Tls | None) -> None:
         """Binds at once, so that a busy port shows before the weights are loaded."""
         self._server = grpc.aio.server(options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
         self._health = health.aio.HealthServicer()
@@ -32,7 +34,12 @@ class Server:
         try:
             if unix and _answers(address.removeprefix("unix:")):
                 raise RuntimeError("gRPC would take the socket from its owner")
-            port = self._server.add_insecure_port(address)
+            if tls and not unix:
+                port = self._server.add_secure_port(address, tls.for_server())
+            else:
+                port = self._server.add_insecure_port(address)
+            if tls and unix:
+                Path(address.removeprefix("unix:")).chmod(0o600)
         except RuntimeError as error:
             raise StartupError(
                 f"cannot listen on {address}: it is in use or not ours; change --addr"

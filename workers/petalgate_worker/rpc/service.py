@@ -6,6 +6,7 @@ import functools
 import json
 import logging
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 import grpc
 
 from petalgate_proto.exchange import Send, serve_exchange
+from petalgate_proto.logs import adopt_request_id
 from petalgate_proto.process import supervised_pid
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer
@@ -52,6 +54,7 @@ class ModelCard:
     max_window: int
     max_active: int
     defaults: pb.Sampling
+    local: bool
 
 
 class WorkerService(WorkerServicer):
@@ -88,6 +91,8 @@ class WorkerService(WorkerServicer):
             defaults=self._card.defaults,
             call_format=self._tokenizer.call_format,
             markers=self._tokenizer.markers,
+            counts=self._engine.counts,
+            local=self._card.local,
         )
 
     # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
@@ -101,7 +106,7 @@ class WorkerService(WorkerServicer):
                 await self._generate(request, send)
             except Exception as error:
                 if not isinstance(error, errors.EngineError):
-                    _log.exception("request %r failed", request.request_id)
+                    _log.exception("the request failed")
                 code, reason = _status(error)
                 return code.value[0], reason
             return 0, ""
@@ -133,13 +138,22 @@ class WorkerService(WorkerServicer):
 
     @contextlib.asynccontextmanager
     async def generating(self, message: pb.GenerateRequest) -> AsyncIterator[Generation]:
-        card = self._card
+        card, started = self._card, time.monotonic()
+        adopt_request_id(message.request_id)
         if message.fingerprint not in ("", card.fingerprint):
             raise errors.UnservedError(f"this worker holds other weights under the name {card.name}")
         request = parse_request(message, card.defaults, card.vocab_size, self._window)
         grammar = await self._grammars.compile(message.constraint) if message.HasField("constraint") else None
         with self._engine.generate(request, grammar) as generation:
-            yield generation
+            try:
+                yield generation
+            finally:
+                _log.info(
+                    "%s after %d tokens in %.2f s",
+                    "finished" if generation.finished else "stopped",
+                    sum(choice.generated for choice in generation.choices),
+                    time.monotonic() - started,
+                )
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
         async with _errors_to_status(context):

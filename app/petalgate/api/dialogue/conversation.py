@@ -8,15 +8,16 @@ from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from petalgate.api.body import check_depth
 from petalgate.api.dialogue.calls import FORMATS, HERMES, CallFormat, Tool, call_constraint
 from petalgate.api.dialogue.parser import ReplyParser
+from petalgate.api.limits import check_depth
 from petalgate.api.options import SamplingOptions
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
 from petalgate.pool.request import Chat, Constraint, Request
 from petalgate_proto.v1 import worker_pb2 as pb
 
+_MAX_ARGUMENT_DEPTH = 100
 _TOOL_PROMPT = """You can call these tools:
 {tools}
 
@@ -188,7 +189,7 @@ def _function(call: Call) -> dict[str, Any]:
         arguments = orjson.loads(call.arguments or "{}")
     except ValueError:
         arguments = call.arguments
-    check_depth(arguments, "a tool call's arguments")
+    check_depth(arguments, "a tool call's arguments", _MAX_ARGUMENT_DEPTH)
     return {"name": call.name, "arguments": arguments}
 
 

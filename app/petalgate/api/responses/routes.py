@@ -1,22 +1,24 @@
 """`/v1/responses`: create, retrieve, cancel and delete."""
 
+import time
 from collections.abc import AsyncIterator
 from typing import Annotated
 
 import orjson
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 
+from petalgate.access.authority import TOKEN_SECONDS, Authority, Caller
 from petalgate.api.body import JsonRoute
 from petalgate.api.dialogue.conversation import Dialogue, Turn
 from petalgate.api.dialogue.shapes import template_variables
 from petalgate.api.encoding import PING, dumps, json_response
 from petalgate.api.errors import NotFoundError, error_body
-from petalgate.api.reply import Reply, event_stream
+from petalgate.api.reply import Reply, begin, event_stream
 from petalgate.api.responses.events import Narrator, response_id_of
 from petalgate.api.responses.runs import Run, Runs
 from petalgate.api.responses.shapes import ITEMS, Item, ItemReference, ResponseRequest, turns_of
 from petalgate.api.responses.store import Event, Stored
-from petalgate.api.state import ThePool, TheSettings
+from petalgate.api.state import TheCaller, ThePool, TheSettings
 from petalgate.api.structure import format_constraint
 from petalgate.pool.errors import GatewayError, InvalidRequestError
 from petalgate.pool.generation import Generation
@@ -34,7 +36,12 @@ _TheRuns = Annotated[Runs, Depends(_runs)]
 
 @router.post("/v1/responses")
 async def create_response(
-    body: ResponseRequest, pool: ThePool, runs: _TheRuns, settings: TheSettings
+    body: ResponseRequest,
+    pool: ThePool,
+    runs: _TheRuns,
+    caller: TheCaller,
+    settings: TheSettings,
+    http: Request,
 ) -> Response:
     """With `background`, the response goes on whatever becomes of the connection."""
     if body.background and not body.store:
@@ -44,8 +51,8 @@ async def create_response(
             "include: logprobs are not supported here; use /v1/chat/completions", "include"
         )
     items = [
-        *await _history(runs, body.previous_response_id),
-        *[await _resolve(runs, item) for item in body.items()],
+        *await _history(runs, caller, body.previous_response_id),
+        *[await _resolve(runs, caller, item) for item in body.items()],
     ]
     if not (turns := turns_of(items)):
         raise InvalidRequestError("input has no message", "input")
@@ -72,7 +79,7 @@ async def create_response(
 
     if not body.background:
         return Reply(request, respond)
-    generation = pool.generate(request)
+    generation = begin(http.scope, request)
     try:
         await generation.accepted(or_queued=True)
         return await respond(generation)
@@ -85,6 +92,7 @@ async def create_response(
 async def retrieve_response(
     response_id: str,
     runs: _TheRuns,
+    caller: TheCaller,
     settings: TheSettings,
     stream: bool = False,
     starting_after: Annotated[int, Query(ge=-1, lt=2**62)] = -1,
@@ -92,7 +100,7 @@ async def retrieve_response(
 ) -> Response:
     """With `stream`, the events after the cursor. Past the last one it is a 204, which stops an EventSource."""
     run = runs.find(response_id)
-    stored = await _find(runs, response_id)
+    stored = await _find(runs, caller, response_id)
     if not stream:
         return json_response(run.response if run and stored.running else orjson.loads(stored.body))
     after = max(starting_after, last_event_id)
@@ -101,49 +109,59 @@ async def retrieve_response(
     return _stream(runs.follow(response_id, after), settings.ping_interval)
 
 
+@router.post("/v1/responses/{response_id}/token")
+async def create_token(response_id: str, runs: _TheRuns, caller: TheCaller, http: Request) -> Response:
+    """For an EventSource, which can send no header: with `?token=`, this one response can be read without a key."""
+    await _find(runs, caller, response_id)
+    authority: Authority = http.app.state.authority
+    expires_at = int(time.time()) + TOKEN_SECONDS
+    return json_response({"token": authority.token(response_id, expires_at), "expires_at": expires_at})
+
+
 @router.post("/v1/responses/{response_id}/cancel")
-async def cancel_response(response_id: str, runs: _TheRuns) -> Response:
+async def cancel_response(response_id: str, runs: _TheRuns, caller: TheCaller) -> Response:
     """A response that is already over stays as it is."""
-    return json_response(orjson.loads((await _stop(runs, response_id)).body))
+    return json_response(orjson.loads((await _stop(runs, caller, response_id)).body))
 
 
 @router.delete("/v1/responses/{response_id}")
-async def delete_response(response_id: str, runs: _TheRuns) -> Response:
-    await _stop(runs, response_id)
+async def delete_response(response_id: str, runs: _TheRuns, caller: TheCaller) -> Response:
+    await _stop(runs, caller, response_id)
     await runs.store.delete(response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
-async def _find(runs: Runs, response_id: str, param: str | None = None) -> Stored:
-    if stored := await runs.store.get(response_id):
+async def _find(runs: Runs, caller: Caller, response_id: str, param: str | None = None) -> Stored:
+    # Another key's response is not told apart from none.
+    if (stored := await runs.store.get(response_id)) and caller.owns(stored.owner):
         return stored
     raise NotFoundError(f"there is no stored response {response_id[:100]!r}", param)
 
 
-async def _stop(runs: Runs, response_id: str) -> Stored:
-    await _find(runs, response_id)
+async def _stop(runs: Runs, caller: Caller, response_id: str) -> Stored:
+    await _find(runs, caller, response_id)
     if run := runs.find(response_id):
         run.generation.close()
         await run.ended()
-    stored = await _find(runs, response_id)
+    stored = await _find(runs, caller, response_id)
     if stored.running:
         raise InvalidRequestError("another gateway is running this response; ask that one")
     return stored
 
 
-async def _history(runs: Runs, response_id: str | None) -> list[Item]:
+async def _history(runs: Runs, caller: Caller, response_id: str | None) -> list[Item]:
     if response_id is None:
         return []
-    stored = await _find(runs, response_id, "previous_response_id")
+    stored = await _find(runs, caller, response_id, "previous_response_id")
     if stored.running:
         raise InvalidRequestError("the previous response is still running", "previous_response_id")
     return ITEMS.validate_json(stored.input) + ITEMS.validate_python(orjson.loads(stored.body)["output"])
 
 
-async def _resolve(runs: Runs, item: Item) -> Item:
+async def _resolve(runs: Runs, caller: Caller, item: Item) -> Item:
     if not isinstance(item, ItemReference):
         return item
-    output = orjson.loads((await _find(runs, response_id_of(item.id), "input")).body)["output"]
+    output = orjson.loads((await _find(runs, caller, response_id_of(item.id), "input")).body)["output"]
     if found := ITEMS.validate_python([stored for stored in output if stored["id"] == item.id]):
         return found[0]
     raise NotFoundError(f"there is no stored item {item.id[:100]!r}", "input")

@@ -5,9 +5,9 @@ import logging
 from collections.abc import AsyncIterator
 
 from petalgate.api.encoding import dumps
-from petalgate.api.errors import StorageError
 from petalgate.api.responses.events import Json, Narrator
 from petalgate.api.responses.store import EVENTS_AT_ONCE, Event, Store
+from petalgate.database import StorageError
 from petalgate.pool.errors import GatewayError, GenerationCancelledError
 from petalgate.pool.generation import Generation
 
@@ -53,7 +53,9 @@ class Run:
         try:
             events = self._numbered(self._narrator.created())
             if self._store:
-                await self._store.create(self.response["id"], items, dumps(self.response), events)
+                await self._store.create(
+                    self.response["id"], self.generation.request.owner, items, dumps(self.response), events
+                )
             self._publish(events)
             await self._record(await self._narrate(), last=True)
         except Exception as error:

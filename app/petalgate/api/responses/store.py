@@ -1,4 +1,4 @@
-"""Stored responses and their events, in SQLite. All of it runs on one thread, so the event loop never waits."""
+"""Stored responses and their events, in SQLite."""
 
 import asyncio
 import contextlib
@@ -7,47 +7,47 @@ import logging
 import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self, TypeVar
+from typing import BinaryIO, NamedTuple, Self
 
 import orjson
 
 from petalgate.api.encoding import dumps
-from petalgate.api.errors import StorageError
 from petalgate.api.responses.events import last_event, output_of
+from petalgate.database import Database, StorageError
 from petalgate_proto.process import StartupError
 
 _log = logging.getLogger(__name__)
-_T = TypeVar("_T")
 
-FORMAT_VERSION = 1
 EVENTS_AT_ONCE = 512
 _TIDY_SECONDS = 30
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS responses (
-    id TEXT PRIMARY KEY,
-    created REAL NOT NULL,
-    -- The gateway that is generating it; null once it is over.
-    runner TEXT,
-    -- Every input item, those of previous responses included, as a JSON list.
-    input BLOB NOT NULL,
-    body BLOB NOT NULL
-);
-CREATE INDEX IF NOT EXISTS responses_by_age ON responses (created);
-CREATE INDEX IF NOT EXISTS responses_running ON responses (runner) WHERE runner IS NOT NULL;
-CREATE TABLE IF NOT EXISTS events (
-    response TEXT NOT NULL REFERENCES responses ON DELETE CASCADE,
-    number INTEGER NOT NULL,
-    type TEXT NOT NULL,
-    data BLOB NOT NULL,
-    PRIMARY KEY (response, number)
-) WITHOUT ROWID;
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
+# A commit then survives the death of the process, without an fsync for every token.
+_PRAGMAS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
+_FORMATS = [
+    [
+        """CREATE TABLE responses (
+            id TEXT PRIMARY KEY,
+            created REAL NOT NULL,
+            -- The gateway that is generating it; null once it is over.
+            runner TEXT,
+            -- Every input item, those of previous responses included, as a JSON list.
+            input BLOB NOT NULL,
+            body BLOB NOT NULL
+        )""",
+        "CREATE INDEX responses_by_age ON responses (created)",
+        "CREATE INDEX responses_running ON responses (runner) WHERE runner IS NOT NULL",
+        """CREATE TABLE events (
+            response TEXT NOT NULL REFERENCES responses ON DELETE CASCADE,
+            number INTEGER NOT NULL,
+            type TEXT NOT NULL,
+            data BLOB NOT NULL,
+            PRIMARY KEY (response, number)
+        ) WITHOUT ROWID""",
+    ],
+    # The digest of the key that made it; empty if the gateway had no keys.
+    ["ALTER TABLE responses ADD COLUMN owner TEXT NOT NULL DEFAULT ''"],
+]
 
 
 class Event(NamedTuple):
@@ -60,18 +60,17 @@ class Stored(NamedTuple):
     body: bytes
     input: bytes
     running: bool
+    owner: str
 
 
 class Store:
     """Nothing is written until a response is. Several gateways may share the folder."""
 
     def __init__(self, folder: Path, retention_days: float, max_stored: int) -> None:
-        self._path = folder / "responses.sqlite3"
+        self._database = Database(folder / "responses.sqlite3", _PRAGMAS, _FORMATS)
         self._locks = folder / "gateways"
         self._retention_seconds = retention_days * 86400
         self._max_stored = max_stored
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
-        self._connection: sqlite3.Connection | None = None
         self._runner = secrets.token_hex(8)
         self._abandoned: set[str] = set()
         self._lock: BinaryIO | None = None
@@ -80,7 +79,7 @@ class Store:
     async def open(cls, folder: Path, retention_days: float, max_stored: int) -> Self:
         store = cls(folder, retention_days, max_stored)
         try:
-            await store._call(store._tidy, None)
+            await store._database.call(store._tidy, None)
         except StorageError as error:
             raise StartupError(f"{error}; mend that, or change --data-dir") from error
         return store
@@ -89,82 +88,51 @@ class Store:
         while True:
             await asyncio.sleep(_TIDY_SECONDS)
             try:
-                await self._call(self._tidy, None)
+                await self._database.call(self._tidy, None)
             except StorageError as error:
                 _log.warning("%s", error)
 
-    async def create(self, response_id: str, items: bytes, body: bytes, events: Sequence[Event]) -> None:
+    async def create(
+        self, response_id: str, owner: str, items: bytes, body: bytes, events: Sequence[Event]
+    ) -> None:
         def create(database: sqlite3.Connection) -> None:
             self._hold_lock()
-            row = (response_id, time.time(), self._runner, items, body)
-            database.execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?)", row)
+            row = (response_id, time.time(), self._runner, items, body, owner)
+            database.execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?)", row)
             _append(database, response_id, events, None)
 
-        await self._call(create, None, make=True)
+        await self._database.call(create, None, make=True)
 
     async def append(self, response_id: str, events: Sequence[Event], last_body: bytes | None = None) -> None:
-        await self._call(lambda database: _append(database, response_id, events, last_body), None)
+        await self._database.call(lambda database: _append(database, response_id, events, last_body), None)
 
     async def get(self, response_id: str) -> Stored | None:
         def get(database: sqlite3.Connection) -> Stored | None:
-            query = "SELECT body, input, runner IS NOT NULL FROM responses WHERE id = ? AND created > ?"
+            query = (
+                "SELECT body, input, runner IS NOT NULL, owner FROM responses WHERE id = ? AND created > ?"
+            )
             row = database.execute(query, (response_id, time.time() - self._retention_seconds)).fetchone()
             return row and Stored(*row)
 
-        return await self._call(get, None)
+        return await self._database.call(get, None)
 
     async def events(self, response_id: str, after: int) -> list[Event]:
         query = (
             "SELECT number, type, data FROM events WHERE response = ? AND number > ? ORDER BY number LIMIT ?"
         )
         values = (response_id, after, EVENTS_AT_ONCE)
-        return await self._call(lambda database: list(map(Event._make, database.execute(query, values))), [])
+        return await self._database.call(
+            lambda database: list(map(Event._make, database.execute(query, values))), []
+        )
 
     async def delete(self, response_id: str) -> None:
-        await self._call(
+        await self._database.call(
             lambda database: database.execute("DELETE FROM responses WHERE id = ?", (response_id,)), None
         )
 
     def abandon(self, response_id: str) -> None:
         """Leaves a response whose end could not be written for the next tidying to end."""
         self._abandoned.add(response_id)
-
-    async def _call(self, work: Callable[[sqlite3.Connection], _T], absent: _T, *, make: bool = False) -> _T:
-        """One transaction. Gives `absent` if there is no database yet."""
-
-        def run() -> _T:
-            try:
-                if not (self._connection or make or self._path.exists()):
-                    return absent
-                self._connection = self._connection or self._connect()
-                with self._connection:
-                    return work(self._connection)
-            except (sqlite3.Error, OSError) as error:
-                raise StorageError(
-                    f"cannot use the stored responses in {self._path.name}: {error}"
-                ) from error
-
-        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, run))
-
-    def _connect(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        if not self._path.exists():
-            self._path.touch(mode=0o600)
-        database = sqlite3.connect(self._path, timeout=10)
-        try:
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise sqlite3.DatabaseError(f"its format, {version}, needs a newer Petalgate")
-            # A commit then survives the death of the process, without an fsync for every token.
-            database.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
-            )
-            if version < FORMAT_VERSION:
-                database.executescript(_SCHEMA)
-        except BaseException:
-            database.close()
-            raise
-        return database
 
     def _hold_lock(self) -> None:
         """The system lets go of the lock when the process dies, which tells other gateways that it has."""

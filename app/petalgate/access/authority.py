@@ -1,0 +1,123 @@
+"""Tells who is calling: the holder of a key, of a response's token, or of the cluster secret."""
+
+import asyncio
+import hmac
+import logging
+import re
+import time
+from dataclasses import dataclass
+
+from petalgate.access.keys import Key, Keys, digest_of
+from petalgate.access.quota import Quotas
+from petalgate.database import StorageError
+from petalgate.pool.errors import GatewayError
+from petalgate_proto.secret import Secret, Signature
+from petalgate_proto.settings import GatewayOptions
+
+_log = logging.getLogger(__name__)
+
+TOKEN_SECONDS = 600
+_MAX_SKEW_SECONDS = 60
+_SAVE_SECONDS = 1
+
+
+class BadKeyError(GatewayError):
+    pass
+
+
+class BadProofError(GatewayError):
+    pass
+
+
+class ClockSkewError(GatewayError):
+    pass
+
+
+@dataclass(frozen=True)
+class Caller:
+    admin: bool
+    # None where the gateway has no keys, and for the cluster.
+    key: Key | None = None
+    # Set for a member of the cluster.
+    signature: Signature | None = None
+
+    @property
+    def owner(self) -> str:
+        return self.key.digest if self.key else ""
+
+    def owns(self, owner: str) -> bool:
+        """What was stored before there were keys passes to the admins."""
+        return owner == self.owner or (self.admin and not owner)
+
+
+class Authority:
+    def __init__(self, settings: GatewayOptions, *, keyed: bool) -> None:
+        self.secret = settings.cluster_secret()
+        self.quotas = Quotas()
+        self._keys = Keys(settings.data_dir)
+        self._given = {
+            digest: Key(digest, "--api-key", admin=True) for digest in map(digest_of, settings.api_key)
+        }
+        self._keyed = keyed
+        self._token_secret = Secret(Secret.generate())
+        # Signatures that were accepted, oldest first, with the time after which each is refused for its age.
+        self._spent: dict[str, float] = {}
+
+    async def keyed(self) -> bool:
+        """Once it is true it stays so, even if the keys' file is lost."""
+        self._keyed = self._keyed or await self._keys.exist()
+        return self._keyed
+
+    async def by_key(self, authorization: str) -> Caller:
+        scheme, _, key = authorization.partition(" ")
+        if scheme.lower() != "bearer" or not key.strip():
+            raise BadKeyError("this gateway needs a key, in the header Authorization: Bearer KEY")
+        return await self.by_owner(digest_of(key.strip()))
+
+    async def by_owner(self, digest: str) -> Caller:
+        key = self._given.get(digest) or await self._keys.find(digest)
+        if key is None or key.revoked:
+            raise BadKeyError("the key has been revoked" if key else "the key is wrong")
+        return Caller(key.admin, key)
+
+    def by_signature(self, signature: Signature, method: str, target: str, body: bytes) -> Caller:
+        if not self.secret:
+            raise BadProofError("this gateway has no cluster secret; give it the same one, or give none")
+        if not self.secret.signed(signature, method, target, body):
+            raise BadProofError("the cluster secret is not this gateway's")
+        now = time.time()
+        if abs(skew := signature.time - now) > _MAX_SKEW_SECONDS:
+            way = "ahead of" if skew > 0 else "behind"
+            raise ClockSkewError(f"the caller's clock is {abs(skew):.0f} s {way} the gateway's; set it right")
+        while self._spent and self._spent[oldest := next(iter(self._spent))] < now:
+            del self._spent[oldest]
+        if signature.proof in self._spent:
+            raise BadProofError("this signature has been used before")
+        self._spent[signature.proof] = signature.time + _MAX_SKEW_SECONDS
+        return Caller(admin=True, signature=signature)
+
+    def token(self, response_id: str, expires_at: int) -> str:
+        proof = self._token_secret.derive("token", response_id.encode(errors="replace"), b"%d" % expires_at)
+        return f"{expires_at}.{proof.hex()}"
+
+    def check_token(self, token: str, response_id: str) -> None:
+        match = re.fullmatch(r"([0-9]{1,12})\.[0-9a-f]{64}", token)
+        if not match or not hmac.compare_digest(token, self.token(response_id, int(match[1]))):
+            raise BadKeyError("the token is not for this response, or the gateway has restarted")
+        if int(match[1]) < time.time():
+            raise BadKeyError("the token has expired")
+
+    async def keep_saving_usage(self) -> None:
+        while True:
+            await asyncio.sleep(_SAVE_SECONDS)
+            await self.save_usage()
+
+    async def save_usage(self) -> None:
+        usage, self.quotas.unsaved = self.quotas.unsaved, {}
+        try:
+            if usage:
+                await self._keys.add_usage(usage)
+        except StorageError as error:
+            _log.warning("the keys' usage is kept in memory for now: %s", error)
+            for digest, used in usage.items():
+                self.quotas.note(digest, used)

@@ -1,0 +1,73 @@
+"""The settable limits on a body, checked before the costly work that each one bounds."""
+
+from typing import Any
+
+import orjson
+
+from petalgate.pool.errors import InvalidRequestError
+from petalgate_proto.settings import RequestLimits
+
+_SCHEMA_FIELDS = ("tools", "response_format", "text", "structured_outputs")
+
+
+def check_value_count(data: bytes, most: int) -> None:
+    """From the bytes alone, since parsed JSON can take forty times its size."""
+
+    def bound(text: bytes) -> int:
+        """Every value but the outermost follows a comma or opens a list or an object."""
+        return 1 + sum(map(text.count, (b",", b"[", b"{")))
+
+    if bound(data) <= most:
+        return
+    plain = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # A value has two quotes at most, and so has its key.
+    if plain.count(b'"') <= 4 * most:
+        structure = b"0".join(plain.split(b'"')[::2]).translate(None, b" \t\r\n")
+        if bound(structure) - structure.count(b"[]") - structure.count(b"{}") <= most:
+            return
+    raise InvalidRequestError(f"the body holds more than {most} values (--max-json-values)")
+
+
+def check_depth(value: object, name: str, most: int, option: str = "") -> None:
+    level: list[Any] = [value]
+    for _ in range(most):
+        groups = (
+            item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
+        )
+        level = [child for group in groups for child in group if type(child) in (dict, list)]
+        if not level:
+            return
+    raise InvalidRequestError(f"{name} is nested more than {most} levels deep {option}".strip())
+
+
+def check_fields(body: object, route: str, limits: RequestLimits) -> None:
+    """A value of the wrong type is left for the route to refuse."""
+    if not isinstance(body, dict):
+        return
+    lists = {"messages": "max_messages", "prompt": "max_prompts", "stop": "max_stop_strings"}
+    lists["input"] = "max_prompts" if route == "/v1/embeddings" else "max_messages"
+    for name, option in lists.items():
+        items, most = body.get(name), getattr(limits, option)
+        # A list of numbers is one prompt.
+        if isinstance(items, list) and len(items) > most and not isinstance(items[0], int):
+            raise InvalidRequestError(f"{name} may have {most} entries (--{option.replace('_', '-')})", name)
+    if _as_number(body.get("n")) > limits.max_n:
+        raise InvalidRequestError(f"n may be {limits.max_n} at most (--max-n)", "n")
+    sizes = {
+        name: len(orjson.dumps(value))
+        for name, value in body.items()
+        if value and (name in _SCHEMA_FIELDS or name.startswith("guided_"))
+    }
+    if sum(sizes.values()) > limits.max_schema:
+        raise InvalidRequestError(
+            f"schemas, grammars and tools may come to {limits.max_schema} bytes (--max-schema)",
+            max(sizes, key=sizes.__getitem__)[:100],
+        )
+
+
+def _as_number(value: Any) -> float:
+    # The routes also take "3" for 3.
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return 0

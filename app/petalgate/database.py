@@ -1,0 +1,72 @@
+"""An SQLite file with a format version. All work on it runs on one thread, so the event loop never waits."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from petalgate.pool.errors import GatewayError
+
+_T = TypeVar("_T")
+
+_LOCK_SECONDS = 10
+
+
+class StorageError(GatewayError):
+    pass
+
+
+class Database:
+    """The file is made when something is first written. Several processes may share it."""
+
+    def __init__(self, path: Path, pragmas: str, formats: Sequence[Sequence[str]]) -> None:
+        """`formats` has, for each version from 1 on, the statements that lead to it from the one before."""
+        self._path = path
+        self._pragmas = pragmas
+        self._formats = formats
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=path.stem)
+        self._connection: sqlite3.Connection | None = None
+
+    async def call(self, work: Callable[[sqlite3.Connection], _T], absent: _T, *, make: bool = False) -> _T:
+        """One transaction. Gives `absent` if there is no file yet."""
+
+        def run() -> _T:
+            try:
+                if not (self._connection or make or self._path.exists()):
+                    return absent
+                self._connection = self._connection or self._connect()
+                with self._connection:
+                    return work(self._connection)
+            except (sqlite3.Error, OSError) as error:
+                raise StorageError(f"cannot use {self._path.name}: {error}") from error
+
+        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, run))
+
+    def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if not self._path.exists():
+            self._path.touch(mode=0o600)
+        database = sqlite3.connect(self._path, timeout=_LOCK_SECONDS)
+        try:
+            old = self._version(database) < len(self._formats)
+            database.executescript(self._pragmas)
+            if old:
+                with database:
+                    database.execute("BEGIN IMMEDIATE")
+                    # Another process may have got here first.
+                    for statements in self._formats[self._version(database) :]:
+                        for statement in statements:
+                            database.execute(statement)
+                    database.execute(f"PRAGMA user_version = {len(self._formats)}")
+        except BaseException:
+            database.close()
+            raise
+        return database
+
+    def _version(self, database: sqlite3.Connection) -> int:
+        version: int = database.execute("PRAGMA user_version").fetchone()[0]
+        if not 0 <= version <= len(self._formats):
+            raise sqlite3.DatabaseError(f"its format, {version}, needs a newer Petalgate")
+        return version
