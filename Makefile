@@ -3,7 +3,7 @@ PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11;
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install run test test-cuda test-faults test-clients test-interop test-install lint format stubs bench soak
+.PHONY: install run test test-cuda test-faults test-clients test-interop test-install lint format stubs docs bench soak
 
 install: $(READY)
 
@@ -48,6 +48,8 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@$(BIN)/python scripts/describe_options.py | diff docs/options.md - || \
+	{ echo "docs/options.md does not match the settings: run make docs" >&2; exit 1; }
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/generate_stubs.sh "$$fresh" && \
 	diff -r -x '*.proto' -x '__*' "$$fresh/petalgate_proto/v1" proto/petalgate_proto/v1 || \
@@ -56,6 +58,9 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
+
+docs: $(READY)
+	$(BIN)/python scripts/describe_options.py > docs/options.md
 
 stubs: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/generate_stubs.sh proto

@@ -39,7 +39,7 @@ def format_size(size_bytes: float) -> str:
 def _parse_size(value: object) -> object:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([KMGT])I?)?B?", value.strip().upper())
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])I?)?B?", value.strip().upper())
     if not match:
         raise ValueError(f"expected a size such as 512M or 8G, got {value!r}")
     return int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))

@@ -69,7 +69,7 @@ def test_a_worker_without_the_secret_gets_no_request(launch, tiny):
     address = f"127.0.0.1:{free_port()}"
     gateway = launch.gateway(secret=SECRET, worker=address)
     worker = launch.role("worker", model=tiny, local=True, addr=address, gateway=gateway.url)
-    worker.wait_for_log("cannot register .* only a holder of the cluster secret")
+    worker.wait_for_log("cannot register .*only a holder of the cluster secret")
     gateway.process.wait_for_log("differ in their secret")
     assert gateway.post(**ASK).status_code == 503
     assert [worker["state"] for worker in gateway.status()["workers"]] == ["connecting"]

@@ -20,7 +20,7 @@ from petalgate_proto.settings import GatewaySettings
 from tests.support.processes import PETALGATE, wait_for
 
 SECRET, ADMIN, ORIGIN = "s" * 24, "the-admin", "https://app.example"
-PUBLIC = re.compile(r"GET /(|healthz|readyz|health|docs|openapi.json|console/.*|static-offline-docs.*)")
+PUBLIC = re.compile(r"GET /(|healthz|readyz|health|docs.*|openapi.json|console/.*|static-offline-docs.*)")
 
 
 @pytest.fixture(scope="module")

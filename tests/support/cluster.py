@@ -167,7 +167,7 @@ class Launcher(contextlib.ExitStack):
 
     def gateway(self, **options):
         process = self.role("gateway", **{"port": 0, **options})
-        return self._client(process.wait_for_log(r"listening on (https?://\S+)")[1], process, options)
+        return self._client(process.wait_for_log(r"listening on (https?://\S+:\d+)")[1], process, options)
 
     def keys(self, *words, **options):
         """What `petalgate keys` prints."""

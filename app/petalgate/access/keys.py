@@ -6,7 +6,7 @@ import sqlite3
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from petalgate.database import Database
 from petalgate_proto.process import StartupError
@@ -109,5 +109,7 @@ class Keys:
 
     async def _select(self, clause: str, *values: str) -> list[Key]:
         query = f"SELECT {', '.join(Key._fields)} FROM keys {clause}"
-        rows = await self._database.call(lambda database: database.execute(query, values).fetchall(), [])
+        rows: list[Any] = await self._database.call(
+            lambda database: database.execute(query, values).fetchall(), []
+        )
         return [Key(*row)._replace(admin=bool(row[2])) for row in rows]

@@ -33,7 +33,6 @@ def create_routes() -> FastAPI:
         version=version("petalgate"),
         redoc_url=None,
         responses=ERROR_RESPONSES,
-        swagger_ui_oauth2_redirect_url=None,
         swagger_ui_parameters={"validatorUrl": None},
     )
     install_handlers(app)

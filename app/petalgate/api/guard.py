@@ -18,7 +18,7 @@ from petalgate_proto.settings import GatewaySettings
 from petalgate_proto.values import is_loopback, split_address
 
 _PUBLIC = re.compile(
-    r"/(|healthz|readyz|health|docs|openapi\.json|favicon\.ico|(console|static-offline-docs)/.*)"
+    r"/(|healthz|readyz|health|docs|openapi\.json|favicon\.ico|(console|docs|static-offline-docs)/.*)"
 )
 _ADMIN = re.compile(r"/(admin|metrics).*", re.DOTALL)
 _CLUSTER = re.compile(r"/cluster.*", re.DOTALL)

@@ -82,7 +82,8 @@ class _Cluster(Collector):
 
 
 def _coverage(status: Status) -> Iterator[Metric]:
-    ready, served, workers = {}, {}, {}
+    ready, served = {}, {}
+    workers: dict[tuple[str, str], int] = {}
     for model in status.models:
         states = [worker.state for worker in status.workers if worker.model == model.id]
         missing = sum(gap.blocks[1] - gap.blocks[0] for gap in model.gaps)

@@ -22,7 +22,6 @@ ATTENTION_NAME = "petalgate"
 
 # Rows up to this long are attended together; a longer one is worth a call of its own.
 _SHORT_ROW_TOKENS = 16
-_NATIVE_ROW_TOKENS = 32
 # Bounds the copy of keys and values that one call makes.
 _GROUP_SLOTS = 65536
 _FREE_PADDING_SLOTS = 256
@@ -64,10 +63,6 @@ class PackedStep:
         sample = next(iter(cache.values()))
         _, _, self._kv_heads, self._dim = sample.shape
         self._kernels = None if self._dim % LANES else kernels_for(sample)
-        # The rows that torch attends for: it needs a copy of their keys, which only a long row is worth.
-        self._copied = [
-            i for i, row in enumerate(rows) if not self._kernels or row.length > _NATIVE_ROW_TOKENS
-        ]
 
     def attend(
         self,
@@ -84,38 +79,28 @@ class PackedStep:
         cache, kv_heads, dim = self._cache[layer], self._kv_heads, self._dim
         _, tokens, size = projected.shape
         heads = size // dim - 2 * kv_heads
-        result = None
         if self._kernels:
             result = projected.new_empty(1, tokens, heads * dim)
             cos, sin = (table.data_ptr() for table in self._dense(tables)) if tables else (None, None)
             plan, pages = self._plan
             self._kernels.attend(
-                *(
-                    projected.data_ptr(),
-                    cos,
-                    sin,
-                    cache.data_ptr(),
-                    result.data_ptr(),
-                    plan.data_ptr(),
-                    pages.data_ptr(),
-                ),
+                *(projected.data_ptr(), cos, sin, cache.data_ptr()),
+                *(result.data_ptr(), plan.data_ptr(), pages.data_ptr()),
                 *(tokens, heads, kv_heads, dim, window or 0, dim**-0.5 if scale is None else scale),
             )
-            if not self._copied:
-                return result
+            return result
         projected = projected.view(tokens, -1, dim)
-        if not self._kernels:
-            if tables:
-                self._rotate(projected[:, : heads + kv_heads], tables)
-            cache.index_copy_(0, self._written, projected[:, heads:].view(tokens, 2, kv_heads, dim))
+        if tables:
+            self._rotate(projected[:, : heads + kv_heads], tables)
+        cache.index_copy_(0, self._written, projected[:, heads:].view(tokens, 2, kv_heads, dim))
         if window not in self._groups:
             self._groups[window] = [
                 self._group(members, window, heads // kv_heads) for members in self._partition(window)
             ]
         groups, query = self._groups[window], projected[:, :heads]
-        if len(groups) == 1 and groups[0].rows == len(self._rows):
+        if len(groups) == 1:
             return _attend_group(groups[0], query, cache, scale).reshape(1, tokens, -1)
-        result = query.new_empty(query.shape) if result is None else result.view(query.shape)
+        result = query.new_empty(query.shape)
         for group in groups:
             result[group.tokens] = _attend_group(group, query[group.tokens], cache, scale)
         return result.view(1, tokens, -1)
@@ -125,17 +110,18 @@ class PackedStep:
         """See `attend` in `kernels.c`."""
         lengths = np.diff(self._offsets)
         firsts = np.cumsum([0, *map(len, self._pages)])[:-1]
-        columns = (self._positions, firsts.repeat(lengths), (lengths <= _NATIVE_ROW_TOKENS).repeat(lengths))
+        places = np.arange(len(self._positions)) - self._offsets[:-1].repeat(lengths)
+        columns = (self._positions, firsts.repeat(lengths), places, lengths.repeat(lengths))
         pages = np.fromiter(itertools.chain.from_iterable(self._pages), np.int64)
         return torch.from_numpy(np.stack(columns, 1, dtype=np.int64)), torch.from_numpy(pages)
 
     @cached_property
-    def _slots(self) -> dict[int, NDArray[np.int64]]:
+    def _slots(self) -> list[NDArray[np.int64]]:
         def slots(row: Row, pages: list[int]) -> NDArray[np.int64]:
-            whole = np.array(pages)[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)
+            whole: NDArray[np.int64] = np.array(pages)[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)
             return whole.ravel()[: row.start + row.length]
 
-        return {index: slots(self._rows[index], self._pages[index]) for index in self._copied}
+        return list(map(slots, self._rows, self._pages))
 
     @cached_property
     def _written(self) -> torch.Tensor:
@@ -162,7 +148,7 @@ class PackedStep:
     def _partition(self, window: int | None) -> Iterator[list[int]]:
         """Groups short rows of equal length whose contexts are close enough that padding costs little."""
         by_length = defaultdict(list)
-        for index, slots in self._slots.items():
+        for index, slots in enumerate(self._slots):
             by_length[self._rows[index].length].append((len(slots) - self._first_seen(index, window), index))
         for length, rows in by_length.items():
             members: list[int] = []

@@ -6,6 +6,9 @@
 
 #define LANES 8
 #define PAGE 16
+// The queries, and the keys, that the attention of a longer row takes at a time.
+#define TILE 24
+#define KEYS 64
 // Below this many values, waking a second thread costs more than it saves.
 #define PARALLEL_FROM 16384
 
@@ -26,6 +29,9 @@ static inline float exp_negative(float x) {
   whole.bits = (whole.bits + 127) << 23;
   return ((series * r + 1) * r + 1) * whole.value;
 }
+
+// Products with what is cut off here would be subnormal, and slow.
+static inline float exp_or_zero(float x) { return x < -60.0f ? 0 : exp_negative(x); }
 
 static inline float total(lanes x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
 
@@ -123,8 +129,64 @@ static inline __attribute__((always_inline)) void attend_pages(
     for (int64_t i = 0; i < width; i++) ((lanes *)(out + head * dim))[i] /= sums[head];
 }
 
+// Adds to each of 4 lines of `sums` a weighted sum of `count` lines. Written so that the sums stay in registers.
+static inline __attribute__((always_inline)) void mix(float sums[4][TILE], float lines[][TILE], int64_t count,
+                                                      const float **weights, int64_t offset, int by_line) {
+  lanes held[4][TILE / LANES];
+  for (int sum = 0; sum < 4; sum++)
+    for (int part = 0; part < TILE / LANES; part++) held[sum][part] = ((lanes *)sums[sum])[part];
+  for (int64_t line = 0; line < count; line++)
+    for (int sum = 0; sum < 4; sum++) {
+      float weight = by_line ? weights[line][offset + sum] : weights[offset + sum][line];
+      for (int part = 0; part < TILE / LANES; part++) held[sum][part] += weight * ((lanes *)lines[line])[part];
+    }
+  for (int sum = 0; sum < 4; sum++)
+    for (int part = 0; part < TILE / LANES; part++) ((lanes *)sums[sum])[part] = held[sum][part];
+}
+
+// TILE queries of one sequence, side by side in the lanes, so that each key is read once for all of them.
+static void attend_tile(const float **queries, float **outs, const int32_t *positions, const float *cache,
+                        const int64_t *pages, int64_t window, int64_t kv_heads, int64_t dim, float scale) {
+  float columns[dim][TILE], mixed[dim][TILE], weights[KEYS][TILE], best[TILE], sums[TILE];
+  for (int q = 0; q < TILE; q++) {
+    best[q] = -1e30f, sums[q] = 0;
+    for (int64_t i = 0; i < dim; i++) columns[i][q] = queries[q][i] * scale, mixed[i][q] = 0;
+  }
+  int32_t reach = window ? window : INT32_MAX, last = positions[TILE - 1];
+  for (int32_t first = positions[0] < reach ? 0 : positions[0] + 1 - reach; first <= last; first += KEYS) {
+    const float *keys[KEYS];
+    int32_t count = last - first < KEYS ? last - first + 1 : KEYS;
+    for (int32_t k = 0; k < KEYS; k++) {
+      int32_t at = k < count ? first + k : last;
+      keys[k] = cache + (pages[at / PAGE] * PAGE + at % PAGE) * 2 * kv_heads * dim;
+    }
+    memset(weights, 0, sizeof weights);
+    for (int32_t k = 0; k < count; k += 4) mix(weights + k, columns, dim, keys, k, 0);
+    float top[TILE], shrink[TILE];
+    memcpy(top, best, sizeof top);
+    for (int32_t k = 0; k < count; k++)
+#pragma omp simd
+      for (int q = 0; q < TILE; q++) {
+        weights[k][q] = (uint32_t)(positions[q] - first - k) < (uint32_t)reach ? weights[k][q] : -INFINITY;
+        top[q] = weights[k][q] > top[q] ? weights[k][q] : top[q];
+      }
+#pragma omp simd
+    for (int q = 0; q < TILE; q++) shrink[q] = exp_or_zero(best[q] - top[q]), sums[q] *= shrink[q], best[q] = top[q];
+    for (int32_t k = 0; k < count; k++)
+#pragma omp simd
+      for (int q = 0; q < TILE; q++) sums[q] += weights[k][q] = exp_or_zero(weights[k][q] - top[q]);
+    for (int64_t i = 0; i < dim; i++)
+#pragma omp simd
+      for (int q = 0; q < TILE; q++) mixed[i][q] *= shrink[q];
+    for (int64_t i = 0; i < dim; i += 4) mix(mixed + i, weights, count, keys, kv_heads * dim + i, 1);
+  }
+  for (int q = 0; q < TILE; q++)
+    for (int64_t i = 0; i < dim; i++) outs[q][i] = mixed[i][q] / sums[q];
+}
+
 // Rotates queries and keys in place if there are tables, caches keys and values, and attends in the cache itself.
-// A token's entry in `plan` is its position, where its sequence begins in `pages`, and whether to attend for it.
+// A token's entry in `plan` is its position, where its sequence begins in `pages`, its place in its row, and
+// the row's length.
 void attend(float *projected, const float *cos, const float *sin, float *cache, float *out, const int64_t *plan,
             const int64_t *pages, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t dim, int64_t window,
             float scale) {
@@ -142,16 +204,33 @@ void attend(float *projected, const float *cos, const float *sin, float *cache, 
           x[half + i] = high * c + low * s;
         }
       }
-      int64_t position = plan[3 * token], slot = pages[plan[3 * token + 1] + position / PAGE] * PAGE + position % PAGE;
+      int64_t position = plan[4 * token], slot = pages[plan[4 * token + 1] + position / PAGE] * PAGE + position % PAGE;
       memcpy(cache + slot * 2 * kv_heads * dim, projected + token * size + heads * dim, 8 * kv_heads * dim);
     }
 #pragma omp for schedule(dynamic)
     for (int64_t job = 0; job < tokens * kv_heads; job++) {
-      int64_t token = job / kv_heads, head = job % kv_heads, last = plan[3 * token];
-      if (!plan[3 * token + 2]) continue;
+      int64_t token = job / kv_heads, head = job % kv_heads, last = plan[4 * token];
+      int64_t place = plan[4 * token + 2], queries = plan[4 * token + 3] * sharing;
+      if (queries > TILE / 3) {
+        // The tiles that begin among this token's queries. The row's last query fills up the last one.
+        for (int64_t start = (place * sharing + TILE - 1) / TILE * TILE; start < (place + 1) * sharing; start += TILE) {
+          const float *sources[TILE];
+          float *targets[TILE];
+          int32_t positions[TILE];
+          for (int q = 0; q < TILE; q++) {
+            int64_t query = start + q < queries ? start + q : queries - 1, owner = token - place + query / sharing;
+            int64_t within = (head * sharing + query % sharing) * dim;
+            sources[q] = projected + owner * size + within, targets[q] = out + owner * heads * dim + within;
+            positions[q] = plan[4 * owner];
+          }
+          attend_tile(sources, targets, positions, cache + head * dim, pages + plan[4 * token + 1], window, kv_heads,
+                      dim, scale);
+        }
+        continue;
+      }
 #define ATTEND(DIM)                                                                                           \
   attend_pages(projected + token * size + head * sharing * dim, cache + head * dim, out + job * sharing * dim, \
-               pages + plan[3 * token + 1], window && last >= window ? last + 1 - window : 0, last, sharing,   \
+               pages + plan[4 * token + 1], window && last >= window ? last + 1 - window : 0, last, sharing,   \
                kv_heads, DIM, scale)
       // With a constant size, the sums stay in registers.
       if (dim == 64) ATTEND(64);

@@ -1,6 +1,7 @@
 """Matrix products for the few rows of a decoding step."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -37,7 +38,7 @@ def fbgemm_product(name: str) -> Callable[..., torch.Tensor]:
 def _fits_16_bits(weight: torch.Tensor) -> bool:
     """Whether float16 is as close to these weights as float32's own rounding, as for any 16-bit checkpoint."""
     error = sum(float(part.half().float().sub_(part).norm()) ** 2 for part in weight.split(_CHECKED_ROWS))
-    return error**0.5 <= 2**-24 * float(weight.norm())
+    return math.sqrt(error) <= 2**-24 * float(weight.norm())
 
 
 class _HalvedLinear(nn.Module):

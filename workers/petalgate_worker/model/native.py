@@ -39,7 +39,7 @@ def kernels_for(tensor: torch.Tensor) -> ctypes.CDLL | None:
 def _kernels() -> ctypes.CDLL | None:
     vectors = ("-mavx2", "-mfma") if torch.backends.cpu.get_cpu_capability().startswith("AVX") else ()
     try:
-        library = ctypes.CDLL(_build([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *vectors]))
+        library = ctypes.CDLL(str(_build([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *vectors])))
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         _log.warning("small steps will be slower, since no C compiler built the CPU kernels: %s", error)
         return None
