@@ -13,18 +13,22 @@ from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.swarm.naming import PROTOCOL_VERSION, STREAM_PROTOCOL
 from petalgate_worker.swarm.peer import _peer_id, open_peer
 from petalgate_worker.swarm.wire import Wire
+from tests.support import rpc
 from tests.support.cluster import multiaddr
+from tests.support.processes import free_port
 
 
 @pytest.fixture(scope="module")
-def address(module_launch, tiny):
+def node(module_launch, tiny):
     node = module_launch.role("node", model=tiny, blocks="1:3", kv_memory=64 * 512, max_step_tokens=100)
     node.wait_for_log("serving blocks")
-    return multiaddr(node)
+    return node
 
 
 @pytest.fixture
-def connect(address, tiny):
+def connect(node, tiny):
+    address = multiaddr(node)
+
     @contextlib.asynccontextmanager
     async def connect(version=PROTOCOL_VERSION, fingerprint=None):
         async with asyncio.timeout(60), open_peer(WorkerSettings(peer=[address])) as peer:
@@ -82,15 +86,52 @@ async def test_each_row_gets_its_own_answer_and_sequences_end_with_their_stream(
             pass
 
 
+def test_a_workers_state_describes_its_nodes(launch, tiny):
+    node, address = launch.role("node", model=tiny, threads=1), f"127.0.0.1:{free_port()}"
+    launch.role("worker", model=tiny, peer=multiaddr(node), addr=address, threads=1)
+    with rpc.connect(address) as stub:
+        rpc.wait_ready(stub)
+        assert rpc.state(stub).nodes[0].step_seconds == 0
+        rpc.collect(stub.Generate(rpc.request([5], 20)))
+        [state] = rpc.state(stub).nodes
+    assert (state.stock, state.address, state.step_seconds > 0) == (False, multiaddr(node), True)
+
+
+async def test_a_step_at_the_limit_is_taken(connect):
+    async with connect() as wire:
+        step = pb.Step(first_block=1, end_block=3, dtype=pb.DTYPE_FLOAT32, rows=[pb.Row(length=100)])
+        wire.send(pb.Frame(step=step), torch.ones(100, 64))
+        # More than this node's cache holds, which is an answer and not a refusal.
+        assert (await receive(wire, "result"))[0].result.answers[0].outcome == pb.OUTCOME_FULL
+
+
+async def test_a_huge_step_is_cut_off_before_the_node_holds_it(connect, node):
+    family, piece = node.family(), bytes(2**20)
+    peak = before = sum(process.memory_info().rss for process in family)
+    async with connect() as wire:
+        await receive(wire, "welcome")
+        wire._writer.write(struct.pack("<II", 0, 2**30))
+        with pytest.raises((ConnectionError, RuntimeError)):
+            for _ in range(2**10):
+                wire._writer.write(piece)
+                await wire._writer.drain()
+                peak = max(peak, sum(process.memory_info().rss for process in family))
+    assert peak - before < 64 * 2**20
+    node.wait_for_log("1073741824 bytes of states are too large")
+
+
 @pytest.mark.parametrize(
     ("act", "reason"),
     [
         (lambda wire: send(wire, {"length": 1}, blocks=(0, 2)), "not within 1:3"),
-        (lambda wire: send(wire, {"length": 101}), "1 to 100 tokens"),
+        (lambda wire: send(wire, {"length": 101}), "1 to 100 tokens, the node's --max-step-tokens"),
+        (lambda wire: send(wire, *[{}] * 400_000, {"length": 1}), "1 to 100 tokens"),
         (lambda wire: send(wire, {"length": 2}, tokens=3), "not the states of 2 tokens"),
         (lambda wire: send(wire, {"length": 1}, {"length": 1}), "two rows"),
         (lambda wire: send(wire, {"length": 1, "outputs": 2}), "more states"),
-        (lambda wire: wire._writer.write(struct.pack("<II", 0, 2**31)), "too large"),
+        # These two send only the lengths: the refusal does not wait for the rest.
+        (lambda wire: wire._writer.write(struct.pack("<II", 0, 100 * 64 * 4 + 1)), "the limit is 25600"),
+        (lambda wire: wire._writer.write(struct.pack("<II", 2**20 + 1, 0)), "the limit is 1048576"),
         (lambda wire: wire._writer.write(struct.pack("<II", 1, 0) + b"\xff"), "malformed"),
     ],
 )
@@ -102,7 +143,12 @@ async def test_a_bad_frame_is_refused_with_its_reason(connect, act, reason):
 
 
 @pytest.mark.parametrize(
-    ("hello", "reason"), [({"version": 99}, "protocol"), ({"fingerprint": "x"}, "another model")]
+    ("hello", "reason"),
+    [
+        ({"version": 99}, "protocol"),
+        ({"fingerprint": "x"}, "another model"),
+        ({"fingerprint": "x" * 1024}, "the limit is 1024"),
+    ],
 )
 async def test_a_hello_that_does_not_fit_is_refused(connect, hello, reason):
     async with connect(**hello) as wire:

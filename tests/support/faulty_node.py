@@ -2,7 +2,8 @@
 
 The file named by FAULT_FILE says which, and is read at every step: `nan`, `shape`, `hang`,
 `overflow TOKENS` (the last row of a step that long), `pause SECONDS` or `slower FACTOR`.
-LINK_DELAY holds back all that it sends by that many seconds.
+LINK_DELAY holds back all that it sends by that many seconds. With SKIP_PROOF it takes any hello and proves nothing
+in its welcome, like a stranger whom the DHT has let in.
 """
 
 import asyncio
@@ -16,16 +17,23 @@ from petalgate_proto.process import SETTINGS_VARIABLE
 
 def add_fault():
     from petalgate_worker.model.blocks import Blocks
+    from petalgate_worker.swarm.membership import Membership
     from petalgate_worker.swarm.wire import Wire
 
+    if "SKIP_PROOF" in os.environ:
+        prove, check = Membership.prove, Membership.check
+        Membership.prove = lambda self, purpose, peer: prove(self, purpose, peer) if purpose == "dht" else b""
+        Membership.check = lambda self, purpose, *args: (
+            check(self, purpose, *args) if purpose == "dht" else None
+        )
     if delay := float(os.environ.get("LINK_DELAY", "0")):
         send = Wire.send
         Wire.send = lambda *args: asyncio.get_running_loop().call_later(delay, send, *args)
     forward, path = Blocks._forward, Path(os.environ.get("FAULT_FILE", "no-fault"))
 
-    def faulty(self, hidden, step, span):
+    def faulty(self, hidden, *args):
         started = time.perf_counter()
-        hidden = forward(self, hidden, step, span)
+        hidden = forward(self, hidden, *args)
         match path.read_text().split() if path.exists() else []:
             case ["nan"]:
                 return hidden * float("nan")

@@ -1,6 +1,7 @@
 """The node process."""
 
 import asyncio
+import contextlib
 import logging
 import statistics
 import time
@@ -90,15 +91,17 @@ class _Node:
             await self._announcer.leave()
             return
         blocks, shards = loading.result()
-        max_tokens = self._settings.max_step_tokens
-        queue = StepQueue(blocks, self._compute, max_tokens)
+        queue = StepQueue(blocks, self._compute, self._settings.max_step_tokens)
+        membership = self._peer.membership
         server = NodeServer(
-            blocks, queue, self._architecture.checkpoint.config_fingerprint, shards, max_tokens
+            blocks, queue, self._architecture.checkpoint.config_fingerprint, shards, membership
         )
         server.speed = await self._measure(blocks)
         await self._peer.p2p.add_binary_stream_handler(STREAM_PROTOCOL, server.serve_stream)
         prefix = dht_prefix(self._settings, self._architecture)
-        async with StockService(blocks, queue, prefix, lambda: server.draining).offered(self._peer.p2p):
+        stock = StockService(blocks, queue, prefix, lambda: server.draining)
+        # A stock client cannot prove a secret.
+        async with stock.offered(self._peer.p2p) if membership.open else contextlib.nullcontext():
             self._announcer.serve(blocks, server.speed)
             _log.info(
                 "serving blocks %d:%d, with room for %d tokens", span.start, span.stop, blocks.capacity_tokens

@@ -127,18 +127,22 @@ class Hello(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    PROOF_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     fingerprint: _builtins.str
     """Of the model's configuration."""
+    proof: _builtins.bytes
+    """With a cluster secret, its HMAC over the sender's and the receiver's peer ids. Else empty."""
     def __init__(
         self,
         *,
         version: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
+        proof: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "proof", b"proof", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,11 +179,14 @@ class Welcome(_message.Message):
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    PROOF_FIELD_NUMBER: _builtins.int
     first_block: _builtins.int
     end_block: _builtins.int
     kv_capacity_tokens: _builtins.int
     max_step_tokens: _builtins.int
     pid: _builtins.int
+    proof: _builtins.bytes
+    """As in the hello."""
     @_builtins.property
     def shards(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The SHA-256 of each file that the node took weights from."""
@@ -196,10 +203,11 @@ class Welcome(_message.Message):
         max_step_tokens: _builtins.int = ...,
         pid: _builtins.int | None = ...,
         status: Global___Status | None = ...,
+        proof: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "pid", b"pid", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "end_block", b"end_block", "first_block", b"first_block", "kv_capacity_tokens", b"kv_capacity_tokens", "max_step_tokens", b"max_step_tokens", "pid", b"pid", "shards", b"shards", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "end_block", b"end_block", "first_block", b"first_block", "kv_capacity_tokens", b"kv_capacity_tokens", "max_step_tokens", b"max_step_tokens", "pid", b"pid", "proof", b"proof", "shards", b"shards", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015

@@ -10,7 +10,7 @@ from typing import Literal
 
 import filelock
 from hivemind.p2p import P2P
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from petalgate_proto.process import StartupError
 
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 class _Record(BaseModel):
     format: Literal[1] = 1
-    port: int = 0
+    port: int = Field(default=0, ge=0, le=65535)
     # The --peer values under which `peers` were met. With others, the node may be in another swarm.
     given: list[str] = []
     peers: list[str] = []

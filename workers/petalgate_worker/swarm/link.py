@@ -15,6 +15,7 @@ from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.engine.route import HopLostError
 from petalgate_worker.model.blocks import Result
 from petalgate_worker.model.rows import Answer, Outcome, Row
+from petalgate_worker.swarm.timings import Timings
 from petalgate_worker.swarm.wire import (
     MAX_STEPS_IN_FLIGHT,
     ProtocolError,
@@ -28,7 +29,6 @@ SILENCE_SECONDS = 5
 _PING_SECONDS = 1
 # A sequence number that the scheduler never uses.
 _PROBE = 0
-_ROUND_TRIPS_KEPT = 30
 
 
 class _Sent(NamedTuple):
@@ -51,6 +51,7 @@ class Link:
         self.blocks = range(welcome.first_block, welcome.end_block)
         self.alive = True
         self.steps = 0
+        self.step_times = Timings()
         self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._wire = wire
         self._hidden_size = hidden_size
@@ -59,13 +60,13 @@ class Link:
         self._sent: deque[_Sent] = deque()
         self._room = asyncio.Semaphore(MAX_STEPS_IN_FLIGHT)
         self._progress = Watchdog(step_timeout)
-        self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS_KEPT)
+        self._round_trips = Timings()
         wire.max_states_bytes = welcome.max_step_tokens * hidden_size * 4
 
     @property
     def round_trip_seconds(self) -> float:
         """The least of the recent ones: the rest of a ping's time is other work, not distance."""
-        return min(self._round_trips, default=0.0)
+        return self._round_trips.least
 
     @property
     def longest_tokens(self) -> int:
@@ -88,7 +89,9 @@ class Link:
                     sent.result.set_exception(HopLostError())
 
     async def step(self, span: range, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
+        started = time.monotonic()
         result = await self._exchange(span, rows, hidden)
+        self.step_times.add_since(started)
         finite = finite_lines(result.hidden)
         if finite.all():
             self.steps += 1
@@ -153,7 +156,7 @@ class Link:
                     if self.status.draining != was_draining:
                         self._on_drain()
                 case "ping":
-                    self._round_trips.append(max(0.0, time.monotonic() - frame.ping.sent))
+                    self._round_trips.add_since(frame.ping.sent)
                 case "refusal":
                     raise ProtocolError(f"it says {frame.refusal[:500]!r}")
 

@@ -38,8 +38,6 @@ class Links:
         architecture: Architecture,
         shards: Mapping[str, str],
         step_timeout: float,
-        *,
-        use_stock: bool,
     ) -> None:
         self.live: dict[Any, AnyLink] = {}
         self.on_change: Callable[[], None] = lambda: None
@@ -48,7 +46,6 @@ class Links:
         self._architecture = architecture
         self._shards = shards
         self._step_timeout = step_timeout
-        self._use_stock = use_stock
         # Petals' spans by peer, our nodes first.
         self._announced: dict[Any, Any] = {}
         self._kept: set[Any] = set()
@@ -67,7 +64,8 @@ class Links:
                     self._announced = {
                         span.peer_id: span
                         for span in sorted(spans, key=_is_stock)
-                        if self._use_stock or not _is_stock(span)
+                        # A stock server cannot prove a secret.
+                        if self._peer.membership.open or not _is_stock(span)
                     }
                 unkept = [node for node in self._announced if node not in self._kept]
                 for node in unkept[: MAX_LINKS - len(self._kept)]:
@@ -96,6 +94,7 @@ class Links:
     async def _serve(self, span: Any) -> None:
         node, kind = span.peer_id, "stock server" if _is_stock(span) else "node"
         async with self._open(span) as link:
+            await self._peer.list_connections()
             _log.info("%s %s serves blocks %d:%d", kind, node, link.blocks.start, link.blocks.stop)
             self.live[node] = link
             self.on_change()
@@ -126,18 +125,22 @@ class Links:
         wire = Wire(reader, writer, SILENCE_SECONDS)
         try:
             async with asyncio.timeout(SILENCE_SECONDS):
-                welcome = await self._greet(wire)
+                welcome = await self._greet(wire, span.peer_id)
             yield Link(wire, welcome, hidden_size, self._step_timeout, self.on_change)
         finally:
             wire.abort()
 
-    async def _greet(self, wire: Wire) -> pb.Welcome:
+    async def _greet(self, wire: Wire, node: Any) -> pb.Welcome:
+        membership = self._peer.membership
         fingerprint = self._architecture.checkpoint.config_fingerprint
-        wire.send(pb.Frame(hello=pb.Hello(version=PROTOCOL_VERSION, fingerprint=fingerprint)))
+        proof = membership.prove("hello", node)
+        wire.send(pb.Frame(hello=pb.Hello(version=PROTOCOL_VERSION, fingerprint=fingerprint, proof=proof)))
         frame, _ = await wire.receive()
         if frame.HasField("refusal"):
             raise ProtocolError(f"it says {frame.refusal[:500]!r}")
         welcome = frame.welcome
+        if mismatch := membership.check("hello", node, welcome.proof):
+            raise ProtocolError(mismatch.explain("the worker", "the node"))
         if not (
             welcome.first_block < welcome.end_block <= len(self._uids) and 0 < welcome.max_step_tokens <= 8192
         ):

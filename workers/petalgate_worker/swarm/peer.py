@@ -2,24 +2,25 @@
 
 import asyncio
 import contextlib
-import ipaddress
+import functools
 import logging
-import socket
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from hivemind.dht import DHTNode
 from hivemind.dht.protocol import ValidationError
 from hivemind.dht.routing import DHTID
-from hivemind.p2p import P2P, P2PDaemonError, PeerID
+from hivemind.p2p import PeerID
 from hivemind.utils.multiaddr import Multiaddr
 
 from petalgate_proto.process import StartupError
 from petalgate_proto.settings import SwarmSettings
 from petalgate_proto.tasks import race
-from petalgate_proto.values import split_address
+from petalgate_proto.values import is_loopback
+from petalgate_worker.swarm.daemon import Daemon, open_daemon
 from petalgate_worker.swarm.dht import LoopDHT
-from petalgate_worker.swarm.identity import Identity, write_whole
+from petalgate_worker.swarm.identity import Identity
+from petalgate_worker.swarm.peer_dir import PeerDir
 
 _log = logging.getLogger(__name__)
 
@@ -29,15 +30,19 @@ _PERIOD_SECONDS = 0.5
 
 
 class Peer:
-    def __init__(self, settings: SwarmSettings, identity: Identity | None, p2p: P2P, node: DHTNode) -> None:
+    def __init__(
+        self, settings: SwarmSettings, identity: Identity | None, p2p: Daemon, node: DHTNode
+    ) -> None:
         self.p2p = p2p
+        self.membership = p2p.membership
         self.dht = LoopDHT(node)
         self.addresses: list[str] = []
         # Called when a new member of the DHT is met.
         self.on_meeting: Callable[[], None] = lambda: None
         self._settings = settings
         self._identity = identity
-        self._port = 0
+        self._folder = PeerDir(settings.peer_dir, str(p2p.peer_id)) if settings.peer_dir else None
+        self._connected: dict[PeerID, str] = {}
         # Least recently seen first.
         self._known: dict[PeerID, str] = {_peer_id(a): a for a in (identity.peers if identity else ())}
         self._met: set[PeerID] = set()
@@ -48,18 +53,30 @@ class Peer:
 
     async def join(self) -> None:
         """Tries every known peer once. Those that do not answer are left to `stay_joined`."""
-        visible = await self.p2p.get_visible_maddrs()
-        self.addresses = [str(address) for address in visible]
-        self._port = int(visible[0]["tcp"])
-        if self._identity and self._settings.peer_dir:
+        visible = [str(address) for address in await self.p2p.get_visible_maddrs()]
+        self.addresses = [address for address in visible if not is_loopback(address.split("/")[2])] or visible
+        if self._identity and self._folder:
             try:
-                self._settings.peer_dir.mkdir(parents=True, exist_ok=True)
-                write_whole(self._settings.peer_dir / f"{self.p2p.peer_id}.peer", "\n".join(self.addresses))
+                self._folder.publish(visible)
             except OSError as error:
                 raise StartupError(f"cannot write to --peer-dir: {error}") from error
         await self._dial_strangers()
         if self._dials:
             await asyncio.wait(self._dials.values(), timeout=_DIAL_TIMEOUT_SECONDS)
+
+    def leave(self) -> None:
+        if self._folder:
+            self._folder.withdraw()
+
+    async def list_connections(self) -> dict[PeerID, str]:
+        self._connected = {
+            info.peer_id: f"{info.addrs[0]}/p2p/{info.peer_id}" for info in await self.p2p.list_peers()
+        }
+        return self._connected
+
+    def address_of(self, peer: PeerID) -> str:
+        """As of the last listing."""
+        return self._connected.get(peer, "")
 
     @property
     def stranded(self) -> bool:
@@ -80,11 +97,12 @@ class Peer:
         raise StartupError("the libp2p daemon, p2pd, has ended; start this process again")
 
     async def _dial_strangers(self) -> None:
-        connected = {info.peer_id: info for info in await self.p2p.list_peers()}
+        connected = await self.list_connections()
         self._met &= connected.keys()
-        for peer, info in connected.items():
+        # Workers too: after a restart, our call reaches them sooner than libp2p lets them dial again.
+        for peer in filter(self.membership.admits, connected):
             self._known.pop(peer, None)
-            self._known[peer] = f"{info.addrs[0]}/p2p/{peer}"
+            self._known[peer] = connected[peer]
         self._known = dict(list(self._known.items())[-_MAX_KNOWN_PEERS:])
         members = {peer for peer in connected if peer in self.dht.node.protocol.routing_table}
         if members - self._members:
@@ -97,6 +115,7 @@ class Peer:
         wanted.pop(self.p2p.peer_id, None)
         self._dials = {peer: dial for peer, dial in self._dials.items() if not dial.done()}
         self._failures = {peer: count for peer, count in self._failures.items() if peer in wanted}
+        self._warned &= wanted.keys()
         for peer in wanted.keys() - self._met - self._dials.keys():
             self._dials[peer] = asyncio.create_task(self._dial(peer, wanted[peer]))
         # The DHT forgets a member that missed one answer, so it must be met again.
@@ -104,12 +123,8 @@ class Peer:
 
     def _sync_files(self) -> list[str]:
         if self._identity:
-            self._identity.remember(self._port, list(self._known.values()))
-        found: list[str] = []
-        for path in self._settings.peer_dir.glob("*.peer") if self._settings.peer_dir else ():
-            with contextlib.suppress(OSError, ValueError, StartupError):
-                found += [address for address in path.read_text().split() if _peer_id(address)]
-        return found
+            self._identity.remember(self.p2p.port, list(self._known.values()))
+        return list(filter(_is_address, self._folder.read())) if self._folder else []
 
     async def _dial(self, peer: PeerID, addresses: list[str]) -> None:
         node = self.dht.node
@@ -142,21 +157,7 @@ async def open_peer(settings: SwarmSettings, identity: Identity | None = None) -
     """With an identity the peer stores its part of the DHT; without one it only asks."""
     for address in settings.peer:
         _peer_id(address)
-    try:
-        # No bootstrap peers, relays or port mapping: hivemind's defaults would reach out to strangers.
-        p2p = await P2P.create(
-            host_maddrs=[_listen_multiaddr(settings.listen, identity.port if identity else 0)],
-            identity_path=str(identity.key_path) if identity else None,
-            dht_mode="server" if identity else "client",
-            check_if_identity_free=False,
-            nat_port_map=False,
-            auto_nat=False,
-            use_relay=False,
-            startup_timeout=60,
-        )
-    except P2PDaemonError as error:
-        raise StartupError(f"cannot start libp2p on {settings.listen}: {error}") from error
-    try:
+    async with open_daemon(settings, identity) as p2p:
         node = await DHTNode.create(
             p2p=p2p,
             node_id=DHTID.generate(p2p.peer_id.to_bytes()),
@@ -168,12 +169,14 @@ async def open_peer(settings: SwarmSettings, identity: Identity | None = None) -
             cache_on_store=False,
         )
         peer = Peer(settings, identity, p2p, node)
-        await peer.join()
-        yield peer
-    finally:
-        await p2p.shutdown()
+        try:
+            await peer.join()
+            yield peer
+        finally:
+            peer.leave()
 
 
+@functools.lru_cache(maxsize=1024)
 def _peer_id(address: str) -> Any:
     try:
         return PeerID.from_base58(Multiaddr(address)["p2p"])
@@ -183,18 +186,7 @@ def _peer_id(address: str) -> Any:
         ) from error
 
 
-def _listen_multiaddr(listen: str, last_port: int) -> str:
-    host, port = split_address(listen, default_port=0)
-    try:
-        family, *_, (ip, *_) = min(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM))
-        # p2pd would share a busy port without a word.
-        try:
-            socket.create_server((ip, port or last_port), family=family).close()
-            port = port or last_port
-        except OSError:
-            if port or not last_port:
-                raise
-            _log.warning("port %d, which this node had before, is taken; using another", last_port)
-    except OSError as error:
-        raise StartupError(f"cannot listen on {listen}: {error.strerror}; change --listen") from error
-    return f"/ip{ipaddress.ip_address(ip).version}/{ip}/tcp/{port}"
+def _is_address(text: str) -> bool:
+    with contextlib.suppress(StartupError):
+        return bool(_peer_id(text))
+    return False

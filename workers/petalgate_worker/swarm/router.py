@@ -79,6 +79,9 @@ class SwarmRouter:
                 speed=link.status.speed,
                 round_trip_seconds=link.round_trip_seconds,
                 draining=link.status.draining,
+                address=self._peer.address_of(node),
+                step_seconds=link.step_times.mean,
+                stock=isinstance(link, StockLink),
             )
             for node, link in self._links.live.items()
         ]
@@ -124,5 +127,5 @@ async def open_swarm_router(
     uids = block_uids(prefix, range(architecture.num_blocks))
     shards = await asyncio.to_thread(architecture.checkpoint.digests)
     async with open_peer(settings) as peer:
-        links = Links(peer, uids, architecture, shards, settings.step_timeout, use_stock=True)
+        links = Links(peer, uids, architecture, shards, settings.step_timeout)
         yield SwarmRouter(peer, links, PathFinder(peer, prefix, uids), architecture.num_blocks)

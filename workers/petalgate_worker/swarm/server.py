@@ -11,6 +11,7 @@ from petalgate_proto.tasks import race
 from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.model.blocks import Blocks, Job, Result
 from petalgate_worker.model.rows import Row
+from petalgate_worker.swarm.membership import Membership
 from petalgate_worker.swarm.naming import PROTOCOL_VERSION
 from petalgate_worker.swarm.step_queue import QueuedStep, StepQueue
 from petalgate_worker.swarm.wire import MAX_STEPS_IN_FLIGHT, ProtocolError, Wire, decode_states, dtype_code
@@ -20,6 +21,9 @@ _log = logging.getLogger(__name__)
 MAX_STREAMS = 256
 _HEARTBEAT_SECONDS = 0.25
 _SILENCE_SECONDS = 10
+# All that a stranger can make the node hold.
+_MAX_HELLO_BYTES = 1024
+_MAX_UNGREETED = 64
 
 
 class NodeServer:
@@ -29,7 +33,7 @@ class NodeServer:
         queue: StepQueue,
         fingerprint: str,
         shards: Mapping[str, str],
-        max_step_tokens: int,
+        membership: Membership,
     ) -> None:
         self.speed = 0.0
         self.draining = False
@@ -37,38 +41,53 @@ class NodeServer:
         self._queue = queue
         self._fingerprint = fingerprint
         self._shards = shards
-        self._max_step_tokens = max_step_tokens
+        self._membership = membership
+        self._max_step_tokens = queue.max_step_tokens
         self._wires: dict[int, Wire] = {}
+        # Oldest first.
+        self._ungreeted: dict[int, Wire] = {}
 
     async def serve_stream(
         self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         owner = self._queue.new_owner()
-        wire = self._wires[owner] = Wire(reader, writer, _SILENCE_SECONDS)
+        wire = self._ungreeted[owner] = Wire(reader, writer, _SILENCE_SECONDS)
+        if len(self._ungreeted) > _MAX_UNGREETED:
+            # A worker says hello at once, so idle streams cannot keep it out.
+            self._ungreeted.pop(next(iter(self._ungreeted))).abort()
         try:
-            await race(self._converse(owner, wire), wire.watchdog.watch())
+            await race(self._converse(owner, wire, info.peer_id), wire.watchdog.watch())
         except ProtocolError as error:
-            _log.warning("refused worker %s: %s", info.peer_id, error)
+            if self._membership.admits(info.peer_id):
+                _log.warning("refused worker %s: %s", info.peer_id, error)
+            else:
+                self._membership.report(info.peer_id, str(error))
             wire.send(pb.Frame(refusal=str(error)))
         except OSError as error:
-            _log.info("worker %s has gone: %s", info.peer_id, error)
+            level = logging.INFO if owner in self._wires else logging.DEBUG
+            _log.log(level, "worker %s has gone: %s", info.peer_id, error)
         finally:
-            del self._wires[owner]
-            self._queue.forget(owner)
+            self._ungreeted.pop(owner, None)
+            if self._wires.pop(owner, None):
+                self._queue.forget(owner)
             wire.close()
 
     def close(self) -> None:
-        for wire in self._wires.values():
+        for wire in (*self._wires.values(), *self._ungreeted.values()):
             wire.close()
 
-    async def _converse(self, owner: int, wire: Wire) -> None:
-        hello = (await wire.receive())[0].hello
+    async def _converse(self, owner: int, wire: Wire, worker: Any) -> None:
+        hello = (await wire.receive(_MAX_HELLO_BYTES))[0].hello
+        if mismatch := self._membership.check("hello", worker, hello.proof):
+            raise ProtocolError(mismatch.explain("the node", "the worker"))
         if hello.version != PROTOCOL_VERSION:
             raise ProtocolError(f"the node speaks protocol {PROTOCOL_VERSION} and the worker {hello.version}")
         if hello.fingerprint != self._fingerprint:
             raise ProtocolError("the node holds another model under the same name")
-        if len(self._wires) > MAX_STREAMS:
+        if len(self._wires) >= MAX_STREAMS:
             raise ProtocolError(f"the node already serves {MAX_STREAMS} workers")
+        self._ungreeted.pop(owner, None)
+        self._wires[owner] = wire
         wire.max_states_bytes = self._max_step_tokens * self._blocks.hidden_size * 4
         welcome = pb.Welcome(
             first_block=self._blocks.span.start,
@@ -78,6 +97,7 @@ class NodeServer:
             max_step_tokens=self._max_step_tokens,
             pid=supervised_pid(),
             status=self._status(owner),
+            proof=self._membership.prove("hello", worker),
         )
         wire.send(pb.Frame(welcome=welcome))
         await race(self._listen(owner, wire), self._beat(owner, wire))
@@ -136,6 +156,8 @@ def parse_step(step: pb.Step, served: range, max_tokens: int) -> tuple[range, li
         raise ProtocolError(
             f"blocks {step.first_block}:{step.end_block} are not within {served.start}:{served.stop}"
         )
+    if len(step.rows) > max_tokens or not 0 < sum(row.length for row in step.rows) <= max_tokens:
+        raise ProtocolError(f"a step holds 1 to {max_tokens} tokens, the node's --max-step-tokens")
     rows = [
         Row(
             r.sequence,
@@ -148,8 +170,6 @@ def parse_step(step: pb.Step, served: range, max_tokens: int) -> tuple[range, li
         )
         for r in step.rows
     ]
-    if not 0 < sum(row.length for row in rows) <= max_tokens:
-        raise ProtocolError(f"a step holds 1 to {max_tokens} tokens")
     if len({row.sequence for row in rows}) < len(rows):
         raise ProtocolError("a sequence has two rows in one step")
     if not all(row.length and row.outputs <= row.length and math.isfinite(row.arrived) for row in rows):

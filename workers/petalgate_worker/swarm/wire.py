@@ -39,10 +39,17 @@ class Wire:
         # Zero until the hello is through.
         self.max_states_bytes = 0
 
-    async def receive(self) -> tuple[pb.Frame, bytearray]:
+    async def receive(self, max_header_bytes: int = MAX_HEADER_BYTES) -> tuple[pb.Frame, bytearray]:
         header_bytes, states_bytes = _LENGTHS.unpack(await self._read(_LENGTHS.size))
-        if header_bytes > MAX_HEADER_BYTES or states_bytes > self.max_states_bytes:
-            raise ProtocolError(f"a frame of {header_bytes} + {states_bytes} bytes is too large")
+        if header_bytes > max_header_bytes:
+            raise ProtocolError(
+                f"a header of {header_bytes} bytes is too large; the limit is {max_header_bytes}"
+            )
+        if states_bytes > self.max_states_bytes:
+            raise ProtocolError(
+                f"{states_bytes} bytes of states are too large; "
+                f"the limit is {self.max_states_bytes}, from the node's --max-step-tokens"
+            )
         try:
             frame = pb.Frame.FromString(bytes(await self._read(header_bytes)))
         except DecodeError as error:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import re
 import time
-from collections import deque
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +19,11 @@ from petalgate_worker.model.blocks import Result
 from petalgate_worker.model.rows import Answer, Outcome, Row
 from petalgate_worker.swarm.stock.session import Session, session_tokens
 from petalgate_worker.swarm.stock.stream import RemoteError, Stream, handler_name, join_states
+from petalgate_worker.swarm.timings import Timings
 from petalgate_worker.swarm.wire import ProtocolError, finite_lines
 
 _SILENCE_SECONDS = 10
 _POLL_SECONDS = 1
-_ROUND_TRIPS_KEPT = 30
 # The lower of Petals' two defaults for --max_batch_size.
 _MAX_STEP_TOKENS = 2048
 # What Petals assumes of a server that announces no speed, in blocks per second.
@@ -48,6 +47,7 @@ class StockLink:
         self.status = pb.Status(speed=span.server_info.inference_rps or _DEFAULT_SPEED)
         self.alive = True
         self.steps = 0
+        self.step_times = Timings()
         self._p2p = p2p
         self._server = span.peer_id
         self._uids = uids
@@ -61,11 +61,11 @@ class StockLink:
         self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._poll_now = asyncio.Event()
         self._watchdog = Watchdog(_SILENCE_SECONDS)
-        self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS_KEPT)
+        self._round_trips = Timings()
 
     @property
     def round_trip_seconds(self) -> float:
-        return min(self._round_trips, default=0.0)
+        return self._round_trips.least
 
     @property
     def longest_tokens(self) -> int:
@@ -105,6 +105,7 @@ class StockLink:
     async def step(self, span: range, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
         if not self.alive:
             raise HopLostError
+        started = time.monotonic()
         earlier, ended = self._last_step, asyncio.Event()
         self._last_step = ended
         try:
@@ -123,6 +124,7 @@ class StockLink:
             if states is not None and row.outputs:
                 outputs.append(states[row.length - row.outputs :])
         self.steps += 1
+        self.step_times.add_since(started)
         try:
             return Result(answers, join_states(outputs) if outputs else hidden[:0])
         except ProtocolError as error:
@@ -221,7 +223,7 @@ class StockLink:
             )
         except Exception as error:
             raise ConnectionError(f"a poll failed: {str(error)[:200]!r}") from error
-        self._round_trips.append(time.monotonic() - started)
+        self._round_trips.add_since(started)
         try:
             info = MSGPackSerializer.loads(reply.serialized_info)
             hidden_size = int(info["inference_schema"][0][0].size[-1])

@@ -1,0 +1,69 @@
+"""Who belongs to a swarm that has a cluster secret.
+
+A proof is an HMAC over the ids of its sender and its receiver. libp2p authenticates both ends of every
+stream, so a proof is of no use to anyone else, nor in the other direction, and needs no nonce or clock.
+"""
+
+import enum
+import logging
+import time
+from typing import Literal
+
+from hivemind.p2p import PeerID
+
+from petalgate_proto.secret import Secret
+
+_log = logging.getLogger(__name__)
+
+_MAX_PROVEN = 1024
+# Strangers can make up ids, and must not fill the log.
+_MAX_REPORTS = 16
+_REPORT_SECONDS = 60
+
+_Purpose = Literal["dht", "hello"]
+
+
+class Mismatch(enum.Enum):
+    MISSING = "{judge} has a cluster secret and {other} has none"
+    UNEXPECTED = "{other} has a cluster secret and {judge} has none"
+    DIFFERENT = "{judge} and {other} have different cluster secrets"
+
+    def explain(self, judge: str, other: str) -> str:
+        return self.value.format(judge=judge, other=other)
+
+
+class Membership:
+    def __init__(self, secret: Secret | None, own_id: PeerID) -> None:
+        self._secret = secret
+        self._own_id: bytes = own_id.to_bytes()
+        # Least recently proven first.
+        self._proven: dict[PeerID, None] = {}
+        self._reported: dict[PeerID, float] = {}
+
+    @property
+    def open(self) -> bool:
+        return self._secret is None
+
+    def prove(self, purpose: _Purpose, peer: PeerID) -> bytes:
+        return self._secret.derive(purpose, self._own_id, peer.to_bytes()) if self._secret else b""
+
+    def check(self, purpose: _Purpose, peer: PeerID, proof: bytes) -> Mismatch | None:
+        if self._secret is None:
+            return Mismatch.UNEXPECTED if proof else None
+        if not self._secret.confirms(proof, purpose, peer.to_bytes(), self._own_id):
+            return Mismatch.DIFFERENT if proof else Mismatch.MISSING
+        self._proven.pop(peer, None)
+        self._proven[peer] = None
+        if len(self._proven) > _MAX_PROVEN:
+            del self._proven[next(iter(self._proven))]
+        return None
+
+    def admits(self, peer: PeerID) -> bool:
+        return self.open or peer in self._proven
+
+    def report(self, peer: PeerID, reason: str) -> None:
+        now = time.monotonic()
+        self._reported = {other: at for other, at in self._reported.items() if now - at < _REPORT_SECONDS}
+        if peer not in self._reported and len(self._reported) < _MAX_REPORTS:
+            self._reported[peer] = now
+            _log.warning("not in one swarm with peer %s: %s", peer, reason)
