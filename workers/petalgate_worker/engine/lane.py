@@ -10,7 +10,7 @@ from petalgate_worker.model.rows import Row
 
 # A long prompt's chunk may make a step this many times longer for those that decode.
 _PREFILL_SLOWDOWN = 3.5
-_MIN_CHUNK_TOKENS = 32
+_MIN_CHUNK_TOKENS = 24
 
 
 @dataclass(eq=False)

@@ -147,7 +147,7 @@ static inline __attribute__((always_inline)) void mix(float sums[4][TILE], float
 // TILE queries of one sequence, side by side in the lanes, so that each key is read once for all of them.
 static void attend_tile(const float **queries, float **outs, const int32_t *positions, const float *cache,
                         const int64_t *pages, int64_t window, int64_t kv_heads, int64_t dim, float scale) {
-  float columns[dim][TILE], mixed[dim][TILE], weights[KEYS][TILE], best[TILE], sums[TILE];
+  _Alignas(64) float columns[dim][TILE], mixed[dim][TILE], weights[KEYS][TILE], best[TILE], sums[TILE];
   for (int q = 0; q < TILE; q++) {
     best[q] = -1e30f, sums[q] = 0;
     for (int64_t i = 0; i < dim; i++) columns[i][q] = queries[q][i] * scale, mixed[i][q] = 0;
