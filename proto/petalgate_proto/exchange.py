@@ -12,6 +12,9 @@ _T = TypeVar("_T", pb.Order, pb.Report)
 
 MAX_CALLS = 16384
 _MESSAGE_BYTES = 2**20
+# A message costs the gateway far more than a token does. This is less than a model's step, so it delays
+# only what would have followed another message at once.
+_PAUSE_SECONDS = 0.004
 _RESOURCE_EXHAUSTED = 8
 
 
@@ -29,7 +32,7 @@ class Outbox(Generic[_T]):
         self._filled.set()
         return taken
 
-    async def run(self, write: Callable[[list[_T]], Awaitable[None]]) -> None:
+    async def run(self, write: Callable[[list[_T]], Awaitable[None]], pause_seconds: float = 0) -> None:
         while True:
             await self._filled.wait()
             items: list[_T] = []
@@ -44,6 +47,8 @@ class Outbox(Generic[_T]):
                 self._filled.clear()
             if items:
                 await write(items)
+            if pause_seconds and size < _MESSAGE_BYTES:
+                await asyncio.sleep(pause_seconds)
 
 
 Send = Callable[[pb.GenerateResponse], asyncio.Future[None]]
@@ -79,4 +84,4 @@ async def serve_exchange(
             for task in calls.values():
                 task.cancel()
 
-    await race(listen(), outbox.run(lambda reports: write(pb.Reports(reports=reports))))
+    await race(listen(), outbox.run(lambda reports: write(pb.Reports(reports=reports)), _PAUSE_SECONDS))

@@ -117,7 +117,8 @@ def test_each_token_is_sent_before_the_next_exists(gateway, worker):
 
 
 @pytest.mark.parametrize(
-    ("code", "message"), [(grpc.StatusCode.INTERNAL, "out of memory"), (grpc.StatusCode.OK, "before it was complete")]
+    ("code", "message"),
+    [(grpc.StatusCode.INTERNAL, "out of memory"), (grpc.StatusCode.OK, "before it was complete")],
 )
 def test_a_failure_after_the_headers_makes_the_sdk_raise(gateway, worker, code, message):
     stream = gateway.sdk.chat.completions.create(model="org/name", messages=HI, stream=True)

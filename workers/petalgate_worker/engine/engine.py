@@ -120,7 +120,8 @@ class Engine:
             await self._advance(
                 step, [i for i, outcome in enumerate(outcomes) if outcome is Outcome.DONE], hidden
             )
-            step.pace.record(len(step.token_ids), time.monotonic() - started)
+            chunked = not all(row.outputs for row in step.rows)
+            step.pace.record(len(step.token_ids), time.monotonic() - started, chunked=chunked)
             self._counts.steps[(len(step.rows) - 1).bit_length()] += 1
             self._counts.rows += len(step.rows)
             await self._guess(step, outcomes)

@@ -9,8 +9,8 @@ from petalgate_worker.engine.route import Hop, Route
 from petalgate_worker.model.rows import Row
 
 # A long prompt's chunk may make a step this many times longer for those that decode.
-_PREFILL_SLOWDOWN = 3.5
-_MIN_CHUNK_TOKENS = 24
+_PREFILL_SLOWDOWN = 2.9
+_MIN_CHUNK_TOKENS = 16
 
 
 @dataclass(eq=False)

@@ -10,8 +10,9 @@ class Pace:
         self._small: tuple[float, float] | None = None
         self._large: tuple[float, float] | None = None
 
-    def record(self, tokens: int, seconds: float) -> None:
-        if tokens <= _SMALL_TOKENS:
+    def record(self, tokens: int, seconds: float, *, chunked: bool = False) -> None:
+        """`chunked`: it held part of a long prompt, which costs more than its size suggests."""
+        if tokens <= _SMALL_TOKENS and not chunked:
             self._small = _blend(self._small, tokens, seconds)
         else:
             self._large = _blend(self._large, tokens, seconds)
@@ -21,7 +22,7 @@ class Pace:
         """What one more token of prefill costs. Never less than a thousandth of a step, which is noise."""
         if self._small and self._large:
             (few, short), (many, long) = self._small, self._large
-            return max((long - short) / (many - few), short / 1000)
+            return max((long - short) / max(many - few, 1), short / 1000)
         tokens, seconds = self._small or self._large or (1, 1)
         return seconds / (tokens + _SMALL_TOKENS)
 
