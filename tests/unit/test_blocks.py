@@ -174,6 +174,16 @@ def test_experts_load_from_transformers_stacked_form_too(zoo, family, tmp_path):
     assert model.step((1, tokens(30), 0, None)) == [Answer(Outcome.DONE, 30)]
 
 
+@pytest.mark.parametrize("absent", [None, "lm_head.weight", "model.embed_tokens.weight"])
+def test_a_head_is_tied_only_where_the_checkpoint_lacks_one_of_the_pair(tiny, tmp_path, absent):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    config = json.loads((tiny / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    tensors = {name: value for name, value in load_file(tiny / "model.safetensors").items() if name != absent}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    assert Model(tmp_path).step((1, tokens(9), 0, None)) == [Answer(Outcome.DONE, 9)]
+
+
 def test_the_size_of_a_mixture_counts_every_expert_as_it_is_held(zoo):
     folder = family_model(zoo, "mixtral")
     sizes = {name: p.numel() for name, p in reference(folder).model.model.layers.named_parameters()}

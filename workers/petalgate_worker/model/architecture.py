@@ -1,7 +1,6 @@
 """The shape of a model, from its config alone: which tensors each part needs, and how large they are."""
 
 import copy
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +14,7 @@ from petalgate_worker.model.experts import stacked_part, unstack_experts
 from petalgate_worker.model.families import identify, refusal
 from petalgate_worker.model.rotary import Rotary, table_switch
 
+HEAD = "lm_head"
 # nf4 adds a float32 scale to every 64 weights.
 _QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5 + 4 / 64}
 # BLOOM's config states no window. It was trained on this many tokens, and stock servers allow no more.
@@ -38,9 +38,6 @@ class Architecture:
         heads = self.config.num_attention_heads
         self.kv_heads: int = getattr(self.config, "num_key_value_heads", heads)
         self.head_dim: int = getattr(self.config, "head_dim", None) or self.hidden_size // heads
-        self.head_tensor = (
-            f"{self.family.embedding[0] if self.config.tie_word_embeddings else 'lm_head'}.weight"
-        )
 
     def require_own_blocks(self) -> None:
         if self.stock_only:
@@ -57,12 +54,13 @@ class Architecture:
         return Rotary(type(self._skeleton.model.rotary_emb)(self.config).to(device), self.config)
 
     def spellings(self, tensor: str, rows: int) -> dict[str, tuple[int, slice] | None]:
-        """The names under which a checkpoint may keep this tensor, each with the part of it that is meant."""
-        found: dict[str, tuple[int, slice] | None] = {tensor: None}
-        for replacements in self.family.spellings:
-            found[functools.reduce(lambda name, pair: name.replace(*pair), replacements.items(), tensor)] = (
-                None
-            )
+        """The names under which a checkpoint may keep this tensor, best first, each with the part meant."""
+        # As in transformers, either of a tied pair stands in for the other, but only if that is absent.
+        pair = [f"{self.family.embedding[0]}.weight", f"{HEAD}.weight"]
+        names = [tensor, *pair] if self.config.tie_word_embeddings and tensor in pair else [tensor]
+        found: dict[str, tuple[int, slice] | None] = dict.fromkeys(
+            spelling for name in names for spelling in self.family.spell(name)
+        )
         if stacked := stacked_part(tensor, rows):
             found[stacked[0]] = stacked[1]
         return found
@@ -75,9 +73,7 @@ class Architecture:
         return self._shards(self.block_names(blocks))
 
     def ends_shards(self) -> set[str]:
-        return self._shards(
-            [*self.family.embedding, self.family.norm, self.head_tensor.removesuffix(".weight")]
-        )
+        return self._shards([*self.family.embedding, self.family.norm, HEAD])
 
     def block_bytes(self, blocks: range, dtype: torch.dtype, quantize: str = "none") -> int:
         def size(module: nn.Module) -> float:

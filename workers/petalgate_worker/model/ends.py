@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.architecture import HEAD, Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.linear import fastest
 from petalgate_worker.model.quantized import computes_in_integers, int8
@@ -24,11 +24,12 @@ class Ends:
         self._norm = load_module(architecture, family.norm, placement)
         self._logit_cap: float | None = getattr(architecture.config, "final_logit_softcapping", None)
         head = nn.Linear(architecture.hidden_size, architecture.vocab_size, bias=False, device="meta")
-        if architecture.config.tie_word_embeddings:
-            head.weight = self._embedding[0].get_parameter("weight")
-        else:
-            weight = read_tensor(architecture, architecture.head_tensor, head.weight.shape, placement)
-            head.weight = nn.Parameter(weight, requires_grad=False)
+        head.weight = nn.Parameter(
+            read_tensor(architecture, f"{HEAD}.weight", head.weight.shape, placement), requires_grad=False
+        )
+        # The config alone cannot say so: a fine-tune may have trained a head and still call it tied.
+        if torch.equal(head.weight, shared := self._embedding[0].get_parameter("weight")):
+            head.weight = shared
         # nf4 would cost the head too much precision, and int8 pays only where it also computes in integers.
         quick = placement.quantize == "int8" and computes_in_integers(head)
         self._head = int8(head) if quick else fastest(head)

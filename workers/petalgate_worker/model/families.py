@@ -1,6 +1,7 @@
 """The model types that we run, and where each keeps its parts."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +25,14 @@ class Family:
     spellings: tuple[dict[str, str], ...] = ()
     # Its layers take no attention function of ours, so only stock Petals servers can hold its blocks.
     stock_only: bool = False
+
+    def spell(self, tensor: str) -> Iterator[str]:
+        yield tensor
+        for replacements in self.spellings:
+            name = tensor
+            for old, new in replacements.items():
+                name = name.replace(old, new)
+            yield name
 
 
 _FALCON = Family(
@@ -79,7 +88,9 @@ def identify(checkpoint: Checkpoint) -> tuple[Family, Any]:
         config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(checkpoint.config))
     except Exception as error:
         raise refusal(checkpoint, f"its config.json is invalid ({error})") from error
-    config = config.get_text_config()
+    whole, config = config, config.get_text_config()
+    # The head belongs to the whole model, not to its text part.
+    config.tie_word_embeddings = whole.tie_word_embeddings
     if getattr(config, "use_bidirectional_attention", False):
         raise refusal(checkpoint, "its attention is not causal")
     if not FAMILIES[kind].stock_only:

@@ -48,7 +48,7 @@ def read_tensor(
     try:
         # The file is mapped anew for each tensor, so the pages that were read do not pile up.
         with safe_open(path, framework="pt") as file:
-            stored = min(spellings.keys() & file.keys(), default=None)
+            stored = min(spellings.keys() & file.keys(), key=list(spellings).index, default=None)
             if stored is None:
                 raise checkpoint.lacks(name)
             part = spellings[stored]
