@@ -113,10 +113,10 @@ def test_a_stream_arrives_while_it_is_made_and_stops_when_its_reader_leaves(back
     ],
 )
 def test_each_field_reaches_the_sampler(backend, stub, field, ours, value):
-    base = {"Temperature": 1, "Seed": 7, "Tokens": 100}
+    base = {"Temperature": 1, "Seed": 7, "Tokens": 60}
     found = text(backend, **base | {field: json.dumps(value) if field == "LogitBias" else value})
     request = rpc.request(
-        backend.TokenizeString(Prompt=PROMPT).tokens, 100, **{"temperature": 1, "seed": 7, ours: value}
+        backend.TokenizeString(Prompt=PROMPT).tokens, 60, **{"temperature": 1, "seed": 7, ours: value}
     )
     assert found == rpc.collect(stub.Generate(request)).text != text(backend, **base)
 
@@ -206,7 +206,7 @@ def test_the_cuda_flag_and_the_type_choose_the_placement(forks, tiny):
     result = backend.LoadModel(Model=str(tiny), CUDA=True)
     assert result.success == torch.cuda.is_available()
     assert "(cuda:0" in backend.process.log if result.success else "cuda is missing" in result.message
-    load(backend, tiny, DType="bfloat16", Options=["quantize:int8", "parallel:4"])
+    load(backend, tiny, DType="bfloat16", Options=["quantize:int8", "cache_reuse:256", "parallel:4"])
     backend.process.wait_for_log(r"\(cpu, bfloat16, quantize int8\)")
 
 
@@ -237,14 +237,15 @@ def test_models_come_and_go(forks, zoo, tiny):
 
 
 def test_free_gives_the_memory_back(forks, zoo):
-    backend, model = start(forks), zoo.get("wide", intermediate_size=32768)
+    backend, model = start(forks), zoo.get("wide", intermediate_size=65536)
     weights = (model / "model.safetensors").stat().st_size
     for _ in range(2):
         load(backend, model)
         text(backend, Tokens=2)
         held = backend.process.process.memory_info().rss
         assert backend.Free().success
-        assert held - backend.process.process.memory_info().rss > 0.9 * weights
+        # glibc may keep up to 64 MiB at the top of a thread's heap, whatever it is asked.
+        assert held - backend.process.process.memory_info().rss > weights - 72 * 2**20
 
 
 def test_a_worker_with_a_model_of_its_own_keeps_it(forks, zoo, tiny):

@@ -25,8 +25,8 @@ _OPTIONS = (
     "speculate",
     "draft_model",
 )
-# LocalAI adds this to a model's options by itself, for llama.cpp.
-_PASSED_OVER = "parallel"
+# They are for llama.cpp, but LocalAI added them to every model's options until July 2026.
+_PASSED_OVER = ("cache_reuse", "parallel")
 
 
 def model_settings(own: WorkerSettings, options: localai.ModelOptions) -> WorkerSettings:
@@ -42,7 +42,7 @@ def model_settings(own: WorkerSettings, options: localai.ModelOptions) -> Worker
         name, _, value = (part.strip() for part in option.partition(":"))
         if (name := name.replace("-", "_")) in _OPTIONS:
             values[name] = (*values[name], value) if name == "peer" else value
-        elif name != _PASSED_OVER:
+        elif name not in _PASSED_OVER:
             raise StartupError(
                 f"unknown option {name!r}; write NAME:VALUE, with one of {', '.join(_OPTIONS)}"
             )
