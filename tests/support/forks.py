@@ -74,10 +74,17 @@ def _serve():
     import gc
 
     import llguidance  # noqa: F401
+    import transformers
 
+    from petalgate import cli  # noqa: F401
     from petalgate_worker import node, worker  # noqa: F401
+    from petalgate_worker.model.families import FAMILIES
     from petalgate_worker.swarm import router  # noqa: F401
 
+    # transformers imports each of these at its first use.
+    for kind in FAMILIES:
+        assert transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]]
+    assert transformers.AutoTokenizer
     _report_rewinds()
     gc.freeze()
     with Listener(_SOCKET) as listener:
@@ -116,6 +123,11 @@ def _become(role, words, env, log_path):
     from petalgate.options import command
     from petalgate_proto.process import run_role
     from petalgate_worker.__main__ import _run
+    from petalgate_worker.engine import speculation
+
+    if "--draft-model" in words:
+        # Guesses cost nothing, so that no timing decides whether they are made.
+        speculation._GUESS_COST = 0
 
     def start(settings):
         # As between the command and its role.

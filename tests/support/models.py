@@ -124,6 +124,9 @@ def _random_model(family, seed, overrides):
     if family == "bloom":
         # Else its tied head would answer every token with that same token.
         model.transformer.word_embeddings_layernorm.weight.data *= -0.3
+    if family.startswith("gemma3"):
+        # Likewise. Its norms scale by one plus the weight.
+        model.get_decoder().norm.weight.data -= 2
     return model
 
 
