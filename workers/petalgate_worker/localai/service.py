@@ -11,7 +11,7 @@ from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.localai_pb2_grpc import BackendServicer
 from petalgate_worker.localai.loader import Loader
 from petalgate_worker.localai.options import generate_request, prompt
-from petalgate_worker.rpc.service import WorkerService, _errors_to_status
+from petalgate_worker.rpc.service import WorkerService, errors_to_status
 from petalgate_worker.slot import Slot
 
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -81,7 +81,7 @@ class LocalAiService(BackendServicer):
         ids = await _tokenize(service, prompt(request), context)
         tokens = 0
         async with (
-            _errors_to_status(context),
+            errors_to_status(context),
             service.generating(generate_request(request, ids, service.state().window)) as generation,
         ):
             async for (delta,) in generation:

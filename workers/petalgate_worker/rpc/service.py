@@ -97,7 +97,7 @@ class WorkerService(WorkerServicer):
 
     # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
-        async with _errors_to_status(context):
+        async with errors_to_status(context):
             await self._generate(request, context.write)
 
     async def Exchange(self, request_iterator: AsyncIterator[pb.Orders], context: _Context) -> None:  # type: ignore[override]
@@ -128,7 +128,7 @@ class WorkerService(WorkerServicer):
         prompts = [pb.Prompt(token_ids=item.token_ids, max_tokens=0) for item in request.inputs]
         response = pb.EmbedResponse(embeddings=[pb.Embedding() for _ in prompts])
         async with (
-            _errors_to_status(context),
+            errors_to_status(context),
             self.generating(pb.GenerateRequest(prompts=prompts, embed_prompt=True)) as generation,
         ):
             async for deltas in generation:
@@ -156,7 +156,7 @@ class WorkerService(WorkerServicer):
                 )
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
-        async with _errors_to_status(context):
+        async with errors_to_status(context):
             return await asyncio.get_running_loop().run_in_executor(
                 self._text_threads, self._tokenize, request
             )
@@ -165,7 +165,7 @@ class WorkerService(WorkerServicer):
         def decode() -> str:
             return self._tokenizer.decode(parse_ids(request.token_ids, self._card.vocab_size))
 
-        async with _errors_to_status(context):
+        async with errors_to_status(context):
             text = await asyncio.get_running_loop().run_in_executor(self._text_threads, decode)
             return pb.DetokenizeResponse(text=text)
 
@@ -202,7 +202,7 @@ def _parse_chat(chat: pb.Chat) -> tuple[list[Any], dict[str, Any]]:
 
 
 @contextlib.asynccontextmanager
-async def _errors_to_status(context: _Context) -> AsyncIterator[None]:
+async def errors_to_status(context: _Context) -> AsyncIterator[None]:
     try:
         yield
     except errors.EngineError as error:
