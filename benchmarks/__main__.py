@@ -27,6 +27,10 @@ BENCHMARKS = {
 }
 
 
+# These read the host's memory, or are about the standard model's own weights.
+_STANDARD_ONLY = ("interop", "slow-link", "memory", "growth")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {', '.join(BENCHMARKS)}")
@@ -45,7 +49,8 @@ def main() -> None:
         )
     dtype = "float32" if args.device == "cpu" else "auto"
     rows = []
-    for name in args.names or BENCHMARKS:
+    standard = (args.device, load.MODEL) == ("cpu", load.STANDARD_MODEL)
+    for name in args.names or [name for name in BENCHMARKS if standard or name not in _STANDARD_ONLY]:
         print(f"running {name}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as folder, Launcher(folder, args.device, dtype) as launcher:
             found = list(pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[name]}")(launcher))

@@ -38,8 +38,8 @@ async def _longest_gap(gateway: Gateway, role: str, clients: int) -> float:
         streams = asyncio.gather(
             *(load.stream(session, gateway.url, load.body(load.prompt()), r) for r in replies)
         )
-        while sum(len(reply.times) for reply in replies) < clients * load.OUTPUT_TOKENS / 2:  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
+        while not streams.done() and sum(len(r.times) for r in replies) < clients * load.OUTPUT_TOKENS / 2:
+            await asyncio.wait([streams], timeout=0.01)
         victim = max(gateway.status()[role], key=lambda member: member["active"])
         assert victim["active"]
         os.kill(victim["pid"], signal.SIGKILL)
@@ -61,12 +61,17 @@ def slow_replica(launcher: Launcher) -> Iterator[Row]:
     for name in ("without", "with"):
         gateways[name] = gateway = launcher.gateway()
         shared = {"model": load.MODEL, "dht_prefix": name}
-        peer = multiaddr(launcher.role("node", blocks="0:15", **shared))
-        launcher.role("node", blocks="15:30", peer=peer, **shared)
+        peer = multiaddr(launcher.role("node", blocks=load.halves()[0], **shared))
+        launcher.role("node", blocks=load.halves()[1], peer=peer, **shared)
         launcher.role("worker", peer=peer, addr="127.0.0.1:0", gateway=gateway.url, **shared)
         gateway.wait_whole(workers=1, nodes=2)
     launcher.role(
-        "node", blocks="0:15", peer=peer, program=FAULTY_NODE, env={"FAULT_FILE": str(fault)}, **shared
+        "node",
+        blocks=load.halves()[0],
+        peer=peer,
+        program=FAULTY_NODE,
+        env={"FAULT_FILE": str(fault)},
+        **shared,
     )
     gateway.wait_whole(workers=1, nodes=3)
     print(

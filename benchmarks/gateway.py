@@ -71,10 +71,10 @@ def unpaced(launcher: Launcher, tokens_per_write: int) -> Iterator[Row]:
     ours, peer = (Tally(*map(statistics.median, zip(*own, strict=True))) for own in zip(*rounds, strict=True))
     # A peer that comes near this was held back by its upstream.
     alone = _rates(upstream, UNPACED_STREAMS, UNPACED_TOKENS, UNPACED_SECONDS)
-    print(f"  the HTTP upstream alone, {tokens_per_write} per write: {alone.tokens:.4g}", file=sys.stderr)
     load = f"unpaced, {tokens_per_write} per upstream write"
     yield Row(f"gateway tokens/s, {load}", ours.tokens, "sglang-router", peer.tokens, at_least=0.7)
     yield Row(f"gateway events/s, {load}", ours.events, "sglang-router", peer.events)
+    yield Row(f"tokens/s of sglang-router's upstream alone, {load}", alone.tokens)
 
 
 def open_streams(launcher: Launcher) -> Iterator[Row]:

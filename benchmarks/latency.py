@@ -45,8 +45,8 @@ async def _round(url: str) -> tuple[float, ...]:
         decoding = asyncio.create_task(
             load.stream(session, url, load.body(load.prompt(), max_tokens=1000), reply)
         )
-        while len(reply.times) < 32:  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
+        while not decoding.done() and len(reply.times) < 32:
+            await asyncio.wait([decoding], timeout=0.01)
         before = len(reply.times)
         busy = await _first_token_seconds(session, url, load.prompt(2000))
         decoding.cancel()

@@ -1,12 +1,12 @@
 """llama.cpp's server, unsplit, on the same weights."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
 import gguf
 import httpx
+import torch
 from safetensors.torch import load_file
 
 from petalgate_worker.engine.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ def serve(launcher: Launcher, model: str, kind: str) -> str:
         "--ctx-size",
         16 * 256,
         "--threads",
-        os.cpu_count(),
+        torch.get_num_threads(),
         "--offline",
         "--no-webui",
     ]

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
+from petalgate_worker.model.checkpoint import Checkpoint
+
 STANDARD_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What --model says.
 MODEL = STANDARD_MODEL
@@ -28,6 +30,12 @@ class Reply:
 
 def clients(count: int) -> str:
     return "1 client" if count == 1 else f"{count} clients"
+
+
+def halves() -> tuple[str, str]:
+    """The spans of the standard swarm's two nodes."""
+    blocks = Checkpoint(MODEL).config["num_hidden_layers"]
+    return f"0:{blocks // 2}", f"{blocks // 2}:{blocks}"
 
 
 def prompt(length: int = PROMPT_TOKENS) -> list[int]:

@@ -23,15 +23,16 @@ def peak_mebibytes(pid: int) -> float:
 
 def run(launcher: Launcher) -> Iterator[Row]:
     bare = launcher.run([sys.executable, "-c", _BARE])
-    node = launcher.role("node", model=load.MODEL, blocks="0:15")
+    node = launcher.role("node", model=load.MODEL, blocks=load.halves()[0])
     bare.wait_for_log("imported")
     node.wait_for_log("serving blocks")
-    weights = Architecture(Checkpoint(load.MODEL)).block_bytes(range(15), torch.float32) / 2**20
+    architecture = Architecture(Checkpoint(load.MODEL))
+    weights = architecture.block_bytes(range(architecture.num_blocks // 2), torch.float32) / 2**20
     above = peak_mebibytes(node.pid) - peak_mebibytes(bare.pid)
     yield Row("node's peak MiB while loading, above its imports", above, "its weights", weights, at_most=1.5)
 
     gateway = launcher.gateway()
-    launcher.role("node", model=load.MODEL, blocks="15:30", peer=multiaddr(node))
+    launcher.role("node", model=load.MODEL, blocks=load.halves()[1], peer=multiaddr(node))
     launcher.role("worker", model=load.MODEL, peer=multiaddr(node), addr="127.0.0.1:0", gateway=gateway.url)
     gateway.wait_whole(workers=1, nodes=2)
     load.tokens_per_second(gateway.url, 16, 1)
@@ -53,7 +54,7 @@ def growth(launcher: Launcher) -> Iterator[Row]:
             )
             while not streams.done() and min(len(reply.times) for reply in replies) < 8:
                 await asyncio.wait([streams], timeout=0.05)
-            tokens = gateway.status()["nodes"][0]["kv_used_tokens"]
+            tokens = sum(prompt_tokens + len(reply.times) for reply in replies)
             streams.cancel()
             await asyncio.gather(streams, return_exceptions=True)
         return tokens
@@ -67,6 +68,8 @@ def growth(launcher: Launcher) -> Iterator[Row]:
         tokens = asyncio.run(hold(clients, prompt_tokens))
         return 1024 * (sum(map(peak_mebibytes, pids)) - before) / tokens
 
+    # The first full steps leave buffers behind, which are no part of the growth.
+    kibibytes_per_token(3, 200)
     small = kibibytes_per_token(3, 200)
     for name, larger in {"the prompt length": (3, 2000), "the clients": (30, 200)}.items():
         measure = f"KiB per token held, at 10 x {name}"

@@ -27,7 +27,10 @@ def make(blocks: int) -> str:
             eos_token_id=EOS,
         )
         config.save_pretrained(folder)
-        make_tokenizer().save_pretrained(folder)
+        tokenizer = make_tokenizer()
+        # A token without text would send no event.
+        tokenizer.add_tokens([f"w{number}x" for number in range(len(tokenizer), config.vocab_size)])
+        tokenizer.save_pretrained(folder)
         with torch.device("meta"):
             shapes = transformers.LlamaForCausalLM(config).state_dict()
         files = {name: "-".join(name.split(".")[:3]) + ".safetensors" for name in shapes}

@@ -20,10 +20,9 @@ _STANDARD = {"model": load.MODEL, "workers": 1, "nodes": 2}
 def run(launcher: Launcher) -> Iterator[Row]:
     ours, plain = launcher.up(**_STANDARD), launcher.up(**_STANDARD, speculate=0)
     checkpoint = Checkpoint(load.MODEL)
-    blocks = checkpoint.config["num_hidden_layers"]
     options = {"model": checkpoint.folder, "env": stock.TUNED, "device": launcher.device}
     options["dtype"] = "float32" if launcher.device == "cpu" else "bfloat16"
-    peer, _ = stock.servers(launcher, [f"0:{blocks // 2}", f"{blocks // 2}:{blocks}"], **options)
+    peer, _ = stock.servers(launcher, list(load.halves()), **options)
 
     def stock_rate(clients: int, each: int) -> float:
         result = stock.generate(launcher, load.prompts(clients, each), peer=peer, **options)
@@ -53,20 +52,26 @@ def _llama(launcher: Launcher, kind: str) -> dict[str, Callable[[int, int], floa
 
 def quantized(launcher: Launcher) -> Iterator[Row]:
     swarms = {kind: launcher.up(**_STANDARD, quantize=kind) for kind in ("none", "int8", "nf4")}
-    contenders = {kind: partial(load.tokens_per_second, swarms[kind].url) for kind in ("int8", "none")}
+    swarms["plain"] = launcher.up(**_STANDARD, quantize="int8", speculate=0)
+    contenders = {
+        kind: partial(load.tokens_per_second, swarms[kind].url) for kind in ("int8", "plain", "none")
+    }
     rates = medians(
         {name: partial(rate, 16, 1) for name, rate in (contenders | _llama(launcher, "Q8_0")).items()}
     )
     if "llama" in rates:
         yield Row("tokens/s, int8, 16 clients", rates["int8"], "llama.cpp Q8_0", rates["llama"], at_least=2)
     yield Row("tokens/s, int8, 16 clients", rates["int8"], "unquantised", rates["none"])
+    yield Row(
+        "tokens/s, int8, 16 clients", rates["int8"], "without speculation", rates["plain"], at_least=0.95
+    )
     for kind in ("int8", "nf4"):
         yield Row(
             f"MiB of both nodes, {kind}", _mebibytes(swarms[kind]), "unquantised", _mebibytes(swarms["none"])
         )
     exact = _perplexity(swarms["none"])
-    yield Row("perplexity, int8", _perplexity(swarms["int8"]), "float32", exact, at_most=1.03)
-    yield Row("perplexity, nf4", _perplexity(swarms["nf4"]), "float32", exact)
+    yield Row("perplexity, int8", _perplexity(swarms["int8"]), "unquantised", exact, at_most=1.03)
+    yield Row("perplexity, nf4", _perplexity(swarms["nf4"]), "unquantised", exact)
 
 
 def _mebibytes(gateway: Gateway) -> float:

@@ -19,7 +19,9 @@ def run(launcher: Launcher) -> Iterator[Row]:
         load.MODEL, dtype=choose_dtype(launcher.dtype, device)
     )
     plain.to(device)
-    url = launcher.up(model=load.MODEL, workers=1, nodes=0).url
+    gateway = launcher.gateway()
+    launcher.role("worker", model=load.MODEL, local=True, addr="127.0.0.1:0", gateway=(url := gateway.url))
+    gateway.wait_until(lambda status: any(model["ready"] for model in status["models"]), "the worker", 600)
 
     def plain_rate(clients: int, tokens: int = load.OUTPUT_TOKENS) -> float:
         """All the clients as one batch, with no server."""

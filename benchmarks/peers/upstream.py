@@ -1,4 +1,4 @@
-"""The synthetic worker's twin in HTTP, for the peers: the same tokens in the same writes, an event for each.
+"""The synthetic worker's twin in HTTP, for the peers: the same tokens at the same pace, an event for each.
 
 Usage: python upstream.py TOKENS_PER_SECOND TOKENS_PER_WRITE
 """

@@ -52,8 +52,8 @@ def _message_classes():
     file = descriptor_pb2.FileDescriptorProto(name="wire.proto", package="backend", syntax="proto3")
     for name, groups in _MESSAGES.items():
         message = file.message_type.add(name=name)
-        for kind, fields in groups.items():
-            label, kind = "LABEL_REPEATED" if kind[0] == "*" else "LABEL_OPTIONAL", kind.lstrip("*")
+        for group, fields in groups.items():
+            label, kind = "LABEL_REPEATED" if group[0] == "*" else "LABEL_OPTIONAL", group.lstrip("*")
             typed = (
                 {"type_name": f".backend.{kind}"} if kind in _MESSAGES else {"type": f"TYPE_{kind.upper()}"}
             )
