@@ -1,5 +1,7 @@
 """The C kernels and the 16-bit weights give what torch's own float32 operators give."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -76,3 +78,18 @@ def test_weights_are_held_in_16_bits_only_where_that_loses_nothing(stored, scale
         linear.has_fbgemm() and (stored, scale) == (torch.bfloat16, 1)
     )
     assert (packed(x) - exact).norm() < 1e-6 * exact.norm()
+
+
+@pytest.mark.parametrize("window", [None, 90])
+def test_int8_states_are_the_same_to_the_bit_however_a_sequence_is_cut_and_batched(zoo, window):
+    folder = zoo.get(f"window-{window}", "mistral", sliding_window=window)
+    placement = Placement(torch.device("cpu"), torch.float32, quantize="int8")
+    blocks = Blocks(Architecture(Checkpoint(str(folder))), range(4), placement, 2**24)
+    hidden = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
+    whole = blocks.run([Job(0, [Row(1, 0, 200, 200)], hidden)], range(4))[0].hidden
+    for start, end in itertools.pairwise([0, 1, 3, 70, 71, 76, 85, 150, 151, 167, 200]):
+        own, other = (
+            Job(owner, [Row(2, start, end - start, end - start)], owner * hidden[start:end])
+            for owner in (1, 2)
+        )
+        assert torch.equal(blocks.run([other, own], range(4))[1].hidden, whole[start:end])

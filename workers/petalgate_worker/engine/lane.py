@@ -11,6 +11,8 @@ from petalgate_worker.model.rows import Row
 # A long prompt's chunk may make a step this many times longer for those that decode.
 _PREFILL_SLOWDOWN = 2.9
 _MIN_CHUNK_TOKENS = 16
+# Such prompts go whole: cutting them would delay their own first token by more than it spares the others.
+_SHORT_PROMPT_TOKENS = 64
 
 
 @dataclass(eq=False)
@@ -104,7 +106,7 @@ class Lane(Generic[S]):
             spare_seconds = (_PREFILL_SLOWDOWN - 1) * self._pace.seconds(share)
             chunk = max(int(spare_seconds / self._pace.token_seconds), _MIN_CHUNK_TOKENS)
         for seat in prefilling:
-            long = len(seat.sequence.tokens) > budget
+            long = len(seat.sequence.tokens) > _SHORT_PROMPT_TOKENS
             room = min(budget, len(decoding) + chunk if long else budget) - len(step.token_ids)
             if room > 0 and (seat.sent or self._fork(seat, step)):
                 self._add_row(step, seat, room)

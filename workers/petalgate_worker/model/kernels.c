@@ -6,13 +6,21 @@
 
 #define LANES 8
 #define PAGE 16
-// The queries, and the keys, that the attention of a longer row takes at a time.
-#define TILE 24
+// The most queries, and the keys, that attention takes at a time.
+#define WIDE 24
 #define KEYS 64
 // Below this many values, waking a second thread costs more than it saves.
 #define PARALLEL_FROM 16384
 
 typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));
+
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define SHUFFLE(v, ...) __builtin_shufflevector(v, v, __VA_ARGS__)
+#else
+// GCC has the other one only from version 12.
+#define SHUFFLE(v, ...) __builtin_shuffle(v, (int32_t __attribute__((vector_size(4 * LANES)))){__VA_ARGS__})
+#endif
 
 // For x <= 0, within an ulp. libm's would not vectorise. A NaN stays one.
 static inline float exp_negative(float x) {
@@ -32,8 +40,6 @@ static inline float exp_negative(float x) {
 
 // Products with what is cut off here would be subnormal, and slow.
 static inline float exp_or_zero(float x) { return x < -60.0f ? 0 : exp_negative(x); }
-
-static inline float total(lanes x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
 
 void rms_norm(const float *x, const float *weight, float *out, int64_t lines, int64_t size, float epsilon) {
 #pragma omp parallel for if (lines * size > PARALLEL_FROM)
@@ -68,9 +74,9 @@ void spread(const float *x, float *out, float *peaks, int64_t lines, int64_t siz
     float *values = out + line * size, peak = 1e-12f;
     for (int64_t i = 0; i < size; i += LANES) {
       lanes v = *(const lanes *)(x + line * size + i);
-      v = v * (lanes){1, -1, 1, -1, 1, -1, 1, -1} + __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6);
-      v = v * (lanes){1, 1, -1, -1, 1, 1, -1, -1} + __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5);
-      v = v * (lanes){1, 1, 1, 1, -1, -1, -1, -1} + __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3);
+      v = v * (lanes){1, -1, 1, -1, 1, -1, 1, -1} + SHUFFLE(v, 1, 0, 3, 2, 5, 4, 7, 6);
+      v = v * (lanes){1, 1, -1, -1, 1, 1, -1, -1} + SHUFFLE(v, 2, 3, 0, 1, 6, 7, 4, 5);
+      v = v * (lanes){1, 1, 1, 1, -1, -1, -1, -1} + SHUFFLE(v, 4, 5, 6, 7, 0, 1, 2, 3);
       *(lanes *)(values + i) = v;
     }
     for (int64_t half = LANES; half < block; half *= 2)
@@ -90,98 +96,65 @@ void spread(const float *x, float *out, float *peaks, int64_t lines, int64_t siz
   }
 }
 
-// The queries of one token that share a key head, over positions `first` to `last`, a page at a time.
-static inline __attribute__((always_inline)) void attend_pages(
-    const float *queries, const float *keys, float *out, const int64_t *pages, int64_t first, int64_t last,
-    int64_t sharing, int64_t kv_heads, int64_t dim, float scale) {
-  int64_t stride = 2 * kv_heads * dim, width = dim / LANES;
-  float best[sharing], sums[sharing];
-  for (int64_t head = 0; head < sharing; head++) best[head] = -INFINITY, sums[head] = 0;
-  memset(out, 0, 4 * sharing * dim);
-  for (int64_t page = first / PAGE; page <= last / PAGE; page++) {
-    int64_t from = page == first / PAGE ? first % PAGE : 0, to = page == last / PAGE ? last % PAGE + 1 : PAGE;
-    const float *slots = keys + pages[page] * PAGE * stride;
-    for (int64_t head = 0; head < sharing; head++) {
-      const lanes *query = (const lanes *)(queries + head * dim);
-      float weights[PAGE] = {0}, before = best[head];
-      for (int64_t slot = from; slot < to; slot++) {
-        const lanes *key = (const lanes *)(slots + slot * stride);
-        lanes product = {0};
-        for (int64_t i = 0; i < width; i++) product += query[i] * key[i];
-        weights[slot] = total(product) * scale;
-        best[head] = weights[slot] > best[head] ? weights[slot] : best[head];
-      }
-      float top = best[head], shrink = exp_negative(before - top);
-#pragma omp simd
-      for (int64_t slot = 0; slot < PAGE; slot++) weights[slot] = exp_negative(-fabsf(weights[slot] - top));
-      lanes *result = (lanes *)(out + head * dim), mixed[width];
-      for (int64_t i = 0; i < width; i++) mixed[i] = result[i] * shrink;
-      sums[head] *= shrink;
-      for (int64_t slot = from; slot < to; slot++) {
-        const lanes *value = (const lanes *)(slots + slot * stride + kv_heads * dim);
-        for (int64_t i = 0; i < width; i++) mixed[i] += weights[slot] * value[i];
-        sums[head] += weights[slot];
-      }
-      for (int64_t i = 0; i < width; i++) result[i] = mixed[i];
-    }
-  }
-  for (int64_t head = 0; head < sharing; head++)
-    for (int64_t i = 0; i < width; i++) ((lanes *)(out + head * dim))[i] /= sums[head];
-}
-
-// Adds to each of 4 lines of `sums` a weighted sum of `count` lines. Written so that the sums stay in registers.
-static inline __attribute__((always_inline)) void mix(float sums[4][TILE], float lines[][TILE], int64_t count,
-                                                      const float **weights, int64_t offset, int by_line) {
-  lanes held[4][TILE / LANES];
-  for (int sum = 0; sum < 4; sum++)
-    for (int part = 0; part < TILE / LANES; part++) held[sum][part] = ((lanes *)sums[sum])[part];
+// Adds to each of `group` lines of `sums` a weighted sum of `count` lines. With constant sizes, the sums stay in
+// registers. The weights of a sum are the values of one key, or with `by_line`, one value of each key.
+INLINE void mix(float sums[][WIDE], float lines[][WIDE], int64_t count, const float **keys, int64_t offset,
+                int by_line, int group, int width) {
+  lanes held[8][WIDE / LANES];
+  for (int sum = 0; sum < group; sum++)
+    for (int part = 0; part < width / LANES; part++) held[sum][part] = ((lanes *)sums[sum])[part];
   for (int64_t line = 0; line < count; line++)
-    for (int sum = 0; sum < 4; sum++) {
-      float weight = by_line ? weights[line][offset + sum] : weights[offset + sum][line];
-      for (int part = 0; part < TILE / LANES; part++) held[sum][part] += weight * ((lanes *)lines[line])[part];
+    for (int sum = 0; sum < group; sum++) {
+      float weight = by_line ? keys[line][offset + sum] : keys[offset + sum][line];
+      for (int part = 0; part < width / LANES; part++) held[sum][part] += weight * ((lanes *)lines[line])[part];
     }
-  for (int sum = 0; sum < 4; sum++)
-    for (int part = 0; part < TILE / LANES; part++) ((lanes *)sums[sum])[part] = held[sum][part];
+  for (int sum = 0; sum < group; sum++)
+    for (int part = 0; part < width / LANES; part++) ((lanes *)sums[sum])[part] = held[sum][part];
 }
 
-// TILE queries of one sequence, side by side in the lanes, so that each key is read once for all of them.
-static void attend_tile(const float **queries, float **outs, const int32_t *positions, const float *cache,
-                        const int64_t *pages, int64_t window, int64_t kv_heads, int64_t dim, float scale) {
-  _Alignas(64) float columns[dim][TILE], mixed[dim][TILE], weights[KEYS][TILE], best[TILE], sums[TILE];
-  for (int q = 0; q < TILE; q++) {
-    best[q] = -1e30f, sums[q] = 0;
-    for (int64_t i = 0; i < dim; i++) columns[i][q] = queries[q][i] * scale, mixed[i][q] = 0;
-  }
-  int32_t reach = window ? window : INT32_MAX, last = positions[TILE - 1];
-  for (int32_t first = positions[0] < reach ? 0 : positions[0] + 1 - reach; first <= last; first += KEYS) {
+// Attends for `width` queries of one sequence, side by side in the lanes, so that each key is read once for all.
+// A lane's arithmetic is the same in any tile: quantising would turn a last bit's difference into another text.
+INLINE void attend_tile(const float **queries, float **outs, const int32_t *positions, const float *cache,
+                        const int64_t *pages, int64_t window, int64_t kv_heads, int64_t dim, float scale, int width) {
+  _Alignas(64) float columns[dim][WIDE], mixed[dim][WIDE], weights[KEYS][WIDE], best[WIDE], sums[WIDE];
+  for (int q = 0; q < width; q++) best[q] = -1e30f, sums[q] = 0;
+  for (int64_t i = 0; i < dim; i++)
+    for (int q = 0; q < width; q++) columns[i][q] = queries[q][i] * scale, mixed[i][q] = 0;
+  int group = width == WIDE ? 4 : 8;
+  int32_t reach = window ? window : INT32_MAX, last = positions[width - 1];
+  int32_t earliest = positions[0] < reach ? 0 : positions[0] + 1 - reach;
+  for (int32_t first = earliest / KEYS * KEYS; first <= last; first += KEYS) {
     const float *keys[KEYS];
     int32_t count = last - first < KEYS ? last - first + 1 : KEYS;
     for (int32_t k = 0; k < KEYS; k++) {
       int32_t at = k < count ? first + k : last;
       keys[k] = cache + (pages[at / PAGE] * PAGE + at % PAGE) * 2 * kv_heads * dim;
+      for (int q = 0; q < width; q++) weights[k][q] = 0;
     }
-    memset(weights, 0, sizeof weights);
-    for (int32_t k = 0; k < count; k += 4) mix(weights + k, columns, dim, keys, k, 0);
-    float top[TILE], shrink[TILE];
-    memcpy(top, best, sizeof top);
+    for (int32_t k = 0; k < count; k += group) mix(weights + k, columns, dim, keys, k, 0, group, width);
+    float top[WIDE], shrink[WIDE];
+    memcpy(top, best, width * sizeof *top);
     for (int32_t k = 0; k < count; k++)
 #pragma omp simd
-      for (int q = 0; q < TILE; q++) {
+      for (int q = 0; q < width; q++) {
         weights[k][q] = (uint32_t)(positions[q] - first - k) < (uint32_t)reach ? weights[k][q] : -INFINITY;
         top[q] = weights[k][q] > top[q] ? weights[k][q] : top[q];
       }
 #pragma omp simd
-    for (int q = 0; q < TILE; q++) shrink[q] = exp_or_zero(best[q] - top[q]), sums[q] *= shrink[q], best[q] = top[q];
+    for (int q = 0; q < width; q++) shrink[q] = exp_or_zero(best[q] - top[q]), sums[q] *= shrink[q], best[q] = top[q];
     for (int32_t k = 0; k < count; k++)
 #pragma omp simd
-      for (int q = 0; q < TILE; q++) sums[q] += weights[k][q] = exp_or_zero(weights[k][q] - top[q]);
+      for (int q = 0; q < width; q++) sums[q] += weights[k][q] = exp_or_zero(weights[k][q] - top[q]);
     for (int64_t i = 0; i < dim; i++)
 #pragma omp simd
-      for (int q = 0; q < TILE; q++) mixed[i][q] *= shrink[q];
-    for (int64_t i = 0; i < dim; i += 4) mix(mixed + i, weights, count, keys, kv_heads * dim + i, 1);
+      for (int q = 0; q < width; q++) mixed[i][q] *= shrink[q];
+    for (int64_t i = 0; i < dim; i += group) mix(mixed + i, weights, count, keys, kv_heads * dim + i, 1, group, width);
   }
-  for (int q = 0; q < TILE; q++)
-    for (int64_t i = 0; i < dim; i++) outs[q][i] = mixed[i][q] / sums[q];
+  for (int64_t i = 0; i < dim; i++) {
+#pragma omp simd
+    for (int q = 0; q < width; q++) mixed[i][q] /= sums[q];
+    for (int q = 0; q < width; q++) outs[q][i] = mixed[i][q];
+  }
 }
 
 // Rotates queries and keys in place if there are tables, caches keys and values, and attends in the cache itself.
@@ -209,33 +182,24 @@ void attend(float *projected, const float *cos, const float *sin, float *cache, 
     }
 #pragma omp for schedule(dynamic)
     for (int64_t job = 0; job < tokens * kv_heads; job++) {
-      int64_t token = job / kv_heads, head = job % kv_heads, last = plan[4 * token];
-      int64_t place = plan[4 * token + 2], queries = plan[4 * token + 3] * sharing;
-      if (queries > TILE / 3) {
-        // The tiles that begin among this token's queries. The row's last query fills up the last one.
-        for (int64_t start = (place * sharing + TILE - 1) / TILE * TILE; start < (place + 1) * sharing; start += TILE) {
-          const float *sources[TILE];
-          float *targets[TILE];
-          int32_t positions[TILE];
-          for (int q = 0; q < TILE; q++) {
-            int64_t query = start + q < queries ? start + q : queries - 1, owner = token - place + query / sharing;
-            int64_t within = (head * sharing + query % sharing) * dim;
-            sources[q] = projected + owner * size + within, targets[q] = out + owner * heads * dim + within;
-            positions[q] = plan[4 * owner];
-          }
-          attend_tile(sources, targets, positions, cache + head * dim, pages + plan[4 * token + 1], window, kv_heads,
-                      dim, scale);
+      int64_t token = job / kv_heads, head = job % kv_heads, place = plan[4 * token + 2];
+      int64_t queries = plan[4 * token + 3] * sharing, width = queries > 2 * LANES ? WIDE : LANES;
+      // The tiles that begin among this token's queries. The row's last query fills up the last one.
+      for (int64_t start = (place * sharing + width - 1) / width * width; start < (place + 1) * sharing; start += width) {
+        const float *sources[WIDE];
+        float *targets[WIDE];
+        int32_t positions[WIDE];
+        for (int q = 0; q < width; q++) {
+          int64_t query = start + q < queries ? start + q : queries - 1, owner = token - place + query / sharing;
+          int64_t within = (head * sharing + query % sharing) * dim;
+          sources[q] = projected + owner * size + within, targets[q] = out + owner * heads * dim + within;
+          positions[q] = plan[4 * owner];
         }
-        continue;
+        const float *keys = cache + head * dim;
+        const int64_t *own = pages + plan[4 * token + 1];
+        if (width == WIDE) attend_tile(sources, targets, positions, keys, own, window, kv_heads, dim, scale, WIDE);
+        else attend_tile(sources, targets, positions, keys, own, window, kv_heads, dim, scale, LANES);
       }
-#define ATTEND(DIM)                                                                                           \
-  attend_pages(projected + token * size + head * sharing * dim, cache + head * dim, out + job * sharing * dim, \
-               pages + plan[4 * token + 1], window && last >= window ? last + 1 - window : 0, last, sharing,   \
-               kv_heads, DIM, scale)
-      // With a constant size, the sums stay in registers.
-      if (dim == 64) ATTEND(64);
-      else if (dim == 128) ATTEND(128);
-      else ATTEND(dim);
     }
   }
 }

@@ -41,7 +41,8 @@ def _kernels() -> ctypes.CDLL | None:
     try:
         library = ctypes.CDLL(str(_build([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *vectors])))
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        _log.warning("small steps will be slower, since no C compiler built the CPU kernels: %s", error)
+        cause = getattr(error, "stderr", None) or error
+        _log.warning("small steps will be slower, since no C compiler built the CPU kernels: %.500s", cause)
         return None
     for name, arguments in _ARGUMENTS.items():
         function = getattr(library, name)
