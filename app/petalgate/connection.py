@@ -7,19 +7,21 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from petalgate.api.encoding import dumps
 from petalgate.api.errors import coded_body
+from petalgate.api.trace import note_end, note_refusal
+from petalgate.pool.meters import Meters
 from petalgate_proto.logs import adopt_request_id
 from petalgate_proto.settings import GatewaySettings
 
 _MAX_HEAD_BYTES = 2**16
 
 
-def bounded_protocol(settings: GatewaySettings) -> type[HttpToolsProtocol]:
+def bounded_protocol(settings: GatewaySettings, meters: Meters) -> type[HttpToolsProtocol]:
     class Connection(HttpToolsProtocol):
         _sending: asyncio.TimerHandle | None = None
         _stall: asyncio.TimerHandle | None = None
-        # None while a body arrives.
-        _head_bytes: int | None = 0
-        _begun = False
+        # Since the last piece of a body: headers, or the trailers of a chunked body.
+        _head_bytes = 0
+        _begun = _in_body = False
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
@@ -33,7 +35,7 @@ def bounded_protocol(settings: GatewaySettings) -> type[HttpToolsProtocol]:
         def data_received(self, data: bytes) -> None:
             # Also for the empty lines that may come before a request.
             self._start_clock()
-            while self._head_bytes is not None and data and not self.transport.is_closing():
+            while data and not self.transport.is_closing():
                 if not (room := _MAX_HEAD_BYTES - self._head_bytes):
                     self._refuse(
                         431, "headers_too_large", f"the URL and headers exceed {_MAX_HEAD_BYTES} bytes"
@@ -42,8 +44,6 @@ def bounded_protocol(settings: GatewaySettings) -> type[HttpToolsProtocol]:
                 head, data = data[:room], data[room:]
                 self._head_bytes += len(head)
                 super().data_received(head)
-            if data and not self.transport.is_closing():
-                super().data_received(data)
 
         def on_message_begin(self) -> None:
             super().on_message_begin()
@@ -51,14 +51,18 @@ def bounded_protocol(settings: GatewaySettings) -> type[HttpToolsProtocol]:
             self._start_clock()
 
         def on_headers_complete(self) -> None:
-            self._head_bytes = None
+            self._head_bytes, self._in_body = 0, True
             super().on_headers_complete()
+
+        def on_body(self, body: bytes) -> None:
+            self._head_bytes = 0
+            super().on_body(body)
 
         def on_message_complete(self) -> None:
             super().on_message_complete()
             if self._sending:
                 self._sending.cancel()
-            self._sending, self._head_bytes, self._begun = None, 0, False
+            self._sending, self._head_bytes, self._begun, self._in_body = None, 0, False, False
 
         def pause_writing(self) -> None:
             super().pause_writing()
@@ -84,10 +88,12 @@ def bounded_protocol(settings: GatewaySettings) -> type[HttpToolsProtocol]:
                 self.transport.close()
 
         def _refuse(self, status: int, code: str, message: str) -> None:
-            cycle, in_head = self.cycle, self._head_bytes is not None
+            cycle = self.cycle
             # Not into another reply, nor after this request's own.
-            if not cycle or (cycle.response_complete if in_head else not cycle.response_started):
-                request_id = adopt_request_id("")
+            if not cycle or (not cycle.response_started if self._in_body else cycle.response_complete):
+                request_id = adopt_request_id(note_refusal(cycle.scope, status) if self._in_body else "")
+                if not self._in_body:
+                    note_end(meters, "other", "other", status, 0)
                 body = dumps(coded_body(status, code, message, None))
                 head = (
                     f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"

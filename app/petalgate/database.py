@@ -28,13 +28,19 @@ class Database:
         self._formats = formats
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=path.stem)
         self._connection: sqlite3.Connection | None = None
+        self._inode = 0
 
     async def call(self, work: Callable[[sqlite3.Connection], _T], absent: _T, *, make: bool = False) -> _T:
         """One transaction. Gives `absent` if there is no file yet."""
 
         def run() -> _T:
             try:
-                if not (self._connection or make or self._path.exists()):
+                inode = self._path.stat().st_ino if self._path.exists() else None
+                # The file may have been deleted, or restored from a copy.
+                if self._connection and inode != self._inode:
+                    self._connection.close()
+                    self._connection = None
+                if inode is None and not make:
                     return absent
                 self._connection = self._connection or self._connect()
                 with self._connection:
@@ -48,6 +54,7 @@ class Database:
         self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         if not self._path.exists():
             self._path.touch(mode=0o600)
+        self._inode = self._path.stat().st_ino
         database = sqlite3.connect(self._path, timeout=_LOCK_SECONDS)
         try:
             old = self._version(database) < len(self._formats)

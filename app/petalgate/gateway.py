@@ -49,7 +49,7 @@ async def serve(settings: GatewaySettings, *, keyed: bool) -> None:
     server = _Server(
         uvicorn.Config(
             create_app(settings, pool, runs, authority),
-            http=bounded_protocol(settings),
+            http=bounded_protocol(settings, pool.meters),
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
             lifespan="off",

@@ -89,7 +89,9 @@ def _resolve(kind: type[_S], config: Path | None, flags: dict[str, Any], known_k
         if context.get_parameter_source(key) is ParameterSource.COMMANDLINE:
             values[key], origins[key] = flags[key], _spelling(kind, key)
         elif text := os.environ.get(variable):
-            values[key], origins[key] = text.replace(",", " ").split() if _repeats(field) else text, variable
+            # A key may hold a comma, and must not fall into short ones.
+            words = (text.replace(",", " ") if field.repr else text).split()
+            values[key], origins[key] = words if _repeats(field) else text, variable
         elif key in from_file:
             written, value = from_file[key]
             values[key], origins[key] = (

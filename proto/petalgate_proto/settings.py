@@ -43,12 +43,16 @@ class ProcessOptions(Settings):
 
     def cluster_secret(self) -> Secret | None:
         text = self.secret
-        if text is None and self.secret_file:
+        if self.secret_file:
             try:
                 with self.secret_file.open(encoding="utf-8-sig") as file:
                     text = file.read(_MAX_SECRET_CHARACTERS)
             except (OSError, ValueError) as error:
                 raise StartupError(f"cannot read --secret-file {self.secret_file}: {error}") from error
+            if self.secret is not None and self.secret.strip() != text.strip():
+                raise StartupError(
+                    "--secret and --secret-file differ; give one, and look for it in the variables too"
+                )
         if text is not None and len(text.strip()) < MIN_CHARACTERS:
             raise StartupError(f"the cluster secret needs at least {MIN_CHARACTERS} characters")
         return None if text is None else Secret(text.strip())
@@ -66,7 +70,7 @@ class _Recovery(Settings):
 
 class GrpcOptions(ProcessOptions):
     grpc_cert: UserPath | None = None
-    """PEM file of this process's certificate, for gRPC over TCP. Default: derived from the secret, if any."""
+    """PEM file of this process's certificate, for gRPC. Default: derived from the secret, if any."""
     grpc_key: UserPath | None = None
     """PEM file of its private key, if that is not in --grpc-cert."""
     grpc_ca: UserPath | None = None
@@ -120,7 +124,7 @@ class GatewayOptions(GrpcOptions, RequestLimits, _Recovery, StorageOptions):
     retention_days: float = Field(default=30, gt=0, allow_inf_nan=False)
     """Days for which a stored response is kept."""
     max_stored: Count = 100_000
-    """Stored responses to keep; the oldest go first."""
+    """Stored responses to keep for each key; the oldest go first."""
 
 
 class ModelSettings(ProcessOptions):

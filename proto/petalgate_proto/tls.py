@@ -35,7 +35,6 @@ class Tls(NamedTuple):
 
 
 def grpc_tls(settings: GrpcOptions) -> Tls | None:
-    """For TCP. A Unix socket is guarded by its file's mode."""
     secret = settings.cluster_secret()
     if not (settings.grpc_cert or settings.grpc_ca):
         return derived_tls(secret) if secret else None

@@ -50,7 +50,7 @@ def codes(address, tls, name):
 def closed(module_launch, tiny):
     gateway = module_launch.gateway(secret=SECRET, api_key=ADMIN)
     options = {"model": tiny, "local": True, "addr": "127.0.0.1:0", "gateway": gateway.url}
-    gateway.worker = module_launch.role("worker", secret=SECRET, **options)
+    gateway.worker = module_launch.role("worker", secret=SECRET, max_active=4, **options)
     gateway.wait_whole(workers=1)
     return gateway
 
@@ -65,8 +65,9 @@ def test_every_rpc_needs_the_secret(closed):
     assert {code for method, code in answers.items() if method.startswith("/backend.")} == {"UNIMPLEMENTED"}
 
 
-def test_a_worker_without_the_secret_gets_no_request(launch, tiny):
-    address = f"127.0.0.1:{free_port()}"
+@pytest.mark.parametrize("unix", [False, True])
+def test_a_worker_without_the_secret_gets_no_request(launch, tiny, unix):
+    address = f"unix:{launch.folder}/w" if unix else f"127.0.0.1:{free_port()}"
     gateway = launch.gateway(secret=SECRET, worker=address)
     worker = launch.role("worker", model=tiny, local=True, addr=address, gateway=gateway.url)
     worker.wait_for_log("cannot register .*only a holder of the cluster secret")
@@ -85,6 +86,18 @@ def test_cached_prefixes_are_private_to_their_key(module_launch, closed):
         for client in (ann, bob, ann, bob)
     ]
     assert cached == [0, 0, 79, 79]
+
+
+def test_a_call_of_many_prompts_does_not_hold_up_another_key(module_launch, closed):
+    many, one = (closed.using(module_launch.keys("create", name)) for name in ("many", "one"))
+    flood = many.stream(prompt=[[5, 6]] * 2000, max_tokens=50, ignore_eos=True)
+    assert one.complete(**ASK)["usage"]["completion_tokens"] == 3
+    assert (
+        closed.wait_until(lambda status: status["workers"][0]["waiting"], "the flood's rest", timeout=10)
+        > 1000
+    )
+    flood.close()
+    closed.wait_idle()
 
 
 def test_the_counters_equal_the_replies_usage_and_the_worker_logs_the_request_id(closed):

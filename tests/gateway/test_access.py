@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sqlite3
 import time
 import urllib.error
@@ -17,6 +18,7 @@ from petalgate.api.app import create_routes
 from petalgate_proto import member
 from petalgate_proto.secret import Secret
 from petalgate_proto.settings import GatewaySettings
+from tests.support.metrics import scrape
 from tests.support.processes import PETALGATE, wait_for
 
 SECRET, ADMIN, ORIGIN = "s" * 24, "the-admin", "https://app.example"
@@ -294,5 +296,38 @@ def test_responses_of_format_1_open_whole(launch, worker):
     response = stored(first, worker)
     first.process.close()
     with closing(sqlite3.connect(launch.folder / "data/responses.sqlite3")) as database:
-        database.executescript("ALTER TABLE responses DROP COLUMN owner; PRAGMA user_version = 1")
+        database.executescript(
+            "DROP INDEX responses_by_owner; ALTER TABLE responses DROP COLUMN owner; PRAGMA user_version = 1"
+        )
     assert launch.gateway().sdk.responses.retrieve(response.id) == response
+
+
+def test_a_burst_is_held_to_the_token_limit(gateway, worker, user):
+    client = user("burst", tokens_per_minute=10)
+    with ThreadPoolExecutor(6) as threads:
+        replies = [threads.submit(client.post, prompt="a" * 500) for _ in range(6)]
+        wait_for(lambda: sum(reply.done() for reply in replies) == 5, "the refusals", timeout=30)
+        worker.next_call().finish()
+    assert sorted(reply.result().status_code for reply in replies) == [200] + [429] * 5
+    assert scrape(gateway)("requests_total", route="/v1/completions", status="429") >= 5
+
+
+def test_a_key_keeps_its_responses_whatever_others_store_and_keys_follow_their_file(launch, worker):
+    ann, bob = (launch.keys("create", name) for name in ("ann", "bob"))
+    first = launch.gateway(worker=worker.address, api_key=ADMIN)
+    first.wait_whole(workers=1)
+    made = [(key, stored(first.using(key), worker).id) for key in (ann, bob, bob)]
+    gateway = launch.gateway(max_stored=1, env={"PETALGATE_API_KEY": "a,long-key"})
+    assert [gateway.using(key).http.get(f"/v1/responses/{name}").status_code for key, name in made] == [
+        200,
+        404,
+        200,
+    ]
+
+    path = launch.folder / "data/keys.sqlite3"
+    shutil.copy(path, path.with_suffix(".copy")).replace(path)
+    launch.keys("revoke", "ann")
+    statuses = [
+        gateway.using(key).http.get("/v1/models").status_code for key in (ann, bob, "a", "a,long-key")
+    ]
+    assert statuses == [401, 200, 401, 200]

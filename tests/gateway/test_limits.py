@@ -1,5 +1,6 @@
 """Each limit at its default, just below and just above, in a gateway whose memory and CPU time are capped."""
 
+import contextlib
 import json
 import resource
 import socket
@@ -119,3 +120,21 @@ def test_a_request_must_arrive_in_time_and_its_reply_may_take_longer(pool):
     call.finish("late")
     assert stream.read().text == "late"
     assert "Traceback" not in gateway.process.log
+
+
+def test_trailers_are_bounded_like_headers(gateway):
+    head = (
+        b"POST /v1/completions HTTP/1.1\r\nX-Request-Id: trailing\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n"
+    )
+    with contextlib.suppress(ConnectionError):
+        exchange(gateway, head + b"x: y\r\n" * 2**15)
+    gateway.process.wait_for_log(r"\[trailing\] POST /v1/completions 431", timeout=30)
+
+
+def test_references_cannot_stand_for_more_than_a_body(pool):
+    gateway, worker = pool({}, max_body=10_000)
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(gateway.sdk.responses.create, model="org/name", input="hi")
+        worker.next_call().finish("x" * 4000)
+    references = [{"type": "item_reference", "id": first.result().output[0].id}] * 3
+    assert gateway.http.post("/v1/responses", json={"input": references}).status_code == 413

@@ -22,9 +22,9 @@ def set_problem(dispatcher, address, problem):
 
 
 class Client:
-    def __init__(self, dispatcher, sequences=1, tokens=0, prompt=(), model="m"):
+    def __init__(self, dispatcher, sequences=1, tokens=0, prompt=(), model="m", owner=""):
         self.answers = []
-        self.ticket = dispatcher.open(model, sequences, self.answers.append)
+        self.ticket = dispatcher.open(model, sequences, self.answers.append, owner)
         self.ticket.outstanding_tokens, self.ticket.prefixes = tokens, prefix_keys(prompt)
         self.asked = 0
 
@@ -180,3 +180,12 @@ def test_a_request_that_kills_workers_spares_the_last_and_is_given_up():
     kill_its_worker()
     assert isinstance(client.answers[-1], GenerationFailedError)
     assert dispatcher.ready("m")
+
+
+@pytest.mark.parametrize("sizes", [(2048,), (1, 32, 32), (1,) * 34])
+def test_an_owner_below_its_share_is_seated_whatever_another_has_sent(sizes):
+    dispatcher = make("a", max_active=32)
+    for size in sizes:
+        Client(dispatcher, size, owner="flood").wait(dispatcher)
+    others = [Client(dispatcher, 8, owner="other").wait(dispatcher) for _ in range(2)]
+    assert [client.answers for client in others] == [["a"], ["a"]]

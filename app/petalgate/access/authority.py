@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from petalgate.access.keys import Key, Keys, digest_of
 from petalgate.access.quota import Quotas
+from petalgate.access.turnstile import Turnstile
 from petalgate.database import StorageError
 from petalgate.pool.errors import GatewayError
 from petalgate_proto.secret import Secret, Signature
@@ -54,6 +55,7 @@ class Authority:
     def __init__(self, settings: GatewayOptions, *, keyed: bool) -> None:
         self.secret = settings.cluster_secret()
         self.quotas = Quotas()
+        self.turnstile = Turnstile()
         self._keys = Keys(settings.data_dir)
         self._given = {
             digest: Key(digest, "--api-key", admin=True) for digest in map(digest_of, settings.api_key)

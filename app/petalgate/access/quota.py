@@ -11,6 +11,8 @@ _MINUTE = 60
 
 
 class Consumer(Protocol):
+    prompt_tokens: int
+
     @property
     def usage(self) -> tuple[int, int]:
         """Prompt and reply tokens so far."""
@@ -33,6 +35,8 @@ class _Account:
     requests: _Debt = field(default_factory=_Debt)
     tokens: _Debt = field(default_factory=_Debt)
     running: set[Consumer] = field(default_factory=set)
+    # Those of them that have left the queue.
+    started: set[Consumer] = field(default_factory=set)
 
 
 class Quotas:
@@ -48,13 +52,15 @@ class Quotas:
             debt.amount += 1
 
     def admit(self, key: Key, now: float) -> None:
-        """A reply's length is not known beforehand, so the last one admitted may overshoot; later ones wait it out."""
         account = self._account(key)
         if key.max_concurrent and len(account.running) >= key.max_concurrent:
             raise OverloadedError(f"this key may have {key.max_concurrent} requests running at once")
-        if limit := key.tokens_per_minute:
-            running = sum(sum(consumer.usage) for consumer in account.running)
-            _require_room(account.tokens.settle(limit, now) + running, limit, "tokens")
+        self._require_tokens(key, now)
+
+    def start(self, key: Key, consumer: Consumer, now: float) -> None:
+        """Looks again as a request leaves the queue, since a whole burst is admitted before any of it has cost."""
+        self._require_tokens(key, now)
+        self._account(key).started.add(consumer)
 
     def open(self, key: Key, consumer: Consumer) -> None:
         self._account(key).running.add(consumer)
@@ -62,6 +68,7 @@ class Quotas:
     def close(self, key: Key, consumer: Consumer, now: float) -> None:
         account = self._account(key)
         account.running.remove(consumer)
+        account.started.discard(consumer)
         if key.tokens_per_minute:
             account.tokens.amount = account.tokens.settle(key.tokens_per_minute, now) + sum(consumer.usage)
         if any(consumer.usage):
@@ -69,6 +76,13 @@ class Quotas:
 
     def note(self, digest: str, usage: Usage) -> None:
         self.unsaved[digest] = Usage(*map(sum, zip(self.unsaved.get(digest, Usage()), usage, strict=True)))
+
+    def _require_tokens(self, key: Key, now: float) -> None:
+        """A reply's length is not known beforehand, so those that run may overshoot; later ones wait it out."""
+        if limit := key.tokens_per_minute:
+            account = self._account(key)
+            running = sum(consumer.prompt_tokens + consumer.usage[1] for consumer in account.started)
+            _require_room(account.tokens.settle(limit, now) + running, limit, "tokens")
 
     def _account(self, key: Key) -> _Account:
         return self._accounts.setdefault(key.digest, _Account())

@@ -23,7 +23,7 @@ def create_app(settings: GatewaySettings, pool: Pool, runs: Runs, authority: Aut
     app.state.pool = pool
     app.state.runs = runs
     app.state.authority = authority
-    return Trace(Guard(app, settings, authority, runs.store), pool.meters)
+    return Trace(Guard(app, settings, authority, runs.store), pool.meters, app.routes)
 
 
 def create_routes() -> FastAPI:

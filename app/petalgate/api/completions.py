@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Annotated, Any, ClassVar
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, ConfigDict, Field
 
 from petalgate.api.body import JsonRoute
@@ -11,7 +11,7 @@ from petalgate.api.chunks import ChoicesEncoder
 from petalgate.api.logprobs import Aligner, legacy_shape, place_in
 from petalgate.api.options import StreamOptions, Texts, TokenCount, TokenIds
 from petalgate.api.reply import reply
-from petalgate.api.state import ThePool, TheSettings
+from petalgate.api.state import ThePool, TheSettings, tokenizer_turn
 from petalgate.api.structure import ChoicesOptions
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
@@ -78,7 +78,9 @@ class _Encoder(ChoicesEncoder):
 
 
 @router.post("/v1/completions")
-async def create_completion(body: CompletionRequest, pool: ThePool, settings: TheSettings) -> Response:
+async def create_completion(
+    body: CompletionRequest, pool: ThePool, settings: TheSettings, http: Request
+) -> Response:
     """Continues a text. With `stream`, the reply is server-sent events that end in `[DONE]`."""
     if body.best_of not in (None, 1, body.n):
         raise InvalidRequestError("best_of is not supported", "best_of")
@@ -95,8 +97,7 @@ async def create_completion(body: CompletionRequest, pool: ThePool, settings: Th
     echoes = []
     if body.echo:
         model = pool.describe(request.model).model
-        echoes = [
-            prompt if isinstance(prompt, str) else await pool.detokenize(model, prompt) for prompt in prompts
-        ]
+        async with tokenizer_turn(http):
+            echoes = [p if isinstance(p, str) else await pool.detokenize(model, p) for p in prompts]
     ping = settings.ping_interval if body.stream else None
     return reply(request, lambda generation: _Encoder(generation, body.stream_options, echoes), ping)

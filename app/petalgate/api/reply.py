@@ -44,6 +44,7 @@ def begin(scope: Scope, request: Request) -> Generation:
     quotas.admit(key, time.monotonic())
     generation = pool.generate(dataclasses.replace(request, owner=key.digest))
     quotas.open(key, generation)
+    generation.on_start = lambda: quotas.start(key, generation, time.monotonic())
     generation.on_end = lambda: quotas.close(key, generation, time.monotonic())
     return generation
 

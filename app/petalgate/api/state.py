@@ -1,10 +1,11 @@
 """How a route gets at the app's resources."""
 
+from contextlib import AbstractAsyncContextManager
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from petalgate.access.authority import Caller
+from petalgate.access.authority import Authority, Caller
 from petalgate.pool.pool import Pool
 from petalgate_proto.settings import GatewaySettings
 
@@ -31,3 +32,8 @@ async def _caller(request: Request) -> Caller:
 
 
 TheCaller = Annotated[Caller, Depends(_caller)]
+
+
+def tokenizer_turn(request: Request) -> AbstractAsyncContextManager[None]:
+    authority: Authority = request.app.state.authority
+    return authority.turnstile.turn(request.state.caller.owner)

@@ -2,8 +2,12 @@
 
 import logging
 import time
+from collections.abc import Sequence
+from typing import Any
 
+from fastapi.routing import iter_route_contexts
 from starlette.datastructures import Headers
+from starlette.routing import BaseRoute, compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from petalgate.pool.meters import Meters
@@ -14,15 +18,17 @@ _log = logging.getLogger(__name__)
 _METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")
 # As nginx has it.
 _CLIENT_LEFT = 499
+_ID, _REFUSED = "petalgate.request_id", "petalgate.refused"
 
 
 class Trace:
-    def __init__(self, app: ASGIApp, meters: Meters) -> None:
+    def __init__(self, app: ASGIApp, meters: Meters, routes: Sequence[BaseRoute]) -> None:
         self._app = app
+        self._patterns = [compile_path(route.path)[:2] for route in iter_route_contexts(routes) if route.path]
         self._meters = meters
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = adopt_request_id(Headers(scope=scope).get("x-request-id", ""))
+        request_id = scope[_ID] = adopt_request_id(Headers(scope=scope).get("x-request-id", ""))
         started, status = time.monotonic(), _CLIENT_LEFT
 
         async def stamp(message: Message) -> None:
@@ -36,13 +42,18 @@ class Trace:
             await self._app(scope, receive, stamp)
         finally:
             # The route's pattern and not the path, which is the client's text and may hold a token.
-            route: str = getattr(scope.get("route"), "path_format", "other")
+            route = next((name for pattern, name in self._patterns if pattern.match(scope["path"])), "other")
             method = scope["method"] if scope["method"] in _METHODS else "other"
-            self._meters.requests.labels(route, method, status).inc()
-            polled = not route.startswith(("/v1/", "/tokenize", "/detokenize", "other")) and status in (
-                200,
-                304,
-                503,
-            )
-            level = logging.DEBUG if polled else logging.INFO
-            _log.log(level, "%s %s %d in %.2f s", method, route, status, time.monotonic() - started)
+            note_end(self._meters, route, method, scope.get(_REFUSED, status), time.monotonic() - started)
+
+
+def note_refusal(scope: Any, status: int) -> str:
+    """For a request that its connection answers in the app's place. Gives its id."""
+    scope[_REFUSED] = status
+    return str(scope.get(_ID, ""))
+
+
+def note_end(meters: Meters, route: str, method: str, status: int, seconds: float) -> None:
+    meters.requests.labels(route, method, status).inc()
+    polled = not route.startswith(("/v1/", "/tokenize", "/detokenize")) and status in (200, 304, 503)
+    _log.log(logging.DEBUG if polled else logging.INFO, "%s %s %d in %.2f s", method, route, status, seconds)

@@ -69,15 +69,14 @@ class _Line:
         """Moved tickets first. Then the owner with the fewest seats, and of equals the one passed over longest."""
         if len({ticket.owner for ticket in self.waiting}) < 2:
             return self.waiting
-        ahead = Counter(ticket.owner for ticket in self.tickets if ticket.worker)
+        ahead = Counter[str]()
+        for ticket in self.tickets:
+            ahead[ticket.owner] += ticket.sequences if ticket.worker else 0
 
         def rank(ticket: Ticket) -> tuple[int, int]:
-            ahead[ticket.owner] += 1
-            return (
-                (0, 0)
-                if ticket.fingerprint is not None
-                else (ahead[ticket.owner], self.turns.get(ticket.owner, 0))
-            )
+            before = ahead[ticket.owner]
+            ahead[ticket.owner] += ticket.sequences
+            return (0, 0) if ticket.fingerprint is not None else (before + 1, self.turns.get(ticket.owner, 0))
 
         return sorted(self.waiting, key=rank)
 
@@ -187,10 +186,12 @@ class Dispatcher:
             ready = self.ready(model)
             # Once a ticket waits for room, later ones must not take it, or a large request would starve.
             blocked = False
+            owners = len({ticket.owner for ticket in line.tickets}) if line.waiting else 0
             waiting, line.waiting = line.in_fair_order(), []
             for ticket in waiting:
-                fitting = [] if blocked else self._fitting(ticket, ready, now)
-                roomy = [worker for worker in fitting if self._has_room(worker, ticket)]
+                fitting = [] if blocked and owners == 1 else self._fitting(ticket, ready, now)
+                roomy = [worker for worker in fitting if not blocked and self._has_room(worker, ticket)]
+                roomy = roomy or [worker for worker in fitting if self._is_owed_room(worker, ticket, owners)]
                 if roomy:
                     self._seat(ticket, self._best(ticket, roomy))
                 elif now >= ticket._deadline:
@@ -213,6 +214,14 @@ class Dispatcher:
         # A moved stream was admitted once. It waits at the worker, where it outranks later arrivals.
         taken = self._sequences[worker.address]
         return ticket.fingerprint is not None or not taken or taken + ticket.sequences <= worker.max_active
+
+    def _is_owed_room(self, worker: WorkerView, ticket: Ticket, owners: int) -> bool:
+        """An owner below its share of a full worker waits there, and gets the next sequence's place."""
+        seated = self._seated.get(worker.address, ()) if owners > 1 else None
+        return seated is not None and (
+            sum(other.sequences for other in seated if other.owner == ticket.owner)
+            < worker.max_active // owners
+        )
 
     def _best(self, ticket: Ticket, workers: list[WorkerView]) -> WorkerView:
         cached = {self._served_prefix.get(key): blocks for blocks, key in enumerate(ticket.prefixes, 1)}

@@ -29,6 +29,8 @@ class Generation:
         # Of the deltas that the reader has taken.
         self.completion_tokens = 0
         self.task: asyncio.Task[None] | None = None
+        # When it first leaves the queue, which this may refuse by raising, and when it is over.
+        self.on_start: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
         self._message = _first_message(request, defaults)
         self._unfinished = request.choices

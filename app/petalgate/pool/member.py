@@ -39,8 +39,9 @@ class Member:
         self.heard_at = 0.0
         self.connected = False
         self._on_change = on_change
-        if tls and not address.startswith("unix:"):
-            expected = ("grpc.ssl_target_name_override", tls.name or name or split_address(address)[0])
+        if tls:
+            host = "localhost" if address.startswith("unix:") else split_address(address)[0]
+            expected = ("grpc.ssl_target_name_override", tls.name or name or host)
             self._channel = grpc.aio.secure_channel(address, tls.for_client(), [*CHANNEL_OPTIONS, expected])
         else:
             self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)

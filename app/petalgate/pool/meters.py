@@ -1,4 +1,4 @@
-"""What the gateway counts and times. A label is a route's pattern, a status or a worker's model, never a client's text."""
+"""What the gateway counts and times. No label is a client's text."""
 
 import time
 

@@ -161,11 +161,14 @@ class Pool:
         while not generation.finished:
             ticket.outstanding_tokens = generation.prompt_tokens + generation.likely_reply_tokens()
             ticket.window = generation.window_needed()
+            first = ticket.fingerprint is None
             self.dispatcher.enqueue(ticket, queued_at := time.monotonic())
             if seats.empty():
                 generation.note_queued()
             if isinstance(seat := await seats.get(), GatewayError):
                 raise seat
+            if first:
+                generation.on_start()
             self.meters.queue_wait.labels(ticket.model).observe(time.monotonic() - queued_at)
             # The address can leave the roster between the choice and this turn of the loop.
             if member := self.roster.members.get(seat):

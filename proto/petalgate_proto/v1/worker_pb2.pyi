@@ -120,7 +120,7 @@ class GenerateRequest(_message.Message):
     embed_prompt: _builtins.bool
     """Each choice's first delta has the embedding of its prompt."""
     cache_salt: _builtins.str
-    """Only requests with the same salt share cached prefixes."""
+    """Only requests with the same salt share cached prefixes. A full worker gives each salt a like share."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]: ...
     @_builtins.property

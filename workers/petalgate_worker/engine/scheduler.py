@@ -7,6 +7,7 @@ is the same: give it up, wait for a new one, and prefill again.
 import bisect
 import itertools
 import random
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
@@ -145,11 +146,11 @@ class Scheduler(Generic[S]):
         return route is not None and not any(hop.draining for hop in route)
 
     def _seat_waiting(self, now: float) -> None:
-        if now < self._paused_until:
+        if now < self._paused_until or len(self._seats) >= self._limits.max_active:
             return
         # A route for a length is a route for any shorter one.
         unroutable = float("inf")
-        for sequence in list(self._waiting):
+        for sequence in self._in_fair_order():
             if len(self._seats) >= self._limits.max_active:
                 break
             load = {route: len(lane.seats) for route, lane in self._lanes.items()}
@@ -171,6 +172,17 @@ class Scheduler(Generic[S]):
             elif now - sequence.stranded_at >= self._limits.recovery_seconds:
                 self._waiting.remove(sequence)
                 self._give_up(sequence, True)
+
+    def _in_fair_order(self) -> list[S]:
+        """Those that lost a seat first; then by arrival, but the salt, and so the key, with the fewest seats leads."""
+        ahead = Counter(sequence.salt for sequence in self._seats)
+
+        def rank(sequence: S) -> int:
+            ahead[sequence.salt] += 1
+            return 0 if sequence.seated_before else ahead[sequence.salt]
+
+        alone = all(sequence.salt == self._waiting[0].salt for sequence in self._waiting)
+        return list(self._waiting) if alone else sorted(self._waiting, key=rank)
 
     def _prefer_cached(self, sequence: S, route: Route, load: dict[Route, int]) -> Route:
         holder, length = self._prefixes.match(sequence.tokens, len(sequence.tokens) - 1, salt=sequence.salt)

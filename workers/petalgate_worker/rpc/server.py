@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import socket
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import Any, cast
 
 import grpc
@@ -34,12 +33,10 @@ class Server:
         try:
             if unix and _answers(address.removeprefix("unix:")):
                 raise RuntimeError("gRPC would take the socket from its owner")
-            if tls and not unix:
+            if tls:
                 port = self._server.add_secure_port(address, tls.for_server())
             else:
                 port = self._server.add_insecure_port(address)
-            if tls and unix:
-                Path(address.removeprefix("unix:")).chmod(0o600)
         except RuntimeError as error:
             raise StartupError(
                 f"cannot listen on {address}: it is in use or not ours; change --addr"

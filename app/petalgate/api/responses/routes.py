@@ -12,7 +12,7 @@ from petalgate.api.body import JsonRoute
 from petalgate.api.dialogue.conversation import Dialogue, Turn
 from petalgate.api.dialogue.shapes import template_variables
 from petalgate.api.encoding import PING, dumps, json_response
-from petalgate.api.errors import NotFoundError, error_body
+from petalgate.api.errors import NotFoundError, TooLargeError, error_body
 from petalgate.api.reply import Reply, begin, event_stream
 from petalgate.api.responses.events import Narrator, response_id_of
 from petalgate.api.responses.runs import Run, Runs
@@ -52,7 +52,7 @@ async def create_response(
         )
     items = [
         *await _history(runs, caller, body.previous_response_id),
-        *[await _resolve(runs, caller, item) for item in body.items()],
+        *await _resolve(runs, caller, body.items(), settings.max_body),
     ]
     if not (turns := turns_of(items)):
         raise InvalidRequestError("input has no message", "input")
@@ -155,16 +155,29 @@ async def _history(runs: Runs, caller: Caller, response_id: str | None) -> list[
     stored = await _find(runs, caller, response_id, "previous_response_id")
     if stored.running:
         raise InvalidRequestError("the previous response is still running", "previous_response_id")
-    return ITEMS.validate_json(stored.input) + ITEMS.validate_python(orjson.loads(stored.body)["output"])
+    return ITEMS.validate_json(await runs.store.input(response_id)) + ITEMS.validate_python(
+        orjson.loads(stored.body)["output"]
+    )
 
 
-async def _resolve(runs: Runs, caller: Caller, item: Item) -> Item:
-    if not isinstance(item, ItemReference):
-        return item
-    output = orjson.loads((await _find(runs, caller, response_id_of(item.id), "input")).body)["output"]
-    if found := ITEMS.validate_python([stored for stored in output if stored["id"] == item.id]):
-        return found[0]
-    raise NotFoundError(f"there is no stored item {item.id[:100]!r}", "input")
+async def _resolve(runs: Runs, caller: Caller, items: list[Item], max_bytes: int) -> list[Item]:
+    """With each reference replaced by its item. A short reference must not stand for any amount of reading."""
+    resolved: list[Item] = []
+    read_bytes = 0
+    for item in items:
+        if not isinstance(item, ItemReference):
+            resolved.append(item)
+            continue
+        stored = await _find(runs, caller, response_id_of(item.id), "input")
+        if (read_bytes := read_bytes + len(stored.body)) > max_bytes:
+            raise TooLargeError(
+                f"the referenced responses are larger than {max_bytes} bytes (--max-body)", "input"
+            )
+        found = [output for output in orjson.loads(stored.body)["output"] if output["id"] == item.id]
+        if not found:
+            raise NotFoundError(f"there is no stored item {item.id[:100]!r}", "input")
+        resolved += ITEMS.validate_python(found)
+    return resolved
 
 
 def _stream(

@@ -46,7 +46,10 @@ _FORMATS = [
         ) WITHOUT ROWID""",
     ],
     # The digest of the key that made it; empty if the gateway had no keys.
-    ["ALTER TABLE responses ADD COLUMN owner TEXT NOT NULL DEFAULT ''"],
+    [
+        "ALTER TABLE responses ADD COLUMN owner TEXT NOT NULL DEFAULT ''",
+        "CREATE INDEX responses_by_owner ON responses (owner, created)",
+    ],
 ]
 
 
@@ -58,7 +61,6 @@ class Event(NamedTuple):
 
 class Stored(NamedTuple):
     body: bytes
-    input: bytes
     running: bool
     owner: str
 
@@ -108,13 +110,18 @@ class Store:
 
     async def get(self, response_id: str) -> Stored | None:
         def get(database: sqlite3.Connection) -> Stored | None:
-            query = (
-                "SELECT body, input, runner IS NOT NULL, owner FROM responses WHERE id = ? AND created > ?"
-            )
+            query = "SELECT body, runner IS NOT NULL, owner FROM responses WHERE id = ? AND created > ?"
             row = database.execute(query, (response_id, time.time() - self._retention_seconds)).fetchone()
             return row and Stored(*row)
 
         return await self._database.call(get, None)
+
+    async def input(self, response_id: str) -> bytes:
+        query = "SELECT input FROM responses WHERE id = ?"
+        row = await self._database.call(
+            lambda database: database.execute(query, (response_id,)).fetchone(), None
+        )
+        return bytes(row[0]) if row else b"[]"
 
     async def events(self, response_id: str, after: int) -> list[Event]:
         query = (
@@ -160,9 +167,15 @@ class Store:
         ).fetchall():
             if runner not in alive or response_id in self._abandoned:
                 _end_as_failed(database, response_id, body)
-        newest = "SELECT created FROM responses ORDER BY created DESC LIMIT 1 OFFSET ?"
-        query = f"DELETE FROM responses WHERE runner IS NULL AND (created <= ? OR created <= ({newest}))"
-        database.execute(query, (time.time() - self._retention_seconds, self._max_stored))
+        database.execute(
+            "DELETE FROM responses WHERE runner IS NULL AND created <= ?",
+            (time.time() - self._retention_seconds,),
+        )
+        # Counted by key, so that none can push out another's.
+        last = "SELECT created FROM responses WHERE owner = :owner ORDER BY created DESC LIMIT 1 OFFSET :kept"
+        for (owner,) in database.execute("SELECT DISTINCT owner FROM responses").fetchall():
+            query = f"DELETE FROM responses WHERE runner IS NULL AND owner = :owner AND created <= ({last})"
+            database.execute(query, {"owner": owner, "kept": self._max_stored})
 
 
 def _append(
