@@ -30,6 +30,7 @@ def restore_hivemind_names() -> None:
 
 def serve(args: argparse.Namespace) -> None:
     from petals.server.server import Server
+    from petals.utils.convert_block import QuantType
 
     server = Server(
         initial_peers=args.peer,
@@ -40,6 +41,8 @@ def serve(args: argparse.Namespace) -> None:
         throughput=100.0,
         torch_dtype=args.dtype,
         device=args.device,
+        # On CUDA its default is nf4.
+        quant_type=QuantType.NONE,
         num_handlers=2,
         attn_cache_tokens=args.cache_tokens,
         inference_max_length=args.max_length,
@@ -72,10 +75,10 @@ def load_client(args: argparse.Namespace) -> torch.nn.Module:
         args.model,
         initial_peers=args.peer,
         dht_prefix=args.dht_prefix,
-        torch_dtype=torch.float32,
+        torch_dtype=getattr(torch, args.dtype),
         max_retries=3,
         allowed_servers=args.allow,
-    )
+    ).to(args.device)
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -85,7 +88,8 @@ def generate(args: argparse.Namespace) -> None:
 
     def client(prompts: list[list[int]], tokens: int = args.tokens) -> list[list[int]]:
         options = {"max_new_tokens": tokens, "min_new_tokens": tokens, **sampling}
-        return [model.generate(torch.tensor([ids]), **options)[0, len(ids) :].tolist() for ids in prompts]
+        inputs = [torch.tensor([ids], device=args.device) for ids in prompts]
+        return [model.generate(ids, **options)[0, ids.shape[1] :].tolist() for ids in inputs]
 
     clients = json.loads(args.prompts)
     client(clients[0][:1], tokens=4)

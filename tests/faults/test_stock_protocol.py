@@ -42,12 +42,14 @@ async def connect(address):
         yield connect
 
 
-async def step(stream, shape=(1, 1, 64), uid="tiny-hf.1 tiny-hf.2", beams=(), **metadata):
-    tensors = [torch.ones(shape), torch.empty(0), torch.tensor(beams, dtype=torch.int64)]
+async def step(stream, shape=(1, 1, 64), uid="tiny-hf.1 tiny-hf.2", beams=(), compression="NONE", **metadata):
+    states = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    others = [torch.empty(0), torch.tensor(beams, dtype=torch.int64)]
+    packed = serialize_torch_tensor(states, runtime_pb2.CompressionType.Value(compression))
     await stream.send(
         runtime_pb2.ExpertRequest(
             uid=uid,
-            tensors=map(serialize_torch_tensor, tensors),
+            tensors=[packed, *map(serialize_torch_tensor, others)],
             metadata=MSGPackSerializer.dumps({"max_length": 4, **metadata}),
         )
     )
@@ -73,6 +75,14 @@ async def test_a_session_holds_its_whole_length_until_its_stream_ends(connect):
                     return
 
 
+@pytest.mark.parametrize("compression", ["FLOAT16", "MEANSTD_16BIT"])
+async def test_compressed_states_are_read(connect, compression):
+    async with connect() as plain, connect() as packed:
+        torch.testing.assert_close(
+            await step(packed, compression=compression), await step(plain), atol=0.05, rtol=0
+        )
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
@@ -83,6 +93,7 @@ async def test_a_session_holds_its_whole_length_until_its_stream_ends(connect):
         ({"shape": (9, 1, 64)}, "1 to 8 sequences"),
         ({"shape": (1, 5, 64)}, "exceed max_length"),
         ({"max_length": None}, "needs max_length"),
+        ({"compression": "UNIFORM_8BIT"}, "only NONE, FLOAT16"),
         ({"beams": [1]}, "hypo_ids"),
         ({"active_adapter": "lora"}, "inference sessions only"),
         ({"start_from_position": 0}, "start_from_position"),

@@ -1,11 +1,14 @@
 """A stock server that is small, impatient, of another type, or half dead."""
 
+import os
 import signal
 
 import pytest
 
 from benchmarks.stock import swarm as stock
+from petalgate_proto.secret import Secret
 from tests.interop.swarms import active, greedy, peer_id, serve
+from tests.support import rpc
 from tests.support.models import reference
 from tests.support.processes import wait_for
 
@@ -34,6 +37,21 @@ def swarm(cluster):
 def test_the_window_is_the_servers_longest_session(swarm):
     assert swarm.http.get("/v1/models").json()["data"][0]["max_model_len"] == 600
     assert "window of 600" in swarm.post(prompt=[5], max_tokens=600).json()["error"]["message"]
+
+
+def test_the_workers_state_describes_the_server(swarm):
+    swarm.complete(prompt=[5], max_tokens=2)
+    with rpc.connect(swarm.status()["workers"][0]["address"]) as stub:
+        [server] = rpc.state(stub).nodes
+    assert (server.stock, server.address, server.step_seconds > 0) == (True, swarm.peer, True)
+
+
+def test_a_worker_with_a_secret_leaves_stock_servers_alone(swarm, launch, tiny):
+    seen = len(swarm.server.log)
+    worker = launch.role("worker", model=tiny, addr="127.0.0.1:0", peer=swarm.peer, secret=Secret.generate())
+    worker.wait_for_log(f"{peer_id(swarm.server)}: this process has a cluster secret and that peer has none")
+    worker.wait_for_log("serving")
+    assert "rpc_inference.open" not in swarm.server.log[seen:]
 
 
 def test_a_stream_outgrows_its_session(swarm, tiny):
@@ -66,14 +84,19 @@ def test_a_session_that_the_server_ends_is_replayed(swarm, tiny):
     assert "lost stock server" not in swarm.worker.log
 
 
-def test_streams_leave_a_server_whose_handlers_outlive_it(swarm, launch, tiny, options):
+@pytest.mark.parametrize(
+    "fault",
+    [lambda pid: os.kill(pid, signal.SIGKILL), lambda pid: os.killpg(pid, signal.SIGSTOP)],
+    ids=["its handlers outlive it", "it falls silent"],
+)
+def test_streams_leave_a_server_that_is_half_dead(swarm, launch, tiny, options, fault):
     request, text = greedy(tiny, [8, 9], 250)
     _, [victim] = stock.servers(launch, ["0:4"], peer=swarm.peer, **options)
     swarm.wait_whole(workers=1, nodes=2)
     streams = [swarm.stream(**request) for _ in range(2)]
     name = peer_id(victim)
     swarm.wait_until(lambda status: active(status)[name], "a stream on the victim")
-    victim.signal(signal.SIGKILL)
+    fault(victim.pid)
     assert [stream.read().text for stream in streams] == [text] * 2
     assert name not in active(swarm.status())
 

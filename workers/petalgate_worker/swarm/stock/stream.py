@@ -20,6 +20,8 @@ from petalgate_worker.swarm.wire import MAX_HEADER_BYTES, ProtocolError
 # A marker, then the length of the message.
 _HEADER = struct.Struct(">cQ")
 _FLOATS = ("float32", "bfloat16", "float16")
+# hivemind's 8-bit readers fail with today's numpy, and one hands unchecked sizes to native code.
+_COMPRESSIONS = (runtime_pb2.NONE, runtime_pb2.FLOAT16, runtime_pb2.MEANSTD_16BIT)
 
 
 def handler_name(method: str) -> str:
@@ -38,8 +40,8 @@ class Stream:
     async def receive(self, message_type: Any, max_states_bytes: int) -> Any:
         try:
             marker, size = _HEADER.unpack(await self._reader.readexactly(_HEADER.size))
-            if size > max_states_bytes + MAX_HEADER_BYTES:
-                raise ProtocolError(f"a message of {size} bytes is too large")
+            if size > (limit := max_states_bytes + MAX_HEADER_BYTES):
+                raise ProtocolError(f"a message of {size} bytes is too large; the limit is {limit}")
             data = await self._reader.readexactly(size)
             if marker == P2P.MESSAGE_MARKER:
                 return message_type.FromString(data)
@@ -100,6 +102,10 @@ def decode_states(message: Any, hidden_size: int, max_tokens: int) -> torch.Tens
 
 
 def decode_tensor(message: Any) -> torch.Tensor:
+    if message.compression not in _COMPRESSIONS:
+        raise ProtocolError(
+            "of Petals' --compression values, only NONE, FLOAT16 and MEANSTD_16BIT can be read"
+        )
     message.requires_grad = False
     try:
         tensor: torch.Tensor = deserialize_torch_tensor(message)
