@@ -220,6 +220,8 @@ class NodeSettings(SwarmSettings, StorageOptions):
     """Seconds between announcements in the swarm; one is valid for four periods."""
     rebalance_after: Seconds = 60
     """Seconds that blocks must go unserved before a node without --blocks moves to them."""
+    max_stock_step_tokens: Count = 8192
+    """Most tokens in one step of a stock Petals client, which sends its whole prompt at once."""
 
     @model_validator(mode="after")
     def _one_way_to_choose_blocks(self) -> Self:

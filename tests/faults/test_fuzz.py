@@ -177,7 +177,7 @@ def test_a_node_reads_frames(node):
 
 def test_a_node_reads_a_stock_clients_steps(node):
     def service(blocks, queue):
-        return StockService(blocks, queue, "tiny", lambda: False)._serve_session
+        return StockService(blocks, queue, "tiny", 100, lambda: False)._serve_session
 
     def step(dice, batch):
         states = torch.ones(dice.odd(batch, range(4)), dice.pick([0, 1, 1, 3, 20]), WIDTH)

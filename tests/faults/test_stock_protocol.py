@@ -20,7 +20,8 @@ from hivemind.utils.serializer import MSGPackSerializer
 
 @pytest.fixture(scope="module")
 def address(module_launch, tiny):
-    node = module_launch.role("node", model=tiny, blocks="1:3", kv_memory=64 * 512, max_step_tokens=8)
+    limits = {"kv_memory": 64 * 512, "max_step_tokens": 8, "max_stock_step_tokens": 20}
+    node = module_launch.role("node", model=tiny, blocks="1:3", **limits)
     node.wait_for_log("serving blocks")
     return multiaddr(node)
 
@@ -89,7 +90,7 @@ async def test_compressed_states_are_read(connect, compression):
         ({"uid": "tiny-hf.0"}, "serves tiny-hf.1 to tiny-hf.2"),
         ({"uid": "tiny-hf.2 tiny-hf.1"}, "serves tiny-hf.1 to tiny-hf.2"),
         ({"shape": (1, 1, 32)}, "states, of size 64"),
-        ({"shape": (1, 65, 64)}, "at most 64 tokens"),
+        ({"shape": (1, 21, 64)}, "at most 20 tokens"),
         ({"shape": (9, 1, 64)}, "1 to 8 sequences"),
         ({"shape": (1, 5, 64)}, "exceed max_length"),
         ({"max_length": None}, "needs max_length"),

@@ -99,7 +99,9 @@ class _Node:
         server.speed = await self._measure(blocks)
         await self._peer.p2p.add_binary_stream_handler(STREAM_PROTOCOL, server.serve_stream)
         prefix = dht_prefix(self._settings, self._architecture)
-        stock = StockService(blocks, queue, prefix, lambda: server.draining)
+        stock = StockService(
+            blocks, queue, prefix, self._settings.max_stock_step_tokens, lambda: server.draining
+        )
         # A stock client cannot prove a secret.
         async with stock.offered(self._peer.p2p) if membership.open else contextlib.nullcontext():
             self._announcer.serve(blocks, server.speed)

@@ -28,9 +28,8 @@ from petalgate_worker.swarm.wire import ProtocolError
 _log = logging.getLogger(__name__)
 
 MAX_SESSIONS = 256
-# Petals' defaults for --step_timeout and, at their highest, --max_batch_size.
+# Petals' default for --step_timeout.
 _IDLE_SECONDS = 300
-_MAX_STEP_TOKENS = 8192
 _LINGER_SECONDS = 2
 _NO_TRAINING = (
     "this Petalgate node serves inference sessions only, as in generate(); "
@@ -39,12 +38,14 @@ _NO_TRAINING = (
 
 
 class StockService:
-    def __init__(self, blocks: Blocks, queue: StepQueue, prefix: str, draining: Callable[[], bool]) -> None:
+    def __init__(
+        self, blocks: Blocks, queue: StepQueue, prefix: str, max_tokens: int, draining: Callable[[], bool]
+    ) -> None:
         self._draining = draining
         self._blocks = blocks
         self._queue = queue
         self._uids = block_uids(prefix, blocks.span)
-        self._max_tokens = min(_MAX_STEP_TOKENS, blocks.capacity_tokens)
+        self._max_tokens = min(max_tokens, blocks.capacity_tokens)
         self._sessions: set[asyncio.Task[Any]] = set()
 
     @contextlib.asynccontextmanager
