@@ -26,6 +26,7 @@ _log = logging.getLogger(__name__)
 
 _MAX_KNOWN_PEERS = 64
 _DIAL_TIMEOUT_SECONDS = 4
+_KNOCK_SECONDS = 2
 _PERIOD_SECONDS = 0.5
 
 
@@ -129,6 +130,9 @@ class Peer:
     async def _dial(self, peer: PeerID, addresses: list[str]) -> None:
         node = self.dht.node
         try:
+            # Each failed dial makes libp2p refuse the next for longer, up to five minutes.
+            if self._failures.get(peer) and peer not in self._connected:
+                await _knock(addresses)
             async with asyncio.timeout(_DIAL_TIMEOUT_SECONDS):
                 await self.p2p._client.connect(peer, [Multiaddr(a.rpartition("/p2p/")[0]) for a in addresses])
                 member = await node.protocol.call_ping(peer, validate=True)
@@ -174,6 +178,24 @@ async def open_peer(settings: SwarmSettings, identity: Identity | None = None) -
             yield peer
         finally:
             peer.leave()
+
+
+async def _knock(addresses: list[str]) -> None:
+    """Raises if none of them can be worth a dial."""
+
+    async def opens(address: str) -> bool:
+        match address.split("/")[2:]:
+            case [host, "tcp", port, "p2p", _]:
+                try:
+                    async with asyncio.timeout(_KNOCK_SECONDS):
+                        _, writer = await asyncio.open_connection(host, int(port))
+                except OSError:
+                    return False
+                writer.close()
+        return True
+
+    if not any(await asyncio.gather(*map(opens, set(addresses)))):
+        raise ConnectionError("its port cannot be reached")
 
 
 @functools.lru_cache(maxsize=1024)
