@@ -26,5 +26,12 @@ def peer_id(process):
     return multiaddr(process).rpartition("/")[2]
 
 
+def wait_equally_near(gateway):
+    """From then on, load alone decides between replicas."""
+    gateway.wait_until(
+        lambda status: all(node["round_trip_seconds"] < 0.005 for node in status["nodes"]), "quick polls"
+    )
+
+
 def active(status):
     return {node["peer_id"]: node["active"] for node in status["nodes"]}

@@ -9,13 +9,17 @@ from benchmarks.stock import swarm as stock
 from petalgate_worker.swarm.naming import derived_prefix
 from tests.interop.swarms import greedy, serve
 
+# The layout of Falcon 40B and 180B. Stock servers fail on that of 7B.
+CONFIGS = {"bloom": {}, "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2}}
+
 
 @pytest.mark.parametrize(("family", "prefix"), [("bloom", "bloom-petals"), ("falcon", "falcon")])
 def test_stock_servers_give_the_text_of_transformers(launch, zoo, family, prefix):
-    model = zoo.get(family, family=family)
+    model = zoo.get(family, family=family, **CONFIGS[family])
     peer, _ = stock.servers(launch, ["0:2", "2:4"], model=model, dht_prefix=prefix, threads=1)
     swarm = serve(launch, nodes=2, model=model, peer=peer, max_step_tokens=32)
     cases = [greedy(model, list(range(first, last)), 30) for first, last in [(5, 9), (100, 190)]]
+    assert all(len(set(text)) > 3 for _, text in cases)
     streams = [swarm.stream(**request) for request, _ in cases]
     assert [stream.read().text for stream in streams] == [text for _, text in cases]
 
@@ -31,7 +35,7 @@ def test_prefixes_are_those_that_petals_derives(launch, zoo):
     cache, commit = launch.folder / "hub", "0" * 40
     for name, family in families.items():
         repository = cache / f"models--{name.replace('/', '--')}"
-        shutil.copytree(zoo.get(family, family=family), repository / "snapshots" / commit)
+        shutil.copytree(zoo.get(f"plain-{family}", family=family), repository / "snapshots" / commit)
         (repository / "refs").mkdir()
         (repository / "refs/main").write_text(commit)
     env = {"TRANSFORMERS_CACHE": str(cache)}

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.stock import swarm as stock
 from petalgate_proto.secret import Secret
-from tests.interop.swarms import active, greedy, peer_id, serve
+from tests.interop.swarms import active, greedy, peer_id, serve, wait_equally_near
 from tests.support import rpc
 from tests.support.models import reference
 from tests.support.processes import wait_for
@@ -93,6 +93,7 @@ def test_streams_leave_a_server_that_is_half_dead(swarm, launch, tiny, options, 
     request, text = greedy(tiny, [8, 9], 250)
     _, [victim] = stock.servers(launch, ["0:4"], peer=swarm.peer, **options)
     swarm.wait_whole(workers=1, nodes=2)
+    wait_equally_near(swarm)
     streams = [swarm.stream(**request) for _ in range(2)]
     name = peer_id(victim)
     swarm.wait_until(lambda status: active(status)[name], "a stream on the victim")

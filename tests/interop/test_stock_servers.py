@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks.stock import swarm as stock
-from tests.interop.swarms import STORY, active, greedy, peer_id, serve
+from tests.interop.swarms import STORY, active, greedy, peer_id, serve, wait_equally_near
 from tests.support.models import SMOL, reference
 
 
@@ -72,6 +72,7 @@ def test_streams_outlive_a_stock_server_that_has_a_replica(swarm, launch, smol):
     request, text = greedy(SMOL, STORY, 40)
     _, [victim] = stock.servers(launch, ["15:30"], peer=swarm.peer, **smol)
     swarm.wait_whole(workers=1, nodes=3)
+    wait_equally_near(swarm)
     seen = len(swarm.servers[1].log)
     streams = [swarm.stream(**request) for _ in range(2)]
     for stream in streams:

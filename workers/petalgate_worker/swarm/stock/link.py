@@ -24,6 +24,7 @@ from petalgate_worker.swarm.wire import ProtocolError, finite_lines
 
 _SILENCE_SECONDS = 10
 _POLL_SECONDS = 1
+_FIRST_POLLS = 4
 # The lower of Petals' two defaults for --max_batch_size.
 _MAX_STEP_TOKENS = 2048
 # What Petals assumes of a server that announces no speed, in blocks per second.
@@ -91,6 +92,10 @@ class StockLink:
             raise ProtocolError(f"a trial step took more than {self._step_timeout:g} s") from error
         if refusal and not refusal.startswith(_FULL):
             raise ProtocolError(f"it says {refusal!r}")
+        # The first answer of each of its handlers is slow, and would pass for distance.
+        async with asyncio.timeout(_SILENCE_SECONDS):
+            for _ in range(_FIRST_POLLS):
+                await self._ask_info()
 
     async def run(self) -> None:
         """Raises the reason for the link's end."""
