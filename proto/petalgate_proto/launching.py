@@ -1,25 +1,147 @@
 """The options of the commands that start several processes, and what they work out before they do."""
 
-from pydantic import Field
+import contextlib
+import ipaddress
+import re
+import urllib.parse
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from petalgate_proto import values
-from petalgate_proto.settings import GatewayOptions, Settings, WorkerOptions
+from petalgate_proto.cluster import Dtype, Quantize
+from petalgate_proto.settings import (
+    DEFAULT_MODEL,
+    POSITIONAL,
+    GatewayOptions,
+    ProcessOptions,
+    Settings,
+    StorageOptions,
+    WorkerOptions,
+)
+from petalgate_proto.shelf import FileName, Shelf
 from petalgate_proto.values import UserPath
 
+MAX_PROCESSES = 64
 
-class UpSettings(GatewayOptions, WorkerOptions):
-    workers: int = Field(default=2, ge=1, le=64)
-    """Worker processes."""
-    nodes: int = Field(default=2, ge=0, le=64)
-    """Spans that the model is cut into; 0 keeps the blocks in each worker."""
-    replicas: int = Field(default=1, ge=1, le=16)
-    """Nodes per span."""
+
+def _check_host(host: str) -> str:
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(host.removeprefix("[").removesuffix("]")))
+    if not re.fullmatch(r"[\w.-]{1,253}", host):
+        raise ValueError(f"expected an address without a port (--port-range sets those), got {host!r}")
+    return host
+
+
+def _check_gateway_url(url: str) -> str:
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(url)
+        if re.fullmatch(r"https?://[!-~]+", url) and not (parts.query or parts.fragment or parts.username):
+            values.split_address(parts.netloc, default_port=0)
+            return url
+    raise ValueError(f"expected a URL such as http://10.0.0.1:8000, got {url!r}")
+
+
+def _split_commas(value: object) -> object:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [part for item in items for part in str(item).split(",")]
+
+
+_Host = Annotated[str, AfterValidator(_check_host)]
+
+
+class MachineOptions(WorkerOptions, StorageOptions):
+    listen: _Host | None = None
+    """Address that nodes and workers listen on. Default: the one that the other machines reach."""
+    announce: _Host | None = None
+    """Address at which the other machines reach this one, if a NAT or container hides it."""
+    port_range: values.PortRange | None = None
+    """Ports to choose from, as FIRST-LAST: one, plus one per node and two per worker. Default: any free ones."""
     logdir: UserPath | None = None
     """Folder for one log file per process. Default: the user's log folder."""
 
 
+class UpSettings(GatewayOptions, MachineOptions):
+    workers: int = Field(default=2, ge=0, le=MAX_PROCESSES)
+    """Worker processes."""
+    nodes: int = Field(default=2, ge=0, le=MAX_PROCESSES)
+    """Spans that this machine's blocks are cut into; 0 keeps the blocks in each worker."""
+    replicas: int = Field(default=1, ge=1, le=16)
+    """Nodes per span."""
+    blocks: values.Span | Literal["none"] | None = None
+    """Blocks to hold here, as A:B, or none; `join` brings the rest. Default: all, or with --host all that fit."""
+
+    @model_validator(mode="after")
+    def _blocks_have_nodes(self) -> Self:
+        if self.blocks and not self.nodes:
+            raise ValueError("--nodes 0 keeps all the blocks in each worker, so it takes no --blocks")
+        return self
+
+
+class _Joining(MachineOptions):
+    tls_ca: UserPath | None = None
+    """PEM file of the CA that signed the gateway's certificate, if the system does not trust it."""
+
+
+class JoinSettings(_Joining):
+    url: Annotated[str, AfterValidator(_check_gateway_url), POSITIONAL]
+    """The gateway."""
+    model: str = Field(default_factory=str)
+    """Refuse to join unless the cluster serves this model. A folder is taken as --model-folder."""
+    model_folder: UserPath | None = None
+    """A local copy of the model, or of some of its files."""
+    workers: int = Field(default=0, ge=0, le=MAX_PROCESSES)
+    """Worker processes."""
+    nodes: int = Field(default=1, ge=0, le=MAX_PROCESSES)
+    """Spans that this machine's blocks are cut into; give one per GPU."""
+    blocks: values.Span | None = None
+    """Blocks to hold, as A:B. Default: as many as fit, where the cluster most needs them."""
+
+    @model_validator(mode="after")
+    def _something_runs(self) -> Self:
+        if not self.nodes and (self.blocks or not self.workers):
+            raise ValueError("--nodes 0 needs --workers, and takes no --blocks")
+        return self
+
+
+class StartSettings(GatewayOptions, _Joining):
+    file: Annotated[UserPath, POSITIONAL]
+    """The TOML file that lists every machine's processes."""
+
+
+class PlanSettings(Settings):
+    model: Annotated[str, POSITIONAL] = Field(default=DEFAULT_MODEL, min_length=1)
+    """Hugging Face model id, or a folder."""
+    memory: Annotated[tuple[values.Size, ...], BeforeValidator(_split_commas)] = Field(
+        min_length=1, max_length=256
+    )
+    """The free memory of each machine or GPU, such as 24G,16G,8G. The first also runs the workers."""
+    revision: str | None = None
+    """Branch, tag or commit of a hub model."""
+    workers: int = Field(default=2, ge=1, le=MAX_PROCESSES)
+    """Worker processes."""
+    device: values.Device = "auto"
+    """cpu or cuda: what the memory belongs to. auto takes CUDA where this machine has it."""
+    dtype: Dtype = "auto"
+    """Type of weights and activations. auto is 16-bit on CUDA, and on CPU float32 if that fits."""
+    quantize: Quantize | None = None
+    """none, int8 or nf4. Default: the first of them that fits."""
+
+
+class Wish(Settings):
+    """What one process asks for, where that differs from its machine's options."""
+
+    blocks: values.Span | None = None
+    device: values.Device | None = None
+    dtype: Dtype | None = None
+    quantize: Quantize | None = None
+    max_memory: values.Size | None = None
+    threads: values.Count | None = None
+
+
 class Share(Settings):
-    """What `up` gives one process."""
+    """What one process is given."""
 
     device: str
     max_memory: int
@@ -27,8 +149,46 @@ class Share(Settings):
 
 
 class Plan(Settings):
-    """How `up` spreads a model over this machine."""
+    """How a machine's part of a model is spread over its processes."""
 
     revision: str | None
+    num_blocks: int
     workers: tuple[Share, ...]
     nodes: tuple[Share, ...]
+
+    @property
+    def spans(self) -> tuple[tuple[int, int], ...]:
+        return tuple(share.blocks for share in self.nodes if share.blocks)
+
+
+class Enrolment(Settings):
+    """What a machine of a cluster knows before it has its weights."""
+
+    machine: str
+    shelf: Shelf
+    # The blocks that it chose on its last run, and how many the model had.
+    chosen: tuple[values.Span, int] | None = None
+    # These are for the machines other than the gateway's.
+    gateway: str | None = None
+    tls_ca: UserPath | None = None
+    card_digest: str | None = None
+    patient: bool = False
+
+
+class Order(WorkerOptions):
+    """The input of `python -m petalgate_worker prepare`, which answers with a `Plan`."""
+
+    workers: tuple[Wish, ...] = (Wish(),)
+    # Either all name their blocks, or `blocks` is cut among them.
+    nodes: tuple[Wish, ...] = (Wish(),)
+    replicas: int = 1
+    blocks: values.Span | None = None
+    local: bool = False
+    enrolment: Enrolment | None = None
+
+
+class Errand(ProcessOptions):
+    """The input of `python -m petalgate_worker fetch`: a file to get from the hub for another machine."""
+
+    shelf: Shelf
+    name: FileName

@@ -1,4 +1,4 @@
-"""`python -m petalgate_worker worker|node|prepare`, which the `petalgate` command runs."""
+"""`python -m petalgate_worker worker|node|prepare|fetch|plan`, which the `petalgate` command runs."""
 
 import contextlib
 import gc
@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import uvloop
 
-from petalgate_proto.launching import UpSettings
+from petalgate_proto.launching import Errand, Order, PlanSettings
 from petalgate_proto.process import SETTINGS_VARIABLE, StartupError, run_role
-from petalgate_proto.settings import NodeSettings, WorkerSettings
+from petalgate_proto.settings import NodeSettings, ProcessOptions, WorkerSettings
 
 _ENVIRONMENT = {
     # OpenMP threads spin long enough to catch the next product of a step, and then leave the cores to
@@ -27,22 +27,37 @@ _ENVIRONMENT = {
     # Else gRPC logs, and may stall, when p2pd is spawned.
     "GRPC_ENABLE_FORK_SUPPORT": "0",
 }
+_Task = WorkerSettings | NodeSettings | Order | Errand | PlanSettings
+_KINDS: dict[str, type[_Task]] = {
+    "worker": WorkerSettings,
+    "node": NodeSettings,
+    "prepare": Order,
+    "fetch": Errand,
+    "plan": PlanSettings,
+}
 
 
-def _run(settings: WorkerSettings | NodeSettings | UpSettings) -> None:
-    with _importing():
-        if isinstance(settings, WorkerSettings):
-            from petalgate_worker import worker
-        elif isinstance(settings, NodeSettings):
-            from petalgate_worker import node
-        else:
-            from petalgate_worker import prepare
+def _run(settings: _Task) -> None:
     if isinstance(settings, WorkerSettings):
+        with _importing():
+            from petalgate_worker import worker
         uvloop.run(worker.serve(settings))
     elif isinstance(settings, NodeSettings):
+        with _importing():
+            from petalgate_worker import node
         uvloop.run(node.serve(settings))
+    elif isinstance(settings, Order):
+        with _importing():
+            from petalgate_worker.prepare import prepare
+        print(prepare(settings).model_dump_json())
+    elif isinstance(settings, Errand):
+        with _importing():
+            from petalgate_worker.supply import Supply
+        Supply(settings.shelf).get([settings.name])
     else:
-        print(prepare.prepare(settings).model_dump_json())
+        with _importing():
+            from petalgate_worker.forecast import forecast
+        forecast(settings)
 
 
 @contextlib.contextmanager
@@ -67,13 +82,9 @@ def set_environment() -> None:
 
 def main() -> None:
     set_environment()
-    kinds: dict[str, type[WorkerSettings | NodeSettings | UpSettings]] = {
-        "worker": WorkerSettings,
-        "node": NodeSettings,
-        "prepare": UpSettings,
-    }
-    settings = kinds[sys.argv[1]].model_validate_json(os.environ.pop(SETTINGS_VARIABLE))
-    run_role(lambda: _run(settings), settings.log_level)
+    settings = _KINDS[sys.argv[1]].model_validate_json(os.environ.pop(SETTINGS_VARIABLE))
+    logs = settings if isinstance(settings, ProcessOptions) else ProcessOptions()
+    run_role(lambda: _run(settings), logs.log_level, logs.log_format)
 
 
 if __name__ == "__main__":

@@ -1,78 +1,81 @@
-"""What `petalgate up` runs first: check the model, share out the machine, download the weights."""
+"""What `up`, `join` and `start` run first: check the model, share out the machine, get the weights."""
 
-import itertools
-
-import torch
-
-from petalgate_proto.launching import Plan, Share, UpSettings
+from petalgate_proto.launching import Enrolment, Order, Plan
 from petalgate_proto.process import StartupError
+from petalgate_proto.shelf import read_manifest
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.checkpoint import Checkpoint
-from petalgate_worker.model.device import choose_dtype, free_bytes, list_devices, require_memory
+from petalgate_worker.model.device import free_bytes, list_devices
 from petalgate_worker.model.quantized import nf4_kernels
+from petalgate_worker.sizing import WEIGHT_SHARE, Sizing
+from petalgate_worker.supply import Supply
 
-# What a process takes before it holds any weights: its libraries, or its CUDA context.
-_PROCESS_BYTES = 500 * 2**20
 
-
-def prepare(settings: UpSettings) -> Plan:
-    devices = list_devices(settings.device)
-    architecture = Architecture(Checkpoint(settings.model, settings.revision, settings.model_folder))
-    draft = Architecture(Checkpoint(settings.draft_model)) if settings.draft_model else None
-    if settings.quantize == "nf4":
+def prepare(order: Order) -> Plan:
+    wishes = (*order.nodes, *order.workers)
+    asked = {wish.device or order.device for wish in wishes}
+    free = {device: free_bytes(device) for name in sorted(asked) for device in list_devices(name)}
+    if "nf4" in {wish.quantize or order.quantize for wish in wishes}:
         nf4_kernels()
-    plan = share_out(settings, architecture, {device: free_bytes(device) for device in devices}, draft)
-    for model in filter(None, (architecture, draft)):
-        model.checkpoint.fetch_tokenizer()
-        for shard in sorted(model.ends_shards() | model.block_shards(range(model.num_blocks))):
-            model.checkpoint.require(shard)
-    # Once here, rather than in every process at the same time.
-    architecture.checkpoint.digests()
+    draft = Architecture(Checkpoint(order.draft_model)) if order.draft_model and order.workers else None
+
+    if order.enrolment:
+        architecture, supply = _open_shelf(order, order.enrolment)
+        sizing = Sizing(order, architecture, free, draft)
+        plan = sizing.share_out(_choose_span(sizing, order.enrolment, supply))
+        spans = [(0, plan.num_blocks)] if order.local and order.workers else plan.spans
+        shards = [architecture.block_shards(range(*span)) for span in spans]
+        supply.get(set().union(*shards, architecture.ends_shards() if order.workers else ()))
+    else:
+        architecture = Architecture(Checkpoint(order.model, order.revision, order.model_folder))
+        plan = Sizing(order, architecture, free, draft).share_out(range(architecture.num_blocks))
+        _get_whole(architecture)
+        # Once here, rather than in every process at the same time.
+        architecture.checkpoint.digests()
+    if draft:
+        _get_whole(draft)
     return plan
 
 
-def share_out(
-    settings: UpSettings,
-    architecture: Architecture,
-    free: dict[torch.device, int],
-    draft: Architecture | None = None,
-) -> Plan:
-    """Puts each process on the device with the most room left, then splits what is left over."""
-    total = architecture.num_blocks
-    if settings.nodes > total:
-        raise StartupError(f"{settings.model} has {total} blocks, so --nodes can be {total} at most")
-    cuts = [total * index // settings.nodes for index in range(settings.nodes + 1)] if settings.nodes else []
-    spans = [range(*pair) for pair in itertools.pairwise(cuts) for _ in range(settings.replicas)]
-    held = spans + [range(0 if spans else total)] * settings.workers
+def _get_whole(model: Architecture) -> None:
+    model.checkpoint.fetch_tokenizer()
+    for shard in sorted(model.ends_shards() | model.block_shards(range(model.num_blocks))):
+        model.checkpoint.require(shard)
 
-    left = dict(free)
-    placed: list[tuple[torch.device, int]] = []
-    for index, span in enumerate(held):
-        device = max(left, key=lambda candidate: left[candidate])
-        dtype = choose_dtype(settings.dtype, device)
-        size = architecture.block_bytes(span, dtype, settings.quantize) + (
-            index >= len(spans)
-        ) * architecture.ends_bytes(dtype)
-        if index >= len(spans) and draft:
-            size += draft.ends_bytes(dtype) + draft.block_bytes(
-                range(draft.num_blocks), dtype, settings.quantize
-            )
-        size += (settings.kv_memory or 0) if span else 0
-        left[device] -= size + _PROCESS_BYTES
-        placed.append((device, size))
 
-    shares = []
-    for index, (device, size) in enumerate(placed):
-        neighbours = [other for other, (where, _) in enumerate(placed) if where == device]
-        needed = sum(placed[other][1] for other in neighbours)
-        usable = settings.max_memory or free[device] - len(neighbours) * _PROCESS_BYTES
-        require_memory(needed, usable, device)
-        # KV memory per token goes by blocks, so this gives every span the same window.
-        spare = (usable - needed) * len(held[index]) // max(sum(len(held[other]) for other in neighbours), 1)
-        blocks = (held[index].start, held[index].stop) if index < len(spans) else None
-        shares.append(Share(device=str(device), max_memory=size + spare, blocks=blocks))
-    return Plan(
-        revision=architecture.checkpoint.revision,
-        nodes=tuple(shares[: len(spans)]),
-        workers=tuple(shares[len(spans) :]),
-    )
+def _open_shelf(order: Order, enrolment: Enrolment) -> tuple[Architecture, Supply]:
+    """The gateway's machine lists the model's files. The others follow its list."""
+    shelf = enrolment.shelf
+    if enrolment.gateway:
+        supply = Supply(shelf, enrolment, order.cluster_secret())
+        supply.adopt(order.model_folder)
+        supply.get(shelf.manifest().texts)
+        return Architecture(Checkpoint(order.model, folder=shelf.folder)), supply
+    checkpoint = Checkpoint(order.model, order.revision, order.model_folder)
+    architecture = Architecture(checkpoint)
+    architecture.require_own_blocks()
+    shelf.dedicate(checkpoint.describe(architecture.num_blocks, read_manifest(shelf.folder)))
+    supply = Supply(shelf)
+    if not checkpoint.revision:
+        supply.adopt(checkpoint.folder)
+    supply.get(shelf.manifest().texts)
+    return architecture, supply
+
+
+def _choose_span(sizing: Sizing, enrolment: Enrolment, supply: Supply) -> range:
+    order = sizing.order
+    if order.blocks:
+        return range(*order.blocks)
+    if all(wish.blocks for wish in order.nodes):
+        return range(0)
+    if enrolment.chosen and enrolment.chosen[1] == sizing.architecture.num_blocks:
+        return range(*enrolment.chosen[0])
+    count = sizing.most_blocks()
+    if not enrolment.gateway:
+        return range(count)
+    if not count:
+        raise StartupError(
+            f"too little memory: not one block of {order.model} fits in {WEIGHT_SHARE:.0%} of what can be used; "
+            "raise --max-memory, or choose a 16-bit --dtype, or --quantize"
+        )
+    return supply.claim(count)

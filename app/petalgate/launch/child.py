@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from petalgate.launch.roles import role_command, role_environment
+from petalgate.launch.voice import Voice
 from petalgate_proto.process import ERROR_PREFIX, SUPERVISED_VARIABLE, StartupError
 from petalgate_proto.settings import Settings
 
@@ -24,16 +24,25 @@ _MAX_LOG_BYTES = 64 * 2**20
 
 class Child:
     def __init__(
-        self, name: str, role: str, settings: Settings, logdir: Path, *, twinned: bool = False
+        self,
+        name: str,
+        role: str,
+        settings: Settings,
+        logdir: Path,
+        voice: Voice,
+        *,
+        twinned: bool,
+        remote: bool,
     ) -> None:
-        """A `twinned` process has another that does the same work."""
+        """A `twinned` process has another that does the same work. A `remote` one is not on the gateway's machine."""
         self.name = name
         self.role = role
         self.log_path = logdir / f"{name}.log"
         # When this run of the process was first seen serving.
         self.serving_since: float | None = None
         self._twinned = twinned
-        self._settings = settings
+        self._voice = voice
+        self._environment = {**role_environment(settings), SUPERVISED_VARIABLE: "remote" if remote else "1"}
         self._process: asyncio.subprocess.Process | None = None
         self._last_line = ""
         self._stopping = False
@@ -64,7 +73,7 @@ class Child:
             backoff = _FIRST_BACKOFF_SECONDS * 2 ** (crashes - 1)
             if self._twinned and served is not None and not clean:
                 backoff = max(backoff, _REPLAY_SECONDS)
-            say(f"{self.name} {ending}; restarting it in {backoff:g} s")
+            self._voice.say(f"{self.name} {ending}; restarting it in {backoff:g} s")
             await asyncio.sleep(backoff)
 
     def stop(self) -> None:
@@ -84,7 +93,7 @@ class Child:
         # Its own group keeps the terminal's Ctrl-C from it, so that roles stop in order, and holds its p2pd.
         self._process = process = await asyncio.create_subprocess_exec(
             *role_command(self.role),
-            env={**role_environment(self._settings), SUPERVISED_VARIABLE: "1"},
+            env=self._environment,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
@@ -118,7 +127,7 @@ class Child:
             self._append_to_log(line)
             # An error at the start is the supervisor's to report, once.
             if self.serving_since or not self._last_line.startswith(ERROR_PREFIX):
-                say(self._last_line, self.name)
+                self._voice.relay(self.name, self._last_line)
 
     def _append_to_log(self, line: bytes) -> None:
         # A full disk must not stop the service; the terminal still gets the line.
@@ -128,11 +137,6 @@ class Child:
                 full = log.tell() > _MAX_LOG_BYTES
             if full:
                 self.log_path.replace(self.log_path.with_suffix(".log.1"))
-
-
-def say(line: str, name: str = "up") -> None:
-    with contextlib.suppress(OSError):
-        print(f"{name:<10}| {line}", file=sys.stderr, flush=True)
 
 
 def _kill_group(pid: int) -> None:

@@ -2,9 +2,12 @@
 
 import os
 import sys
+from typing import TypeVar
 
 from petalgate_proto.process import SETTINGS_VARIABLE
 from petalgate_proto.settings import Settings
+
+_S = TypeVar("_S", bound=Settings)
 
 
 def role_command(role: str) -> list[str]:
@@ -15,3 +18,13 @@ def role_command(role: str) -> list[str]:
 
 def role_environment(settings: Settings) -> dict[str, str]:
     return {**os.environ, SETTINGS_VARIABLE: settings.model_dump_json()}
+
+
+def become(role: str, settings: Settings) -> None:
+    os.execve(sys.executable, role_command(role), role_environment(settings))
+
+
+def derive(kind: type[_S], *sources: Settings, **own: object) -> _S:
+    """Settings of another kind, from what these have for its fields. Later ones win, unless they have None."""
+    values = {key: value for source in sources for key, value in source if value is not None} | own
+    return kind.model_validate({key: value for key, value in values.items() if key in kind.model_fields})

@@ -1,174 +1,193 @@
-"""`petalgate up`: a gateway, workers and a private swarm on this machine."""
+"""`petalgate up`: the gateway's machine, alone or at the head of a cluster."""
 
-import asyncio
 import contextlib
-import http.client
-import json
-import shlex
 import signal
-import subprocess
-import tempfile
-import time
+import socket
 from pathlib import Path
-from typing import Any, TypeVar
 
-from platformdirs import user_log_path
-
-from petalgate.launch.child import Child, say
-from petalgate.launch.roles import role_command, role_environment
+from petalgate.access.exposure import check_exposure
+from petalgate.launch import welcome
+from petalgate.launch.crew import Crew, Status, find_gaps, make_logdir, name_blocks
+from petalgate.launch.depot import run_depot
+from petalgate.launch.home import Home, open_home, with_own_secret
+from petalgate.launch.ports import Berth, Ports, berths_of
+from petalgate.launch.reporter import Reporter
+from petalgate.launch.scratch import scratch_folder
+from petalgate.launch.seats import Layout, Site, is_wildcard
+from petalgate.launch.voice import Voice
 from petalgate.listener import listen
-from petalgate_proto.launching import Plan, Share, UpSettings
-from petalgate_proto.process import SUPERVISED_VARIABLE, Shutdown, StartupError
-from petalgate_proto.settings import GatewaySettings, NodeSettings, Settings, WorkerSettings
-from petalgate_proto.tasks import race
-from petalgate_proto.values import join_address
+from petalgate_proto.cluster import FILES, Card, Defaults
+from petalgate_proto.launching import Enrolment, StartSettings, UpSettings
+from petalgate_proto.process import StartupError
+from petalgate_proto.rendezvous import Rendezvous
+from petalgate_proto.values import is_loopback, join_address
 
-_S = TypeVar("_S", bound=Settings)
-
-# On top of a role's own grace period, before it is killed.
-_EXIT_SECONDS = 5
+_Settings = UpSettings | StartSettings
 
 
 def up(settings: UpSettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    voice = Voice("up", settings.log_format)
+    wants_others = settings.listen or settings.announce or settings.blocks or not settings.workers
+    alone = is_loopback(settings.host) and not wants_others
+    layout = Layout.uniform(
+        Site.at("127.0.0.1" if alone else settings.listen or settings.host, settings.announce),
+        settings.workers,
+        0 if settings.blocks == "none" else settings.nodes,
+        settings.replicas,
+        None if settings.blocks == "none" else settings.blocks,
+    )
+    if alone:
+        _run_alone(settings, layout, voice)
+    else:
+        lead(settings, layout, voice, local=not settings.nodes)
+
+
+def _run_alone(settings: UpSettings, layout: Layout, voice: Voice) -> None:
+    keyed = check_exposure(settings)
+    settings = with_own_secret(settings)
     # Held through the download, so that a busy port shows first and a free one stays free.
-    with listen(settings.host, settings.port) as reserved:
+    with listen(settings.host, settings.port) as reserved, scratch_folder() as scratch:
         settings = settings.model_copy(update={"port": reserved.getsockname()[1]})
-        logdir = settings.logdir or user_log_path("petalgate") / str(settings.port)
-        try:
-            logdir.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StartupError(f"cannot make the log folder: {error}; change --logdir") from error
-        plan = _prepare(settings)
-    # A socket's path has about 100 bytes, which a long TMPDIR would use up.
-    short = len(tempfile.gettempdir()) < 60
-    with tempfile.TemporaryDirectory(prefix="petalgate-", dir=None if short else "/tmp") as scratch:
-        say(f"logs are in {logdir}")
-        asyncio.run(_supervise(settings, _children(settings, plan, Path(scratch), logdir)))
-
-
-def _prepare(settings: UpSettings) -> Plan:
-    """In a process of its own, so that the supervisor never holds torch."""
-    say(f"getting {settings.model}")
-    with subprocess.Popen(
-        role_command("prepare"),
-        env={**role_environment(settings), SUPERVISED_VARIABLE: "1"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        start_new_session=True,
-    ) as process:
-        assert process.stdout
-        try:
-            output = process.stdout.read()
-            process.wait()
-        finally:
-            process.kill()
-    if process.returncode < 0:
-        raise StartupError(
-            f"the download was killed by {signal.Signals(-process.returncode).name}; try again"
+        gateway, logdir = _own_gateway(settings), make_logdir(settings, str(settings.port))
+        crew = Crew(
+            settings, layout, gateway, voice, local=not settings.nodes, scratch=scratch, logdir=logdir
         )
-    if process.returncode:
-        # It has said why.
-        raise SystemExit(process.returncode)
-    return Plan.model_validate_json(output.splitlines()[-1])
+        plan = crew.prepare()
+        reserved.close()
+        unsaid = [welcome.ready(settings.model, gateway.url, keyed=keyed)]
+
+        def look(_: Status | None, started: bool) -> bool:
+            if started and unsaid:
+                print(unsaid.pop(), flush=True)
+            return True
+
+        crew.run(plan, look)
 
 
-def _children(settings: UpSettings, plan: Plan, scratch: Path, logdir: Path) -> list[Child]:
-    def derive(kind: type[_S], share: Share | None = None, **own: object) -> _S:
-        values = {**dict(settings), "revision": plan.revision, **dict(share or {}), **own}
-        return kind.model_validate({key: value for key, value in values.items() if key in kind.model_fields})
-
-    peer_dir = scratch / "peers" if plan.nodes else None
-    addresses = [f"unix:{scratch}/worker-{index}.sock" for index in range(len(plan.workers))]
-    # Nodes that share one device gain nothing from a split batch.
-    steps = settings.steps_in_flight or max(
-        min(len({share.device for share in plan.nodes}), settings.nodes, 16), 1
-    )
-    children = [Child("gateway", "gateway", derive(GatewaySettings, worker=addresses), logdir)]
-    for index, (share, address) in enumerate(zip(plan.workers, addresses, strict=True)):
-        worker = derive(
-            WorkerSettings,
-            share,
-            addr=address,
-            peer_dir=peer_dir,
-            local=not plan.nodes,
-            steps_in_flight=steps,
+def lead(settings: _Settings, layout: Layout, voice: Voice, *, local: bool) -> None:
+    """Runs the gateway and this machine's part of the model, and tells the other machines what is served."""
+    keyed = check_exposure(settings)
+    settings = with_own_secret(settings)
+    if not Path(settings.model).name and not settings.dht_prefix:
+        # The default would be the name of each machine's current folder.
+        settings = settings.model_copy(update={"dht_prefix": "model"})
+    with contextlib.ExitStack() as stack:
+        # Before the home is taken, so that a second command on a busy port leaves nothing behind.
+        reserved = stack.enter_context(listen(settings.host, settings.port)) if settings.port else None
+        home = stack.enter_context(open_home(settings.data_dir, f"gateway-{settings.port}"))
+        ports = stack.enter_context(Ports(settings.port_range, home.record.ports))
+        own = [] if reserved else [Berth("gateway", Site.at(settings.host, None), public=False)]
+        ports.reserve([*own, *berths_of(layout, beside_gateway=True)])
+        home.remember(ports=ports.numbers)
+        settings = settings.model_copy(update={"port": settings.port or ports.numbers["gateway"]})
+        gateway = _own_gateway(settings)
+        crew = Crew(
+            settings,
+            layout,
+            gateway,
+            voice,
+            local=local,
+            scratch=stack.enter_context(scratch_folder()),
+            logdir=make_logdir(settings, str(settings.port)),
+            home=home,
+            ports=ports.numbers,
         )
-        children.append(Child(f"worker-{index}", "worker", worker, logdir, twinned=settings.workers > 1))
-    for index, share in enumerate(plan.nodes):
-        node = derive(NodeSettings, share, peer_dir=peer_dir, data_dir=scratch / f"node-{index}")
-        children.append(Child(f"node-{index}", "node", node, logdir, twinned=settings.replicas > 1))
-    return children
+        template = _read_template(settings)
+        plan = crew.prepare(Enrolment(machine=home.record.id, shelf=home.shelf))
+        if not local:
+            gaps = find_gaps(plan.spans, plan.num_blocks)
+            rest = f"; other machines must bring {name_blocks(gaps)}" if gaps else ""
+            voice.say(f"this machine holds {name_blocks(plan.spans)} of {plan.num_blocks}{rest}")
 
-
-async def _supervise(settings: UpSettings, children: list[Child]) -> None:
-    shutdown = Shutdown()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, shutdown.asked.set)
-    ready = asyncio.Event()
-    tasks = {child: asyncio.create_task(child.supervise(ready.is_set)) for child in children}
-    try:
-        await race(
-            shutdown.asked.wait(),
-            asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED),
-            _watch(settings, children, ready),
+        url = _url(settings, _outer_host(settings, layout.site))
+        card = _card(settings, home, template, local=local)
+        reporter = Reporter(gateway, home, card, ports.public, crew.peer_dir, voice, url)
+        reporter.spans = plan.spans
+        stack.enter_context(run_depot(ports.sockets[FILES], home.shelf, gateway.secret))
+        ports.release()
+        if reserved:
+            reserved.close()
+        stack.enter_context(reporter.running())
+        # With a static file the other machines have their command already.
+        invitation = (
+            welcome.invitation(url, settings.secret or "") if isinstance(settings, UpSettings) else ""
         )
-        if shutdown.asked.is_set():
-            say("stopping; a second Ctrl-C cuts running streams short")
-        if ready.is_set():
-            # The gateway first, so that its streams can finish on the others.
-            await _stop(
-                {child: task for child, task in tasks.items() if child.role == "gateway"},
-                shutdown,
-                settings.grace,
-            )
-            await _stop(tasks, shutdown, 0)
-    finally:
-        for child in children:
-            child.kill()
-        endings = await asyncio.gather(*tasks.values(), return_exceptions=True)
-    for ending in endings:
-        if isinstance(ending, BaseException):
-            raise ending
+        crew.run(
+            plan,
+            _Announcer(reporter, voice, invitation, welcome.ready(settings.model, url, keyed=keyed)).look,
+        )
 
 
-async def _stop(tasks: dict[Child, asyncio.Task[None]], shutdown: Shutdown, grace_seconds: float) -> None:
-    for child in tasks:
-        child.stop()
-    await shutdown.drain(
-        lambda: not all(task.done() for task in tasks.values()), grace_seconds + _EXIT_SECONDS
-    )
+class _Announcer:
+    def __init__(self, reporter: Reporter, voice: Voice, invitation: str, ready: str) -> None:
+        self._reporter = reporter
+        self._voice = voice
+        self._invitation, self._ready = invitation, ready
+        self._awaited: str | None = None
+
+    def look(self, status: Status | None, started: bool) -> bool:
+        if not (status and self._reporter.complete):
+            return True
+        if self._invitation:
+            print(self._invitation, flush=True)
+            self._invitation = ""
+        awaited = welcome.awaited(status)
+        # Without a worker, nothing shows whether our nodes have started.
+        if not started and status.workers:
+            return True
+        if not awaited and self._ready:
+            print(self._ready, flush=True)
+            self._ready = ""
+        elif awaited != self._awaited:
+            self._voice.say(f"waiting for {awaited}" if awaited else "the model is whole again")
+        self._awaited = awaited
+        return True
 
 
-async def _watch(settings: UpSettings, children: list[Child], ready: asyncio.Event) -> None:
-    """Notes which children serve, and prints the welcome once all do."""
+def _own_gateway(settings: _Settings) -> Rendezvous:
+    secret = settings.cluster_secret()
+    assert secret
     host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    while True:
-        if status := await asyncio.to_thread(_get_status, host, settings.port):
-            workers = [worker for worker in status["workers"] if worker["state"] == "ready"]
-            pids = {member["pid"] for member in workers + status["nodes"]} - {None}
-            for child in children:
-                if not child.serving_since and (child.role == "gateway" or child.pid in pids):
-                    child.serving_since = time.monotonic()
-            if not ready.is_set() and all(child.serving_since for child in children):
-                ready.set()
-                print(_welcome(settings.model, f"http://{join_address(host, settings.port)}"), flush=True)
-        await asyncio.sleep(1 if all(child.serving_since for child in children) else 0.1)
+    return Rendezvous(_url(settings, host), secret, own=True)
 
 
-def _get_status(host: str, port: int) -> Any:
-    with (
-        contextlib.suppress(OSError, ValueError, http.client.HTTPException),
-        contextlib.closing(http.client.HTTPConnection(host, port, timeout=2)) as connection,
-    ):
-        connection.request("GET", "/admin/status")
-        response = connection.getresponse()
-        return json.load(response) if response.status == 200 else None
+def _url(settings: _Settings, host: str) -> str:
+    return f"{'https' if settings.tls_cert else 'http'}://{join_address(host, settings.port)}"
 
 
-def _welcome(model: str, url: str) -> str:
-    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}], "stream": True})
-    target = shlex.quote(f"{url}/v1/chat/completions")
-    return (
-        f"\nPetalgate is ready at {url}/v1 (API docs: {url}/docs). Try:\n\n"
-        f"  curl -N {target} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
+def _outer_host(settings: _Settings, site: Site) -> str:
+    """Where other machines reach the gateway."""
+    if not is_wildcard(settings.host):
+        return site.announce if site.announce and not is_loopback(settings.host) else settings.host
+    if site.host:
+        return site.host
+    # Of the worker extra, which the download has shown to be there.
+    import psutil
+
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    running = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    hosts = (
+        address.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if name in running and address.family == family and "%" not in address.address
     )
+    return next((host for host in hosts if not is_loopback(host)), "localhost")
+
+
+def _card(settings: _Settings, home: Home, template: str | None, *, local: bool) -> Card:
+    return Card(
+        manifest=home.shelf.manifest(),
+        local=local,
+        dht_prefix=settings.dht_prefix,
+        chat_template=template,
+        defaults=Defaults.model_validate(dict(settings)),
+    )
+
+
+def _read_template(settings: _Settings) -> str | None:
+    try:
+        return settings.chat_template.read_text("utf-8-sig") if settings.chat_template else None
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read --chat-template {settings.chat_template}: {error}") from error

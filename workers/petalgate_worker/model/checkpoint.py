@@ -12,14 +12,19 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from pydantic import ValidationError
 
 from petalgate_proto.process import StartupError
+from petalgate_proto.shelf import Content, Manifest, read_manifest
 from petalgate_worker.model.digests import file_digest
 
 _log = logging.getLogger(__name__)
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+# transformers reads these too, where a folder has them.
+_OLD_TOKENIZER_FILES = ("tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 # Saving a model again rewrites these and changes nothing about it.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
@@ -39,7 +44,9 @@ class Checkpoint:
             # Every later file comes from the same commit, even if the branch moves.
             self.revision = folder.name
         self.folder = folder
-        self._digest = functools.cache(self._find_digest)
+        # A machine of a cluster holds only some shards, and has the hashes of all.
+        self._manifest = read_manifest(folder)
+        self._content = functools.cache(self._find_content)
         self.config = self._parse(self.require("config.json"))
 
     def find(self, name: str) -> Path | None:
@@ -70,11 +77,11 @@ class Checkpoint:
         path = self.find(name)
         return self._parse(path) if path else {}
 
-    def fetch_tokenizer(self) -> None:
-        for name in ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
-            self.find(name)
-        if not self.find("tokenizer.json") and not self.find("tokenizer.model"):
-            self.require("tokenizer.json")
+    def fetch_tokenizer(self) -> list[str]:
+        """The names of its files."""
+        names = [name for name in _TOKENIZER_EXTRAS if self.find(name)]
+        main = self.find("tokenizer.json") or self.find("tokenizer.model") or self.require("tokenizer.json")
+        return [*names, main.name]
 
     def shard_of(self, tensor: str, *other_spellings: str) -> str:
         if not self._index:
@@ -96,8 +103,34 @@ class Checkpoint:
 
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
         """The SHA-256 of these shards, or of all, without those that are neither here nor on the hub."""
-        names = sorted(set(shards or self._index.values() or [_SINGLE_FILE]))
-        return {name: digest for name in names if (digest := self._digest(name))}
+        names = sorted(set(shards)) if shards else self._shards
+        return {name: content.sha256 for name in names if (content := self._content(name))}
+
+    def describe(self, num_blocks: int, earlier: Manifest | None) -> Manifest:
+        """Lists the model's files for other machines. An `earlier` list of the same commit spares asking the hub."""
+        same = earlier and self._on_hub and (earlier.model, earlier.revision) == (self.name, self.revision)
+        known = earlier.shards if earlier and same else {}
+        texts = {"config.json", *self.fetch_tokenizer(), *([_INDEX] if self._index else [])}
+        texts.update(
+            filter(self.find, ["generation_config.json", *(() if self._on_hub else _OLD_TOKENIZER_FILES)])
+        )
+        if not self._index and not self._on_hub:
+            self.require(_SINGLE_FILE)
+        try:
+            return Manifest(
+                model=self.name,
+                revision=self.revision,
+                num_blocks=num_blocks,
+                texts={name: _read_content(self.require(name)) for name in sorted(texts)},
+                shards={name: known.get(name) or self._content(name) for name in self._shards},
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise StartupError(f"cannot share {self.name}: {problem['loc'][:2]}: {problem['msg']}") from error
+
+    @property
+    def _shards(self) -> list[str]:
+        return sorted(set(self._index.values())) or [_SINGLE_FILE]
 
     @cached_property
     def _index(self) -> dict[str, str]:
@@ -109,23 +142,22 @@ class Checkpoint:
                 raise StartupError(f"{_INDEX} of {self.name} names a file outside the model's folder: {name}")
         return index
 
-    def _find_digest(self, name: str) -> str | None:
-        path = self.folder / name
-        if path.is_file():
-            # The hub's cache names a large file by its hash.
-            blob = path.resolve()
-            named = blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name)
-            return blob.name if named else file_digest(blob)
+    def _find_content(self, name: str) -> Content | None:
+        if self._manifest:
+            return self._manifest.shards.get(name)
+        if (self.folder / name).is_file():
+            return _read_content(self.folder / name)
         if not self._on_hub:
             return None
         try:
-            etag = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, name, revision=self.revision)).etag
+            found = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, name, revision=self.revision))
         except Exception as error:
             _log.warning(
                 "cannot check the nodes' copies of %s, since the hub did not answer: %s", name, error
             )
             return None
-        return etag if etag and _SHA256.fullmatch(etag) else None
+        hashed = found.etag and _SHA256.fullmatch(found.etag)
+        return Content(sha256=hashed[0], size=found.size or 0) if hashed else None
 
     def _fetch_config(self) -> Path:
         if self.name.startswith(("/", ".", "~")):
@@ -162,6 +194,13 @@ class Checkpoint:
         if not isinstance(value, dict):
             raise StartupError(f"{path} is not a JSON object; get a fresh copy of it")
         return value
+
+
+def _read_content(path: Path) -> Content:
+    # The hub's cache names a large file by its hash.
+    blob = path.resolve()
+    named = blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name)
+    return Content(sha256=blob.name if named else file_digest(blob), size=blob.stat().st_size)
 
 
 def _hash(value: object) -> str:

@@ -1,0 +1,32 @@
+"""The merged log of a command and its children, on standard error."""
+
+import contextlib
+import json
+import re
+import sys
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+
+@dataclass(frozen=True)
+class Voice:
+    name: str
+    log_format: str
+
+    def say(self, text: str) -> None:
+        # Another machine's words must not start a line of their own, or steer the terminal.
+        self.relay(self.name, re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text))
+
+    def relay(self, name: str, line: str) -> None:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(
+                f"{_as_json(name, line)}\n" if self.log_format == "json" else f"{name:<10}| {line}\n"
+            )
+            sys.stderr.flush()
+
+
+def _as_json(name: str, line: str) -> str:
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return json.dumps({**json.loads(line), "process": name})
+    time = datetime.now(UTC).isoformat(timespec="milliseconds")
+    return json.dumps({"time": time, "level": "info", "message": line, "process": name})
