@@ -1,8 +1,14 @@
 import hashlib
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
+
+from petalgate.launch.depot import run_depot
+from petalgate_proto.secret import Secret
+from petalgate_proto.shelf import Content, Manifest, Shelf
 
 
 @pytest.fixture
@@ -46,3 +52,19 @@ def hub(zoo, tmp_path):
         threading.Thread(target=server.serve_forever, args=[0.05]).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def depot(tmp_path):
+    """A depot on loopback that holds `held.safetensors` and lacks `absent.safetensors`."""
+    data, secret = bytes(range(256)) * 40, Secret("s" * 24)
+    content = Content(sha256=hashlib.sha256(data).hexdigest(), size=len(data))
+    shards = {"held.safetensors": content, "absent.safetensors": None}
+    shelf = Shelf(folder=tmp_path / "shelf", blobs=tmp_path / "blobs")
+    shelf.dedicate(Manifest(model="m", revision=None, num_blocks=1, texts={}, shards=shards))
+    (tmp_path / "copy").write_bytes(data)
+    shelf.put("held.safetensors", content.sha256, tmp_path / "copy")
+    with socket.create_server(("127.0.0.1", 0)) as listener, run_depot(listener, shelf, secret):
+        yield SimpleNamespace(
+            address=listener.getsockname(), data=data, secret=secret, shelf=shelf, content=content
+        )

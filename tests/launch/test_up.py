@@ -5,6 +5,8 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -69,6 +71,22 @@ def test_sigterm_during_the_start_stops_everything(launch, tiny, stage):
     process.wait()
     wait_for(lambda: all(map(is_gone, family)), "the children to end", timeout=10)
     assert "Traceback" not in process.log
+
+
+def test_sigkill_leaves_no_process_and_no_scratch_folder(launch, tiny):
+    """Also the welcome where there is a key, and logs as JSON."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        options = {"model": tiny, "workers": 1, "nodes": 0, "api_key": "k", "log_format": "json"}
+        process = launch.up(**options, env={"TMPDIR": folder}).process
+        curl = process.wait_for_log(r"console: http\S+/, .*\n\n  (curl .*)\n")[1]
+        assert "data: [DONE]" in subprocess.check_output(f"KEY=k; {curl} --silent", shell=True, text=True)
+        lines = process.log.partition("\n\n")[0].splitlines()
+        assert {json.loads(line)["process"] for line in lines} == {"up", "gateway", "worker-0"}
+
+        (socket_path,), family = Path(folder).glob("*/worker-0.sock"), process.family()
+        os.killpg(process.pid, signal.SIGKILL)
+        wait_for(lambda: all(map(is_gone, family)), "the children to end", timeout=20)
+        assert not socket_path.parent.exists()
 
 
 def refusal(launch, role="up", **options):

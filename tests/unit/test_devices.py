@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from petalgate_proto.launching import UpSettings
+from petalgate_proto.launching import Order, Wish
 from petalgate_proto.process import StartupError
 from petalgate_worker.engine.draw import Draw, Sampling
 from petalgate_worker.engine.sampler import Sampler
@@ -13,7 +13,7 @@ from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import Placement, list_devices
 from petalgate_worker.model.ends import Ends
 from petalgate_worker.model.rows import Row
-from petalgate_worker.prepare import share_out
+from petalgate_worker.sizing import Sizing
 from tests.support.models import VOCAB_SIZE
 
 GIB = 2**30
@@ -76,11 +76,18 @@ def test_a_missing_device_is_an_error():
         list_devices("cuda:99")
 
 
-def plan(tiny, free, **options):
-    settings = UpSettings(model=str(tiny), dtype="float32", **options)
-    return share_out(
-        settings, Architecture(Checkpoint(str(tiny))), {torch.device(d): size for d, size in free.items()}
+def sizing(tiny, free, nodes=2, workers=2, **options):
+    wishes = [Wish()] * nodes if isinstance(nodes, int) else nodes
+    order = Order(
+        model=str(tiny), dtype="float32", nodes=wishes, workers=[Wish()] * workers, local=not nodes, **options
     )
+    return Sizing(
+        order, Architecture(Checkpoint(str(tiny))), {torch.device(d): size for d, size in free.items()}
+    )
+
+
+def plan(tiny, free, **options):
+    return sizing(tiny, free, **options).share_out(range(4))
 
 
 def test_up_spreads_nodes_over_gpus_and_divides_their_memory(tiny):
@@ -101,6 +108,22 @@ def test_workers_that_hold_the_blocks_share_the_memory(tiny):
 def test_replicas_and_uneven_spans(tiny):
     result = plan(tiny, {"cpu": 8 * GIB}, nodes=3, replicas=2)
     assert [node.blocks for node in result.nodes] == [(0, 1), (0, 1), (1, 2), (1, 2), (2, 4), (2, 4)]
+
+
+def test_a_node_can_name_its_blocks_its_device_and_its_memory(tiny):
+    wishes = [Wish(blocks="0:3", device="cuda:1", max_memory="1G"), Wish(blocks="3:4", device="cuda:1")]
+    first, second = plan(tiny, {"cuda:0": 8 * GIB, "cuda:1": 4 * GIB}, nodes=wishes, max_memory="3G").nodes
+    assert (first.blocks, first.device, first.max_memory) == ((0, 3), "cuda:1", GIB)
+    assert (second.blocks, second.device, second.max_memory) == ((3, 4), "cuda:1", 2 * GIB)
+
+
+@pytest.mark.parametrize(("room_in_blocks", "count"), [(1, 0), (1.5, 1), (4, 2), (4.5, 3), (100, 4)])
+def test_a_machine_takes_the_blocks_that_fit_in_70_percent_of_its_memory(tiny, room_in_blocks, count):
+    architecture = Architecture(Checkpoint(str(tiny)))
+    room = int(room_in_blocks * architecture.block_bytes(range(1), torch.float32))
+    assert sizing(tiny, {"cpu": GIB}, workers=0, max_memory=room).most_blocks() == count
+    ends = architecture.ends_bytes(torch.float32)
+    assert sizing(tiny, {"cpu": GIB}, workers=3, max_memory=room + 3 * ends).most_blocks() == count
 
 
 @pytest.mark.parametrize(

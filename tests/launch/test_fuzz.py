@@ -1,0 +1,209 @@
+"""Whatever the launch commands parse gives a value or a plain error. FUZZ_EXAMPLES asks for a longer run."""
+
+import contextlib
+import io
+import json
+import os
+import socket
+import urllib.error
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from petalgate.launch.home import open_home
+from petalgate.launch.reporter import own_nodes
+from petalgate.launch.static import read_static
+from petalgate.launch.voice import Voice
+from petalgate.options import validate
+from petalgate_proto import member
+from petalgate_proto.launching import JoinSettings, PlanSettings, StartSettings, UpSettings
+from petalgate_proto.process import StartupError
+from petalgate_proto.rendezvous import Rendezvous, read_refusal
+from petalgate_proto.secret import Secret
+from petalgate_proto.shelf import read_manifest
+from tests.launch.test_static_file import FILE
+
+fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")))
+
+_PIECES = [
+    *'[]{}"=:,./%?@#-\n\r\0 é',
+    "[[node]]",
+    "true",
+    "null",
+    "-1",
+    "1e999",
+    "9" * 400,
+    "\ufeff",
+    "::",
+    "G",
+    "[]",
+]
+_CONTENT = {"sha256": "a" * 64, "size": 1}
+_MANIFEST = {
+    "format": 1,
+    "model": "m",
+    "revision": None,
+    "num_blocks": 4,
+    "texts": {"a": _CONTENT},
+    "shards": {"b": None},
+}
+_DEFAULTS = {"dtype": "auto", "quantize": "none", "max_context": None}
+# Not /cluster/probes, which would connect to whatever an edit made of an address. It has the same endpoints.
+_MESSAGES = {
+    "card": {
+        "manifest": _MANIFEST,
+        "local": False,
+        "dht_prefix": None,
+        "chat_template": "",
+        "defaults": _DEFAULTS,
+    },
+    "machines": {
+        "id": "a" * 16,
+        "endpoints": {"files": ["", 1]},
+        "spans": [[0, 2]],
+        "files": {"a": _CONTENT},
+    },
+    "claims": {"machine": "b" * 16, "num_blocks": 2},
+}
+
+
+@st.composite
+def mangled(draw, text):
+    for _ in range(draw(st.integers(1, 3))):
+        at = draw(st.integers(0, len(text)))
+        piece = draw(st.sampled_from(_PIECES) | st.text(max_size=3))
+        text = text[:at] + piece + text[at + draw(st.integers(0, 8)) :]
+    return text
+
+
+_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.sampled_from(_PIECES),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["a", "address"]), inner),
+    max_leaves=4,
+)
+
+
+@st.composite
+def reshaped(draw, value):
+    """Well-formed, but with one part replaced."""
+    if not (value and isinstance(value, dict | list) and draw(st.integers(0, 4))):
+        return draw(_values)
+    key, copy = (
+        draw(st.sampled_from(list(value if isinstance(value, dict) else range(len(value))))),
+        value.copy(),
+    )
+    copy[key] = draw(reshaped(value[key]))
+    return copy
+
+
+def documents(value):
+    return (mangled(json.dumps(value)) | reshaped(value).map(json.dumps)).map(str.encode)
+
+
+@st.composite
+def files_with_a_wrong_value(draw):
+    lines = FILE.splitlines()
+    at = draw(st.sampled_from([index for index, line in enumerate(lines) if "=" in line]))
+    value = (
+        json.dumps(draw(_values))
+        .replace('":', '" =')
+        .replace("null", "1979-05-27")
+        .replace("Infinity", "inf")
+    )
+    return "\n".join([*lines[:at], f"{lines[at].partition('=')[0]}= {value}", *lines[at + 1 :]])
+
+
+@fuzz
+@given(text=mangled(FILE) | files_with_a_wrong_value())
+def test_the_static_file(tmp_path, text):
+    (path := tmp_path / "c.toml").write_bytes(text.encode())
+    try:
+        _, gateway, processes = read_static(StartSettings(file=path))
+    except StartupError as error:
+        assert "c.toml" in str(error)
+    else:
+        assert gateway.port and all(entry.host and 0 <= entry.port < 2**16 for entry in processes)
+
+
+@fuzz
+@given(
+    url=mangled("https://[fd00::1]:8000/v1"),
+    host=mangled("10.0.0.1"),
+    memory=mangled("24G,1.5GiB"),
+    span=mangled("0:4"),
+)
+def test_arguments(url, host, memory, span):
+    with contextlib.suppress(StartupError):
+        name, port = Rendezvous(validate(JoinSettings, {"url": url}, {}).url, Secret("")).address
+        assert name and 0 < port < 2**16
+    with contextlib.suppress(StartupError):
+        assert not set(validate(UpSettings, {"announce": host}, {}).announce) & set(" /[\n")
+    with contextlib.suppress(StartupError):
+        assert min(validate(PlanSettings, {"memory": [memory]}, {}).memory) > 0
+    with contextlib.suppress(StartupError):
+        start, stop = validate(UpSettings, {"blocks": span}, {}).blocks
+        assert 0 <= start < stop
+
+
+@fuzz
+@given(
+    manifest=documents(_MANIFEST),
+    record=documents({"format": 1, "id": "a" * 16, "ports": {"files": 1}, "chosen": [[0, 2], 4]}),
+    peer=mangled("/ip4/10.0.0.1/tcp/31337/p2p/Qm1"),
+)
+def test_stored_files(tmp_path, manifest, record, peer):
+    (tmp_path / ".manifest.json").write_bytes(manifest)
+    with contextlib.suppress(StartupError):
+        assert all((tmp_path / name).resolve().parent == tmp_path for name in read_manifest(tmp_path).files)
+    (path := tmp_path / "machines/m-0/machine.json").parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(record)
+    with contextlib.suppress(StartupError), open_home(tmp_path, "m") as home:
+        assert all(0 < port < 2**16 for port in home.record.ports.values())
+    assert path.read_bytes() == record
+    (tmp_path / "Qm1.peer").write_bytes(peer.encode())
+    assert all(own_nodes(tmp_path).values())
+
+
+@fuzz
+@given(body=documents({"error": {"code": "c", "message": "m"}}))
+def test_refusals_and_log_lines(capsys, body):
+    code, message = read_refusal(urllib.error.HTTPError("", 500, "reason", None, io.BytesIO(body)))
+    Voice("join", "text").say(code + message)
+    Voice("join", "json").relay("node-0", body.decode())
+    text, line, _ = capsys.readouterr().err.split("\n")
+    assert (text[:4], json.loads(line)["process"]) == ("join", "node-0")
+
+
+@fuzz
+@given(target=mangled("/files/held.safetensors?from=10"), data=st.data())
+def test_requests_to_the_depot(depot, capsys, target, data):
+    request = f"GET {target} HTTP/1.1\r\nAuthorization: {depot.secret.sign('GET', target)}\r\n\r\n"
+    request = data.draw(st.just(request) | mangled(request))
+    with socket.create_connection(depot.address, 10) as connection, contextlib.suppress(ConnectionResetError):
+        connection.sendall(request.encode())
+        connection.shutdown(socket.SHUT_WR)
+        head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
+        assert not head.startswith(b"HTTP/1.0 200") or depot.data.endswith(body)
+    assert "Traceback" not in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def gateway(module_launch):
+    return module_launch.gateway(secret="s" * 24)
+
+
+@pytest.mark.parametrize("route", _MESSAGES)
+@fuzz
+@given(data=st.data())
+def test_the_gateways_cluster_routes(gateway, route, data):
+    def post(route, body):
+        try:
+            member.call(gateway.url, "POST", f"/cluster/{route}", body, Secret("s" * 24)).close()
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code
+        return 200
+
+    assert post("card", json.dumps(_MESSAGES["card"]).encode()) == 200
+    assert post(route, data.draw(documents(_MESSAGES[route]))) in (200, 400, 429)

@@ -1,0 +1,150 @@
+"""The parts of joining that need no model. tests/machines has the whole."""
+
+import socket
+import urllib.error
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import pytest
+
+from petalgate.api.cluster_directory import MAX_MACHINES, Directory
+from petalgate.launch.home import open_home, with_own_secret
+from petalgate.launch.ports import Berth, Ports
+from petalgate.launch.seats import Site
+from petalgate.pool.errors import OverloadedError
+from petalgate_proto import member
+from petalgate_proto.cluster import LEASE_SECONDS, Card, Claim, Defaults, Greeting, Machine
+from petalgate_proto.launching import Enrolment, UpSettings
+from petalgate_proto.process import StartupError
+from petalgate_proto.rendezvous import Rendezvous
+from petalgate_proto.secret import Secret
+from petalgate_proto.shelf import Manifest, Shelf
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.supply import Supply
+
+A, B, C, D = (letter * 16 for letter in "abcd")
+
+
+@pytest.fixture
+def directory():
+    directory = Directory()
+    directory.card = Card(
+        manifest=Manifest(model="m", revision=None, num_blocks=10, texts={}, shards={}),
+        local=False,
+        dht_prefix=None,
+        chat_template=None,
+        defaults=Defaults(dtype="auto", quantize="none", max_context=None),
+    )
+    directory.note(Machine(id=A, spans=[(0, 3)]), now=0)
+    return directory
+
+
+def test_claims_fill_the_gaps_and_then_double_the_least_served(directory):
+    def claim(machine, count):
+        return directory.grant(Claim(machine=machine, num_blocks=count), now=1)
+
+    assert claim(B, 4) == (3, 7)
+    # A report during the download does not undo the claim, and a second attempt does not avoid the first.
+    directory.note(Machine(id=B), now=1)
+    assert [claim(C, 5), claim(C, 5), claim(D, 4), claim(D, 99)] == [(5, 10), (5, 10), (0, 4), (0, 10)]
+
+
+def test_a_silent_machines_blocks_go_to_the_next(directory):
+    assert directory.grant(Claim(machine=B, num_blocks=3), now=LEASE_SECONDS) == (0, 3)
+
+
+def test_the_number_of_machines_is_bounded(directory):
+    for number in range(1, MAX_MACHINES):
+        directory.note(Machine(id=f"{number:016x}"), now=0)
+    directory.note(Machine(id=A), now=0)
+    with pytest.raises(OverloadedError):
+        directory.note(Machine(id=B), now=0)
+
+
+def test_ports_are_kept_unless_they_are_taken():
+    def reserve(earlier, *names):
+        with Ports(None, earlier) as ports:
+            ports.reserve(Berth(name, Site.at("127.0.0.1", None)) for name in names)
+            return ports.numbers
+
+    first = reserve({}, "a", "b")
+    assert reserve(first, "new", "b", "a").items() > first.items()
+    with socket.create_server(("127.0.0.1", first["a"])):
+        second = reserve(first, "a", "b")
+    assert (second["a"] != first["a"], second["b"]) == (True, first["b"])
+
+
+def test_two_commands_on_one_machine_keep_apart_and_find_their_records_again(tmp_path):
+    with open_home(tmp_path, "join-a:1") as first, open_home(tmp_path, "join-a:1") as second:
+        first.remember(ports={"files": 1})
+        second.remember(ports={"files": 2})
+    with open_home(tmp_path, "join-a:1") as again:
+        assert again.record == first.record != second.record
+
+
+def test_commands_that_start_together_make_one_secret(tmp_path):
+    with ProcessPoolExecutor(4, get_context("fork")) as pool:
+        made = {
+            settings.secret for settings in pool.map(with_own_secret, [UpSettings(data_dir=tmp_path)] * 8)
+        }
+    assert made == {(tmp_path / "cluster-secret").read_text().strip()}
+    assert with_own_secret(UpSettings(data_dir=tmp_path, secret="g" * 24)).secret == "g" * 24
+
+
+def test_the_depot_serves_only_the_models_files_and_only_to_the_secret(depot):
+    def get(target, secret=depot.secret):
+        try:
+            with member.call("http://{}:{}".format(*depot.address), "GET", target, b"", secret) as answer:
+                return answer.read()
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code
+
+    assert get("/files/held.safetensors?from=0") == depot.data
+    assert get("/files/held.safetensors?from=99999") == b""
+    assert [get("/files/held.safetensors?from=0", secret) for secret in (None, Secret("x" * 24))] == [
+        401,
+        401,
+    ]
+    for name in ("absent.safetensors", ".manifest.json", "..%2Fcopy", "../copy"):
+        assert get(f"/files/{name}?from=0") == 404
+
+
+@pytest.mark.parametrize("sound", [True, False])
+def test_a_download_goes_on_from_where_it_broke_off_and_is_checked_whole(launch, depot, tmp_path, sound):
+    gateway = Rendezvous(launch.gateway(secret="s" * 24).url, depot.secret)
+    holder = Machine(id=A, endpoints={"files": depot.address}, files={"held.safetensors": depot.content})
+    shelf = Shelf(folder=tmp_path / "other", blobs=tmp_path / "other-blobs")
+    shelf.dedicate(depot.shelf.manifest())
+    shelf.blobs.mkdir()
+    (shelf.blobs / f"{depot.content.sha256}.part").write_bytes(depot.data[:1000] if sound else bytes(1000))
+    supply = Supply(shelf, Enrolment(machine=B, shelf=shelf, gateway=gateway.url), depot.secret)
+    member.call(
+        gateway.url, "POST", "/cluster/machines", holder.model_dump_json().encode(), depot.secret
+    ).close()
+    if not sound:
+        with pytest.raises(StartupError, match="another SHA-256"):
+            supply.get(["held.safetensors"])
+        assert not shelf.held("held.safetensors")
+    supply.get(["held.safetensors"])
+    assert (shelf.folder / "held.safetensors").read_bytes() == depot.data
+
+
+def test_an_answer_that_does_not_prove_the_secret_is_refused(hub, zoo):
+    (zoo.folder / "impostor").mkdir(exist_ok=True)
+    (zoo.folder / "impostor/greeting").write_text('{"version": "0.1.0", "time": 0}')
+    impostor = Rendezvous(f"{hub.env['HF_ENDPOINT']}/zoo/impostor", Secret("s" * 24))
+    with pytest.raises(StartupError, match="does not hold the cluster secret"):
+        impostor.ask("GET", "/cluster/greeting", Greeting)
+
+
+def test_a_shelf_with_only_some_shards_has_the_whole_models_fingerprint(zoo, tmp_path):
+    whole = Checkpoint(str(zoo.get("sharded", shard_size="100KB")))
+    shelf = Shelf(folder=tmp_path / "shelf", blobs=tmp_path / "blobs")
+    shelf.dedicate(manifest := whole.describe(4, None))
+    for name in [*manifest.texts, *Architecture(whole).ends_shards()]:
+        shelf.put(name, manifest.files[name].sha256, whole.folder / name)
+    part = Checkpoint("elsewhere", folder=shelf.folder)
+    assert not all(map(shelf.held, manifest.shards))
+    assert (part.fingerprint(), part.digests()) == (whole.fingerprint(), whole.digests())

@@ -1,0 +1,69 @@
+"""Where weights come from, and clusters of other kinds. These machines share loopback, and nothing else."""
+
+import signal
+
+import pytest
+
+from tests.machines.outcomes import assert_serves, shards_of
+from tests.support.certificates import issue
+from tests.support.cluster import Gateway, flags
+from tests.support.processes import PETALGATE, free_port
+
+
+@pytest.fixture
+def petalgate(launch):
+    def petalgate(machine, *words, env=None, **options):
+        folder = launch.folder / machine
+        options = {"device": "cpu", "threads": 1, "data_dir": folder, "logdir": folder / "logs", **options}
+        return launch.run(
+            [PETALGATE, *words, *flags(options)], {**(env or {}), "HF_HOME": str(folder / "hf")}
+        )
+
+    return petalgate
+
+
+def test_a_hub_model_reaches_a_machine_without_internet_under_tls(petalgate, launch, hub, sharded):
+    def downloaded():
+        return sorted(name for name in hub.downloads if name.endswith(".safetensors"))
+
+    ca, certificate, key = issue(launch.folder / "tls")
+    options = {
+        "host": "localhost",
+        "port": 0,
+        "tls_cert": certificate,
+        "tls_key": key,
+        "nodes": 1,
+        "workers": 1,
+    }
+    up = petalgate("head", "up", model="zoo/six", blocks="0:2", env=hub.env, **options)
+    url, secret = up.wait_for_log(r"petalgate join (https\S+) --secret (\S+)").groups()
+    assert downloaded() == sorted(shards_of(sharded, (0, 2), ends=True))
+
+    distrustful = petalgate("offline", "join", url, secret=secret)
+    assert distrustful.wait() == 1
+    assert "its certificate is not trusted" in distrustful.log
+    petalgate("offline", "join", url, secret=secret, tls_ca=ca, blocks="2:4", env={"HF_HUB_OFFLINE": "1"})
+    up.wait_for_log("waiting for blocks 4:6")
+    online = petalgate("online", "join", url, secret=secret, tls_ca=ca, blocks="4:6", env=hub.env)
+    up.wait_for_log("Petalgate is ready")
+    assert "from the hub" in online.log
+    assert downloaded() == sorted(shards_of(sharded, (0, 6), ends=True))
+    gateway = Gateway(url, up, verify=False)
+    with gateway.http:
+        assert_serves(gateway, sharded)
+
+
+def test_whole_workers_join_a_cluster_without_nodes_and_follow_it_to_another_model(petalgate, sharded, tiny):
+    options = {"listen": "127.0.0.1", "port": free_port(), "nodes": 0, "workers": 0}
+    up = petalgate("head", "up", model=tiny, **options)
+    url, secret = up.wait_for_log(r"petalgate join (\S+) --secret (\S+)").groups()
+    join = petalgate("other", "join", url, secret=secret)
+    gateway = Gateway(url, up)
+    with gateway.http:
+        up.wait_for_log("Petalgate is ready")
+        assert_serves(gateway, tiny)
+        up.signal(signal.SIGTERM)
+        assert up.wait() == 0
+        petalgate("head", "up", model=sharded, **options).wait_for_log("Petalgate is ready")
+        assert "the cluster has changed its model" in join.log
+        assert_serves(gateway, sharded)
