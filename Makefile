@@ -3,7 +3,7 @@ PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11;
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install run test test-cuda test-faults test-clients test-interop test-install lint format stubs docs bench soak
+.PHONY: install run test test-cuda test-faults test-clients test-interop test-install test-machines lint format stubs docs bench soak
 
 install: $(READY)
 
@@ -42,6 +42,11 @@ test-interop: $(READY) .venv-stock/.installed
 
 test-install: $(READY)
 	$(BIN)/pytest tests/install $(ARGS)
+
+# Needs root, for network namespaces.
+test-machines: $(READY)
+	command -v ip >/dev/null || { apt-get update -qq && apt-get install -qq --yes iproute2; }
+	$(BIN)/pytest tests/machines $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """The `petalgate` command."""
 
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,22 +8,11 @@ import click
 
 from petalgate.access.commands import KEY_COMMANDS
 from petalgate.bench.commands import BENCH_COMMANDS
-from petalgate.launch.roles import role_command, role_environment
+from petalgate.launch.commands import LAUNCH_COMMANDS
+from petalgate.launch.roles import become
 from petalgate.options import command
-from petalgate_proto.launching import UpSettings
 from petalgate_proto.process import ERROR_PREFIX, StartupError
 from petalgate_proto.settings import GatewaySettings, NodeSettings, Settings, WorkerSettings
-
-
-def _up(settings: UpSettings) -> None:
-    """Start and supervise a gateway, workers and a private swarm on this machine.
-
-    \b
-    Example: petalgate up --model HuggingFaceTB/SmolLM2-135M-Instruct --nodes 2 --replicas 2
-    """
-    from petalgate.launch.up import up
-
-    up(settings)
 
 
 def _gateway(settings: GatewaySettings) -> None:
@@ -33,7 +21,7 @@ def _gateway(settings: GatewaySettings) -> None:
     \b
     Example: petalgate gateway --worker 127.0.0.1:50051
     """
-    _become("gateway", settings)
+    become("gateway", settings)
 
 
 def _worker(settings: WorkerSettings) -> None:
@@ -42,7 +30,7 @@ def _worker(settings: WorkerSettings) -> None:
     \b
     Example: petalgate worker --model HuggingFaceTB/SmolLM2-360M-Instruct --local --gateway http://127.0.0.1:8000
     """
-    _become("worker", settings)
+    become("worker", settings)
 
 
 def _node(settings: NodeSettings) -> None:
@@ -51,15 +39,11 @@ def _node(settings: NodeSettings) -> None:
     \b
     Example: petalgate node --blocks 0:16
     """
-    _become("node", settings)
-
-
-def _become(role: str, settings: Settings) -> None:
-    os.execve(sys.executable, role_command(role), role_environment(settings))
+    become("node", settings)
 
 
 COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
-    "up": (UpSettings, _up),
+    **LAUNCH_COMMANDS,
     "gateway": (GatewaySettings, _gateway),
     "worker": (WorkerSettings, _worker),
     "node": (NodeSettings, _node),

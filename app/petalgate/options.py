@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -82,7 +82,7 @@ def _option(key: str, field: FieldInfo) -> click.Option:
 def _resolve(kind: type[_S], config: Path | None, flags: dict[str, Any], known_keys: Collection[str]) -> _S:
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    from_file = _read_config(config, known_keys) if config else {}
+    from_file = match_keys(read_toml(config), known_keys, str(config)) if config else {}
     context = click.get_current_context()
     for key, field in kind.model_fields.items():
         variable = _PREFIX + key.upper()
@@ -94,12 +94,20 @@ def _resolve(kind: type[_S], config: Path | None, flags: dict[str, Any], known_k
             values[key], origins[key] = words if _repeats(field) else text, variable
         elif key in from_file:
             written, value = from_file[key]
-            values[key], origins[key] = (
-                [value] if _repeats(field) and isinstance(value, str) else value,
-                f"{config}: {written}",
-            )
-            if isinstance(value, bool) and field.annotation is not bool:
-                raise StartupError(f"{origins[key]}: true or false is no value for this option")
+            origins[key] = f"{config}: {written}"
+            values[key] = file_value(kind, key, value, origins[key])
+    return validate(kind, values, origins)
+
+
+def file_value(kind: type[Settings], key: str, value: Any, origin: str) -> Any:
+    field = kind.model_fields[key]
+    if isinstance(value, bool) and field.annotation is not bool:
+        raise StartupError(f"{origin}: true or false is no value for this option")
+    return [value] if _repeats(field) and isinstance(value, str) else value
+
+
+def validate(kind: type[_S], values: dict[str, Any], origins: dict[str, str]) -> _S:
+    """An error names where the wrong value came from."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -115,8 +123,7 @@ def _resolve(kind: type[_S], config: Path | None, flags: dict[str, Any], known_k
         raise StartupError(": ".join([*where, message])) from error
 
 
-def _read_config(path: Path, known_keys: Collection[str]) -> dict[str, tuple[str, Any]]:
-    """For each option, its key as written and its value."""
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_CONFIG_BYTES + 1)
@@ -126,19 +133,25 @@ def _read_config(path: Path, known_keys: Collection[str]) -> dict[str, tuple[str
         text = data.decode(json.detect_encoding(data))
         # Text pasted from a web page can have no-break spaces around its equals signs.
         text = re.sub(r"(?m)^[\w \xa0-]+=[ \xa0]*", lambda match: match[0].replace("\xa0", " "), text)
-        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"cannot read the config file {path}: {error}") from error
+
+
+def match_keys(
+    table: Mapping[str, Any], known_keys: Collection[str], where: str
+) -> dict[str, tuple[str, Any]]:
+    """For each option, its key as written and its value."""
     found: dict[str, tuple[str, Any]] = {}
     for written, value in table.items():
         key = written.replace("-", "_").lower()
         if key not in known_keys:
             spellings = [known.replace("_", "-") for known in known_keys]
             raise StartupError(
-                f"{path}: unknown key {written!r}{_suggestion(key.replace('_', '-'), spellings)}"
+                f"{where}: unknown key {written!r}{_suggestion(key.replace('_', '-'), spellings)}"
             )
         if key in found:
-            raise StartupError(f"{path}: {found[key][0]!r} and {written!r} are the same option; keep one")
+            raise StartupError(f"{where}: {found[key][0]!r} and {written!r} are the same option; keep one")
         found[key] = (written, value)
     return found
 

@@ -23,6 +23,8 @@ def call(
     ca_file: Path | None = None,
     timeout: float = 5,
     api_key: str | None = None,
+    *,
+    verify: bool = True,
 ) -> Answer:
     """Raises what `urllib` does. The caller closes the answer."""
     headers = {"Content-Type": "application/json"}
@@ -34,7 +36,8 @@ def call(
     opener.add_handler(urllib.request.HTTPDefaultErrorHandler())
     opener.add_handler(urllib.request.HTTPErrorProcessor())
     if url.startswith("https:"):
-        opener.add_handler(urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca_file)))
+        context = ssl.create_default_context(cafile=ca_file) if verify else ssl._create_unverified_context()
+        opener.add_handler(urllib.request.HTTPSHandler(context=context))
     else:
         opener.add_handler(urllib.request.HTTPHandler())
     address = url.rstrip("/").removesuffix("/v1") + target

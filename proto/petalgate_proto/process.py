@@ -23,12 +23,13 @@ class StartupError(Exception):
 
 
 def supervised_pid() -> int | None:
-    return os.getpid() if SUPERVISED_VARIABLE in os.environ else None
+    """None also on a machine that has joined: on the gateway's, the id would be some other process's."""
+    return os.getpid() if os.environ.get(SUPERVISED_VARIABLE, "remote") != "remote" else None
 
 
 def run_role(main: Callable[[], None], log_level: str, log_format: str = "text") -> NoReturn:
     start_logging(log_level, log_format)
-    if supervised_pid():
+    if SUPERVISED_VARIABLE in os.environ:
         threading.Thread(target=_die_with_supervisor, daemon=True).start()
     code = 1
     try:

@@ -42,6 +42,10 @@ class ProcessOptions(Settings):
     """File that holds the cluster secret, in place of --secret."""
 
     def cluster_secret(self) -> Secret | None:
+        text = self.secret_text()
+        return None if text is None else Secret(text)
+
+    def secret_text(self) -> str | None:
         text = self.secret
         if self.secret_file:
             try:
@@ -55,7 +59,7 @@ class ProcessOptions(Settings):
                 )
         if text is not None and len(text.strip()) < MIN_CHARACTERS:
             raise StartupError(f"the cluster secret needs at least {MIN_CHARACTERS} characters")
-        return None if text is None else Secret(text.strip())
+        return None if text is None else text.strip()
 
 
 class StorageOptions(Settings):

@@ -12,7 +12,7 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
-from petalgate_proto.launching import UpSettings
+from petalgate_proto.launching import Order
 from petalgate_proto.process import StartupError
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.tokenizer import Tokenizer
@@ -148,7 +148,7 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file(folder):
 def test_up_refuses_from_the_config_alone_and_lists_what_works(tiny, tmp_path, change, reason):
     amend(shutil.copyfile(tiny / "config.json", tmp_path / "config.json"), **change)
     with pytest.raises(StartupError, match=f"(?s){reason}.*llama, mistral, mixtral.*bloom and falcon"):
-        prepare(UpSettings(model=str(tmp_path), device="cpu"))
+        prepare(Order(model=str(tmp_path), device="cpu"))
 
 
 def test_weights_that_cannot_be_read_are_named(folder):

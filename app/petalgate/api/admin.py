@@ -1,9 +1,12 @@
 """Health checks, the state of the cluster, and the registration of workers."""
 
+import time
+
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from petalgate.api.body import JsonRoute
+from petalgate.api.cluster import TheDirectory
 from petalgate.api.state import ThePool, TheSettings
 from petalgate.api.status import Status, cluster_status
 from petalgate.pool.errors import InvalidRequestError
@@ -34,8 +37,9 @@ async def ready(pool: ThePool) -> Health:
 
 
 @router.get("/admin/status")
-async def status(pool: ThePool, settings: TheSettings) -> Status:
-    return cluster_status(pool, closed=bool(settings.secret or settings.secret_file))
+async def status(pool: ThePool, settings: TheSettings, directory: TheDirectory) -> Status:
+    join_url = directory.join_url(time.monotonic())
+    return cluster_status(pool, join_url, closed=bool(settings.secret or settings.secret_file))
 
 
 @router.post("/admin/workers", include_in_schema=False)

@@ -7,7 +7,8 @@ from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
 from petalgate.access.authority import Authority
-from petalgate.api import admin, chat, completions, embeddings, metrics, models, tokens
+from petalgate.api import admin, chat, cluster, completions, embeddings, metrics, models, tokens
+from petalgate.api.cluster_directory import Directory
 from petalgate.api.errors import ERROR_RESPONSES, install_handlers
 from petalgate.api.guard import Guard
 from petalgate.api.responses import routes as responses
@@ -23,6 +24,7 @@ def create_app(settings: GatewaySettings, pool: Pool, runs: Runs, authority: Aut
     app.state.pool = pool
     app.state.runs = runs
     app.state.authority = authority
+    app.state.directory = Directory()
     return Trace(Guard(app, settings, authority, runs.store), pool.meters, app.routes)
 
 
@@ -36,7 +38,7 @@ def create_routes() -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     install_handlers(app)
-    for routes in (chat, completions, responses, embeddings, tokens, models, admin, metrics):
+    for routes in (chat, completions, responses, embeddings, tokens, models, admin, metrics, cluster):
         app.include_router(routes.router)
     # Gives the docs page its button for a key.
     app.openapi()["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

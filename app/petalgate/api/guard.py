@@ -23,7 +23,8 @@ _PUBLIC = re.compile(
 _ADMIN = re.compile(r"/(admin|metrics).*", re.DOTALL)
 _CLUSTER = re.compile(r"/cluster.*", re.DOTALL)
 _RESPONSE = re.compile(r"/v1/responses/([^/]+)")
-_MAX_SIGNED_BYTES = 2**16
+# Room for the list of a model's files.
+_MAX_SIGNED_BYTES = 2**20
 _PREFLIGHT_SECONDS = 600
 
 
