@@ -1,0 +1,1 @@
+"""The browser console: its files, and the route that renders its Markdown."""

@@ -1,0 +1,16 @@
+// Numbers and names, as people read them.
+
+export const NONE = "–";
+
+export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
+export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const span = ([start, end]) => `${start}:${end}`;
+export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replace(/[^.!?…]$/, "$&.");
+export const clock = (unixSeconds) => new Date(unixSeconds * 1000).toLocaleTimeString([], { hourCycle: "h23" });
+// Peer ids begin alike.
+export const shortId = (node) => node.peer_id.slice(-6);
+
+export function duration(seconds) {
+  if (seconds >= 1) return `${number(seconds)} s`;
+  return `${number(seconds < 0.01 ? seconds * 1000 : Math.round(seconds * 1000))} ms`;
+}
