@@ -1,0 +1,1 @@
+"""`petalgate status` and `petalgate chat`."""

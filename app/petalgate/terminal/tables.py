@@ -1,0 +1,107 @@
+"""The gateway's state as a block map and tables. Every cell is `Text`, so no peer's words are read as markup."""
+
+import time
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from petalgate.api.status import ModelStatus, NodeStatus, Status
+from petalgate.terminal.text import one_line
+
+_EVENTS = 8
+_LABEL_WIDTH = 24
+_MAX_COLUMNS_PER_BLOCK = 4
+_STATE_STYLES = {"ready": "green", "draining": "yellow", "connecting": "yellow"}
+
+
+def overview(status: Status, width: int, before: Status | None = None) -> Group:
+    """With `before`, it also gives the rate since then."""
+    parts = [part for model in status.models for part in _model(model, status, width)]
+    parts += [part for table in (_nodes(status), _workers(status)) if table.rows for part in (table, "")]
+    for event in status.events[-_EVENTS:]:
+        when = time.strftime("%X", time.localtime(event.time))
+        parts.append(
+            Text.assemble((when, "dim"), "  ", _text(event.text, "red" * event.kind.endswith("lost")))
+        )
+    load = f"Requests: {status.totals.requests:,} so far, {status.queued} queued"
+    if before and status.time > before.time and status.totals.requests >= before.totals.requests:
+        tokens = status.totals.completion_tokens - before.totals.completion_tokens
+        load += f". Tokens/s: {tokens / (status.time - before.time):.1f}"
+    return Group(*parts, *[""] * bool(status.events), Text(load))
+
+
+def _model(model: ModelStatus, status: Status, width: int) -> Iterator[RenderableType]:
+    state = _text("serving", "green") if model.ready else _text(f"unavailable: {model.problem}", "bold red")
+    yield Text.assemble(_text(model.id, "bold"), f"  {model.num_blocks} blocks  ", state)
+    lanes = [(_name(node), node.blocks, "━", "magenta") for node in status.nodes if node.model == model.id]
+    lanes += [
+        (f"worker {worker.id}", (0, model.num_blocks), "━", "magenta")
+        for worker in status.workers
+        if worker.model == model.id and worker.local and worker.state == "ready"
+    ]
+    lanes += [("missing", gap.blocks, "x", "bold red") for gap in model.gaps]
+    room = max(width - _LABEL_WIDTH - len("  000:000  "), 1)
+    blocks = max(model.num_blocks, 1)
+    columns = blocks * min(room // blocks, _MAX_COLUMNS_PER_BLOCK) or room
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(max_width=_LABEL_WIDTH, no_wrap=True)
+    for label, (start, end), mark, style in sorted(lanes, key=lambda lane: lane[1]):
+        # Rounded outwards, so that even one block shows.
+        left, right = start * columns // blocks, min(-(-end * columns // blocks), columns)
+        bar = Text.assemble(
+            ("·" * left, "dim"), (mark * (right - left), style), ("·" * (columns - right), "dim")
+        )
+        grid.add_row(_text(label), bar, _text(f"{start}:{end}"))
+    yield grid
+    for gap in model.gaps:
+        yield Text(f"To fill blocks {gap.blocks[0]}:{gap.blocks[1]}, run")
+        # A line that rich broke could not be pasted.
+        yield Text(f"  {one_line(gap.command)}", "bold", no_wrap=True, overflow="ignore")
+    yield ""
+
+
+def _nodes(status: Status) -> Table:
+    table = _table("Node", "Blocks", "Active", "KV tokens", "Step", "Round trip")
+    for node in status.nodes:
+        cells = (
+            _name(node) + " (stock)" * node.stock + " (draining)" * node.draining,
+            f"{node.blocks[0]}:{node.blocks[1]}",
+            str(node.active),
+            f"{node.kv_used_tokens:,} / {node.kv_capacity_tokens:,}" if node.kv_capacity_tokens else "-",
+            _milliseconds(node.step_seconds),
+            _milliseconds(node.round_trip_seconds),
+        )
+        table.add_row(*map(_text, cells))
+    return table
+
+
+def _workers(status: Status) -> Table:
+    table = _table("Worker", "State", "Active", "Waiting", "Address")
+    for worker in status.workers:
+        table.add_row(
+            _text(worker.id or "-"),
+            _text(worker.state, _STATE_STYLES.get(worker.state, "red")),
+            _text(f"{worker.active} / {worker.max_active}"),
+            _text(str(worker.waiting)),
+            _text(worker.address),
+        )
+    return table
+
+
+def _table(*headers: str) -> Table:
+    return Table(*headers, box=None, pad_edge=False)
+
+
+def _name(node: NodeStatus) -> str:
+    # Peer ids begin alike.
+    return f"{node.peer_id[-6:]} {node.host}".strip()
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:,.1f} ms" if seconds else "-"
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(one_line(text), style)

@@ -1,0 +1,211 @@
+"""`petalgate status` and `petalgate chat`, as processes, in pipes and on a terminal."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+
+import grpc
+import pytest
+
+from petalgate_proto.v1 import worker_pb2 as pb
+from tests.support.processes import PETALGATE, free_port, wait_for
+
+ESCAPE = "\x1b]0;title\x07"
+NODE = {"peer_id": "QmSomeNode123456", "blocks": {"start": 0, "end": 2}, "step_seconds": 0.012}
+WHOLE = {"num_blocks": 2, "nodes": [{**NODE, "kv_used_tokens": 7, "kv_capacity_tokens": 4096}]}
+HOLED = {
+    "num_blocks": 4,
+    "nodes": [NODE],
+    "phase": pb.PHASE_INCOMPLETE,
+    "missing_blocks": [{"start": 2, "end": 4}],
+}
+
+
+@pytest.fixture
+def start():
+    """Every command gets a proxy that is not there, and must not use it."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*words, **streams):
+            env = {
+                key: value
+                for key, value in os.environ.items()
+                if not re.match("(?i)petalgate_|no_proxy", key)
+            }
+            env |= dict.fromkeys(
+                ("http_proxy", "https_proxy", "all_proxy"), f"http://127.0.0.1:{free_port()}"
+            )
+            streams = {
+                "stdin": subprocess.PIPE,
+                "stdout": subprocess.PIPE,
+                "stderr": subprocess.PIPE,
+                **streams,
+            }
+            process = stack.enter_context(
+                subprocess.Popen([PETALGATE, *words], env=env | {"TERM": "xterm"}, **streams)
+            )
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def outcome(process, stdin=b""):
+    out, err = process.communicate(stdin, timeout=60)
+    return process.returncode, out.decode(), err.decode()
+
+
+class Terminal:
+    def __init__(self, start, *words):
+        self._master, slave = pty.openpty()
+        self.process = start(*words, stdin=slave, stdout=slave, stderr=slave)
+        self.seen = b""
+        self._read_to = 0
+        os.close(slave)
+
+    def wait_for(self, text):
+        def shown():
+            if select.select([self._master], [], [], 0)[0]:
+                self.seen += os.read(self._master, 65536)
+            return self.seen.find(text.encode(), self._read_to) + 1
+
+        self._read_to = wait_for(shown, repr(text), 30)
+
+    def enter(self, line):
+        self.wait_for("> ")
+        os.write(self._master, line.encode() + b"\n")
+
+
+def take_call(worker):
+    """The next call, and its messages."""
+    call = worker.next_call()
+    chat = worker.tokenized[-1].chat
+    return call, [turn["content"] for turn in json.loads(chat.messages_json)]
+
+
+def test_status_shows_the_map_and_tables_or_json(pool, start):
+    gateway, worker = pool(WHOLE)
+    table, document = (start("status", "--url", f"{gateway.url}/v1/", *more) for more in ([], ["--json"]))
+    code, out, err = outcome(table)
+    assert (code, err) == (0, "")
+    assert "org/name  2 blocks  serving" in out
+    assert re.search(r"123456 +━{8} +0:2", out)
+    assert re.search(r"123456 +0:2 +0 +7 / 4,096 +12.0 ms", out)
+    assert re.search(rf"{worker.state.id} +ready +0 / 8 +0 +{worker.address}", out)
+    code, out, _ = outcome(document)
+    assert (code, json.loads(out)["nodes"]) == (0, gateway.status()["nodes"])
+
+
+def test_status_fails_on_a_gap_and_gives_the_command_that_fills_it(pool, start):
+    gateway, _ = pool({**HOLED, "model": "org/" + "long" * 30})
+    table, document = (start("status", "--url", gateway.url, *more) for more in ([], ["--json"]))
+    code, out, err = outcome(table)
+    assert code == outcome(document)[0] == 1
+    assert "cannot be served: no node serves blocks 2:4" in err
+    assert re.search(r"missing +·{8}x{8} +2:4", out)
+    assert gateway.status()["models"][0]["gaps"][0]["command"] in out
+
+
+def test_watch_follows_changes_outlives_the_gateway_and_prints_no_peers_escapes(pool, start):
+    gateway, worker = pool({**WHOLE, "model": f"[/bold]{ESCAPE}"})
+    lines = start("status", "--watch", "--json", "--url", gateway.url)
+    terminal = Terminal(start, "status", "--watch", "--url", gateway.url)
+    terminal.wait_for("[/bold]")
+    worker.state.active = 5
+    terminal.wait_for("5 / 8")
+    wait_for(
+        lambda: json.loads(lines.stdout.readline())["workers"][0]["active"] == 5, "a line with the change"
+    )
+    gateway.process.close()
+    terminal.wait_for("no gateway listens")
+    terminal.process.send_signal(signal.SIGINT)
+    assert terminal.process.wait(30) == 0
+    assert ESCAPE.encode() not in terminal.seen
+
+
+def test_keys_certificates_and_wrong_urls_are_explained(launch, start, tmp_path):
+    cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    launch.role("gateway", port=port, api_key="k", tls_cert=cert, tls_key=key).wait_for_log("listening on")
+    url = ["--url", f"https://127.0.0.1:{port}"]
+    cases = {
+        "is not trusted": url,
+        "cannot read --ca-file": [*url, "--ca-file", key],
+        "give it with --api-key": [*url, "--ca-file", cert],
+        "no worker has connected": [*url, "--ca-file", cert, "--api-key", "k"],
+        "no gateway listens": ["--url", f"http://127.0.0.1:{free_port()}"],
+        "--url: Port out of range": ["--url", "http://127.0.0.1:99999"],
+    }
+    for expected, words in cases.items():
+        code, _, err = outcome(start("status", *words))
+        assert (code, err.count("\n")) == (1, 1), err
+        assert expected in err
+
+
+def test_chat_in_a_pipe_streams_the_reply_and_nothing_else(pool, start):
+    gateway, worker = pool({})
+    process = start("chat", "Sum up:", "--url", gateway.url, "--system", "Be brief.", "--max-tokens", "9")
+    process.stdin.write("Grüße\n".encode("utf-16"))
+    process.stdin.close()
+    call, messages = take_call(worker)
+    assert (messages, call.request.max_tokens) == (["Be brief.", "Sum up:\n\nGrüße"], 9)
+    call.say("<think>hmm</think>one")
+    assert process.stdout.read(3) == b"one"
+    call.finish(" twö")
+    assert (process.stdout.read().decode(), process.stderr.read(), process.wait()) == (" twö\n", b"", 0)
+
+
+def test_chat_in_a_pipe_fails_with_the_cause(pool, start):
+    gateway, worker = pool({}, max_body="1K")
+    cases = [(b"", "nothing to ask"), (b"\xff", "not UTF-8"), (b"a" * 2**23, "--max-body")]
+    for stdin, expected in cases:
+        code, out, err = outcome(start("chat", "--url", gateway.url), stdin)
+        assert (code, out) == (1, "")
+        assert expected in err
+    for fail, expected in [
+        (lambda call: call.end(grpc.StatusCode.INVALID_ARGUMENT, "no good"), "no good"),
+        (lambda call: gateway.process.close(), "connection"),
+    ]:
+        process = start("chat", "hi", "--url", gateway.url, stdin=subprocess.DEVNULL)
+        call = worker.next_call()
+        call.say("half")
+        assert process.stdout.read(4) == b"half"
+        fail(call)
+        code, _, err = outcome(process, None)
+        assert (code, err.count("\n")) == (1, 1)
+        assert expected in err
+
+
+def test_chat_on_a_terminal_where_ctrl_c_stops_the_reply_only(pool, start):
+    gateway, worker = pool({})
+    terminal = Terminal(start, "chat", "--url", gateway.url)
+    terminal.enter("first")
+    call = worker.next_call()
+    call.say(f"{ESCAPE}half")
+    terminal.wait_for("half")
+    terminal.process.send_signal(signal.SIGINT)
+    assert call.ended.wait(30)
+    terminal.wait_for("stopped")
+    assert ESCAPE.encode() not in terminal.seen
+
+    history = ["first", f"{ESCAPE}half", "second"]
+    for lines, expected in [(["second"], history), (["/retry"], history), (["/new", "third"], ["third"])]:
+        for line in lines:
+            terminal.enter(line)
+        call, messages = take_call(worker)
+        assert messages == expected
+        call.finish("done")
+        terminal.wait_for("first token in")
+    terminal.enter("/quit")
+    assert terminal.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("name", ["status", "chat"])
+def test_help_has_an_example(start, name):
+    assert f"Example: petalgate {name}" in outcome(start(name, "--help"))[1]
