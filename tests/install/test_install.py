@@ -12,6 +12,14 @@ def run(*command, cwd):
     return subprocess.run(command, cwd=cwd, check=True, text=True, stdout=subprocess.PIPE).stdout
 
 
+def check_console_and_terminal(gateway, program, launch):
+    static = ROOT / "app/petalgate/console/static"
+    assert "<title>Petalgate</title>" in gateway.http.get("/").text
+    assert not [path for path in static.iterdir() if not gateway.http.get(f"/console/{path.name}").is_success]
+    assert "<em>" in gateway.http.post("/console/markdown", json={"text": "*a*"}).json()["open"]
+    launch.run([*program, "status", "--url", gateway.url]).wait_for_log("no worker has connected")
+
+
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_generates(launch, tiny, tmp_path, source):
@@ -26,7 +34,9 @@ def test_an_install_generates(launch, tiny, tmp_path, source):
 
     run(pip, "install", "--quiet", f"petalgate @ {url}", cwd=tmp_path)
     assert "torch" not in run(pip, "list", cwd=tmp_path)
-    assert launch.gateway(program=program).http.get("/healthz").status_code == 200
+    gateway = launch.gateway(program=program)
+    assert gateway.http.get("/healthz").status_code == 200
+    check_console_and_terminal(gateway, program, launch)
     launch.role("up", program=program, model=tiny, port=0, logdir=tmp_path).wait_for_log(
         "needs the worker extra"
     )
