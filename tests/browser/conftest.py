@@ -14,7 +14,7 @@ from tests.support.models import SMOL
 from tests.support.processes import ROOT
 from tests.support.scripted_worker import ScriptedWorker
 
-_WAIT_MS = 60_000
+_WAIT_MS = 25_000
 _QUIET = ["--disable-gpu", "--disable-quic", "--no-proxy-server", "--disable-background-networking"]
 
 
@@ -55,9 +55,7 @@ def site():
 
 @pytest.fixture(scope="session")
 def swarm(session_launch, site):
-    swarm = session_launch.up(model=SMOL, workers=1, nodes=2, api_key=KEY, cors_origin=site)
-    swarm.http.headers["Authorization"] = f"Bearer {KEY}"
-    return swarm
+    return session_launch.up(model=SMOL, workers=1, nodes=2, api_key=KEY, cors_origin=site)
 
 
 @pytest.fixture

@@ -1,13 +1,10 @@
 """What the console shows for words and faults that only a scripted worker gives on demand."""
 
-import subprocess
-
 import grpc
 import pytest
 from playwright.sync_api import expect
 
 from tests.browser.console import KEY, Console
-from tests.support.processes import PETALGATE, wait_for
 
 MARKUP = "<img src=x onerror=window.ran=1>"
 
@@ -78,10 +75,9 @@ def test_a_gateway_without_workers_and_one_that_has_gone(page, launch):
 
 
 def test_a_plain_key_chats_and_an_admin_key_opens_the_swarm_view(page, launch, scripted):
-    create = [PETALGATE, "keys", "create", "guest", "--data-dir", launch.folder / "data"]
-    plain = subprocess.check_output(create, text=True).strip()
+    plain = launch.keys("create", "guest")
     gateway = launch.gateway(worker=scripted.address, api_key=KEY)
-    wait_for(lambda: gateway.http.get("/readyz").is_success, "the worker")
+    gateway.wait_whole(workers=1)
     console = Console(page, gateway.url, plain)
     console.ask("hi")
     scripted.next_call().finish("**hello**")

@@ -46,7 +46,7 @@ MARKUP = [
 
 @pytest.fixture(scope="module")
 def gateway(module_launch):
-    return module_launch.gateway(api_key="k")
+    return module_launch.gateway(api_key="k").using(None)
 
 
 def html_of(text):

@@ -154,7 +154,7 @@ def test_chat_in_a_pipe_streams_the_reply_and_nothing_else(pool, start):
     process.stdin.write("Grüße\n".encode("utf-16"))
     process.stdin.close()
     call, messages = take_call(worker)
-    assert (messages, call.request.max_tokens) == (["Be brief.", "Sum up:\n\nGrüße"], 9)
+    assert (messages, call.request.prompts[0].max_tokens) == (["Be brief.", "Sum up:\n\nGrüße"], 9)
     call.say("<think>hmm</think>one")
     assert process.stdout.read(3) == b"one"
     call.finish(" twö")
