@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.console import KEY, Console
+from tests.browser.console import Console
 from tests.browser.relay import Relay
 from tests.support.models import SMOL
 from tests.support.processes import ROOT
@@ -54,13 +54,23 @@ def site():
 
 
 @pytest.fixture(scope="session")
-def swarm(session_launch, site):
-    return session_launch.up(model=SMOL, workers=1, nodes=2, api_key=KEY, cors_origin=site)
+def running(session_launch, site):
+    return session_launch.up(model=SMOL, workers=1, nodes=2, cors_origin=site)
+
+
+@pytest.fixture(scope="session")
+def key(session_launch, running):
+    return session_launch.keys("create", "browser", "--admin")
+
+
+@pytest.fixture(scope="session")
+def swarm(running, key):
+    return running.using(key)
 
 
 @pytest.fixture
-def console(page, swarm):
-    return Console(page, swarm.url, KEY)
+def console(page, swarm, key):
+    return Console(page, swarm.url, key)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 from playwright.sync_api import expect
 
-KEY = "admin-key-of-the-browser-tests"
 STORY = "Tell me a long story about a lighthouse keeper."
 # Notes every length that the text of an element has had.
 WATCH_LENGTHS = """selector => {

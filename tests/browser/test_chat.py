@@ -8,7 +8,7 @@ import sys
 
 from playwright.sync_api import expect
 
-from tests.browser.console import KEY, STORY, WATCH_LENGTHS, Console
+from tests.browser.console import STORY, WATCH_LENGTHS, Console
 from tests.support.processes import wait_for
 
 LONG = {"temperature": 0, "max_tokens": 100}
@@ -27,10 +27,10 @@ def expect_whole(console, swarm):
     expect(console.turn).to_contain_text("Resumed")
 
 
-def test_text_appears_piece_by_piece_and_only_the_gateway_is_called(page, swarm):
+def test_text_appears_piece_by_piece_and_only_the_gateway_is_called(page, swarm, key):
     urls = []
     page.on("request", lambda request: urls.append(request.url))
-    console = Console(page, swarm.url, KEY)
+    console = Console(page, swarm.url, key)
     page.evaluate(WATCH_LENGTHS, ".markdown")
     console.set(temperature=0, max_tokens=60)
     console.ask(STORY)
@@ -38,7 +38,7 @@ def test_text_appears_piece_by_piece_and_only_the_gateway_is_called(page, swarm)
     expect(console.reply).to_have_text(greedy(swarm, STORY, max_tokens=60), use_inner_text=True)
     assert page.evaluate("lengths.size") > 4
     expect(console.turn).to_contain_text(re.compile(r"First token in [\d.,]+ m?s[\d.]+ tokens/s60 tokens"))
-    assert all(url.startswith(f"{swarm.url}/") and KEY not in url for url in urls)
+    assert all(url.startswith(f"{swarm.url}/") and key not in url for url in urls)
 
 
 def test_stop_frees_the_worker_and_leaves_nothing_stored(console, swarm):
@@ -63,8 +63,8 @@ def test_a_reload_in_mid_reply_ends_in_the_whole_text(console, swarm):
     expect_whole(console, swarm)
 
 
-def test_a_dropped_connection_ends_in_the_whole_text(page, swarm, relay):
-    console = Console(page, relay.url, KEY)
+def test_a_dropped_connection_ends_in_the_whole_text(page, swarm, relay, key):
+    console = Console(page, relay.url, key)
     console.set(**LONG)
     console.ask(STORY)
     expect(console.reply).not_to_be_empty()
@@ -105,15 +105,15 @@ def test_a_conversation_goes_on_and_a_retry_replaces_the_last_reply(console, swa
     expect(console.page.get_by_text("spread over 2 nodes")).to_be_visible()
 
 
-def test_the_copied_curl_and_python_give_the_same_reply(console, tmp_path):
+def test_the_copied_curl_and_python_give_the_same_reply(console, tmp_path, key):
     console.set(system='You\'re a "pirate".', temperature=0.9, top_k=30, seed=7, max_tokens=12)
     console.ask("What's $(touch ran) `touch ran` \\n 🌸?\nSay!")
     console.wait_for_end()
     text = console.copied("Copy")
 
     def output(*program, source):
-        assert KEY not in source
-        env = {**os.environ, "PETALGATE_API_KEY": KEY, "no_proxy": "*"}
+        assert key not in source
+        env = {**os.environ, "PETALGATE_API_KEY": key, "no_proxy": "*"}
         return subprocess.check_output([*program, "-c", source], env=env, cwd=tmp_path, text=True)
 
     assert output(sys.executable, source=console.copied("Copy as Python")) == text
@@ -127,13 +127,13 @@ def test_a_refusal_shows_its_cause(console):
     expect(console.turn.get_by_role("alert")).to_contain_text(re.compile(r"tokens.*Request \w+"))
 
 
-def test_the_keyboard_is_enough(page, swarm):
+def test_the_keyboard_is_enough(page, swarm, key):
     console = Console(page, swarm.url)
     console.add_to_requests(ignore_eos=True)
     expect(page.get_by_label("Key", exact=True)).to_be_focused()
     page.keyboard.type("wrong\n")
     expect(page.get_by_role("dialog")).to_contain_text("does not know this key")
-    page.keyboard.type(f"{KEY}\n")
+    page.keyboard.type(f"{key}\n")
     expect(page.get_by_label("Message")).to_be_focused()
     page.keyboard.type("Hello\n")
     expect(console.reply).not_to_be_empty()

@@ -4,7 +4,7 @@ import grpc
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.console import KEY, Console
+from tests.browser.console import Console
 
 MARKUP = "<img src=x onerror=window.ran=1>"
 
@@ -49,6 +49,14 @@ def test_a_peers_words_stay_text(page, launch, scripted):
     assert page.locator("#board img").count() == 0
 
 
+def test_the_map_marks_spare_blocks_and_a_slow_node(page, gateway, scripted):
+    for name, start, end, seconds in [("wide", 0, 3, 0.03), ("quick", 2, 3, 0.01), ("tardy", 3, 4, 0.025)]:
+        scripted.state.nodes.add(peer_id=name, blocks={"start": start, "end": end}, step_seconds=seconds)
+    Console(page, f"{gateway.url}/#swarm")
+    expect(page.locator(".cells i")).to_have_class(["held", "held", "spare", "held"])
+    expect(page.locator(".bar.slow")).to_have_text(["3:425 ms a step · slow"])
+
+
 def test_the_chosen_model_is_asked(page, gateway, scripted):
     other = type(scripted)(model="org/other")
     try:
@@ -76,7 +84,7 @@ def test_a_gateway_without_workers_and_one_that_has_gone(page, launch):
 
 def test_a_plain_key_chats_and_an_admin_key_opens_the_swarm_view(page, launch, scripted):
     plain = launch.keys("create", "guest")
-    gateway = launch.gateway(worker=scripted.address, api_key=KEY)
+    gateway = launch.gateway(worker=scripted.address, api_key="admin")
     gateway.wait_whole(workers=1)
     console = Console(page, gateway.url, plain)
     console.ask("hi")
@@ -84,7 +92,7 @@ def test_a_plain_key_chats_and_an_admin_key_opens_the_swarm_view(page, launch, s
     expect(console.reply.locator("strong")).to_have_text("hello")
     console.show("Swarm")
     console.button("Enter a key").click()
-    console.give_key(KEY)
+    console.give_key("admin")
     expect(page.get_by_role("heading", name="org/name")).to_be_visible()
     console.button("API key").click()
     console.button("Forget key").click()

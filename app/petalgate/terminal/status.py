@@ -18,13 +18,12 @@ from petalgate.terminal.tables import overview
 from petalgate_proto.process import ERROR_PREFIX
 
 _PERIOD_SECONDS = 1
-# For a pipe or a file, where nothing needs cutting to fit.
-_UNBOUNDED_WIDTH = 120
+_PIPE_WIDTH = 100
 
 
 def status(settings: StatusSettings) -> None:
     client = Client(settings)
-    console = Console(width=None if sys.stdout.isatty() else _UNBOUNDED_WIDTH)
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
     # A wrong URL or key ends even --watch.
     document, state = _fetch(client)
     if settings.watch:
@@ -40,7 +39,7 @@ def status(settings: StatusSettings) -> None:
         console.print(overview(state, console.width), crop=False)
     if not state.models:
         raise CallError("no model is served: no worker has connected")
-    if down := [f"{model.id} cannot be served: {model.problem}" for model in state.models if not model.ready]:
+    if down := [model.problem for model in state.models if not model.ready]:
         raise CallError("; ".join(down))
 
 

@@ -33,7 +33,7 @@ def overview(status: Status, width: int, before: Status | None = None) -> Group:
 
 
 def _model(model: ModelStatus, status: Status, width: int) -> Iterator[RenderableType]:
-    state = _text("serving", "green") if model.ready else _text(f"unavailable: {model.problem}", "bold red")
+    state = _text("serving", "green") if model.ready else _text("unavailable", "bold red")
     yield Text.assemble(_text(model.id, "bold"), f"  {model.num_blocks} blocks  ", state)
     lanes = [(_name(node), node.blocks, "━", "magenta") for node in status.nodes if node.model == model.id]
     lanes += [
@@ -55,6 +55,8 @@ def _model(model: ModelStatus, status: Status, width: int) -> Iterator[Renderabl
         )
         grid.add_row(_text(label), bar, _text(f"{start}:{end}"))
     yield grid
+    if model.problem and not model.gaps:
+        yield _text(model.problem, "red")
     for gap in model.gaps:
         yield Text(f"To fill blocks {gap.blocks[0]}:{gap.blocks[1]}, run")
         # A line that rich broke could not be pasted.

@@ -5,7 +5,7 @@ import { NONE, duration, number } from "./format.js";
 
 const WINDOW_SECONDS = 120;
 // Over less, a few slow streams would look like spikes.
-const SMOOTHING_SECONDS = 3;
+const SMOOTHING_SECONDS = 5;
 // Polling stops while the tab is out of view; no line crosses such a hole.
 const MAX_HOLE_SECONDS = 10;
 const [WIDTH, HEIGHT] = [240, 60];

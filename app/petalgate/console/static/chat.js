@@ -110,7 +110,10 @@ byId("composer").onsubmit = (event) => {
   fitMessage();
 };
 byId("starters").onclick = ({ target }) => target.matches("button") && ask(target.textContent);
-byId("stop").onclick = () => follower?.stop();
+// Stop takes the place of Send, under the second half of a double click.
+byId("stop").onclick = ({ detail }) => {
+  if (detail < 2) follower?.stop();
+};
 byId("new-chat").onclick = () => {
   follower?.stop();
   follower = null;

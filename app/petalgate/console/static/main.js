@@ -26,7 +26,7 @@ function health({ models, error }) {
   if (!models.length) return ["No workers", "warn", ""];
   const down = models.filter((model) => !model.ready);
   if (!down.length) return ["Ready", "good", ""];
-  const reasons = down.map((model) => `${model.id} is unavailable: ${model.problem}.`).join(" ");
+  const reasons = [...new Set(down.map((model) => `${model.problem}.`))].join(" ");
   return down.length < models.length ? ["Degraded", "warn", reasons] : ["Unavailable", "bad", reasons];
 }
 

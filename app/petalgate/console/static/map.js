@@ -4,6 +4,7 @@ import { codeBlock, h } from "./dom.js";
 import { count, duration, number, shortId, span } from "./format.js";
 
 const MAX_TICKS = 8;
+const SLOW_FACTOR = 2;
 
 const placed = ([start, end]) => `--start: ${start}; --end: ${end}`;
 const row = (label, ...content) => h("div", { class: "lane" }, h("div", { class: "label" }, label), h("div", { class: "track" }, content));
@@ -25,17 +26,30 @@ function axis(blocks) {
   return [...ticks, blocks].map((block) => h("span", { class: "tick", style: placed([block, block]) }, block));
 }
 
-function bar(kind, blocks, note) {
-  const title = [`Blocks ${span(blocks)}`, note].filter(Boolean).join(", ");
-  return h("div", { class: `bar ${kind}`, style: placed(blocks), title }, h("b", {}, span(blocks)), note && h("span", {}, note));
+function bar(kind, blocks, note, detail) {
+  const title = `Blocks ${span(blocks)}${note ? `, ${note}` : ""}${detail ?? ""}`;
+  const notes = [note, detail].map((text) => text && h("span", {}, text));
+  return h("div", { class: `bar ${kind}`, style: placed(blocks), title }, h("b", {}, span(blocks)), notes);
 }
 
-function nodeBar(node) {
+function isSlow(node, nodes) {
+  const perBlock = ({ step_seconds, blocks: [start, end] }) => step_seconds / (end - start);
+  const others = nodes.filter((other) => other !== node && other.step_seconds && !other.lostAt).map(perBlock);
+  const median = others.sort((a, b) => a - b)[others.length >> 1];
+  return perBlock(node) > SLOW_FACTOR * median;
+}
+
+function nodeBar(node, nodes) {
   if (node.lostAt) return bar("lost", node.blocks, "lost");
   if (node.draining) return bar("draining", node.blocks, "draining");
-  const notes = [node.step_seconds && `${duration(node.step_seconds)} a step`, node.active && `${node.active} active`];
-  return bar(node.active ? "busy" : "", node.blocks, notes.filter(Boolean).join(" · "));
+  if (!node.step_seconds) return bar(node.active ? "busy" : "", node.blocks);
+  const slow = isSlow(node, nodes);
+  const detail = [" a step", slow && "slow", node.active && `${node.active} active`].filter(Boolean).join(" · ");
+  return bar(`${node.active ? "busy" : ""} ${slow ? "slow" : ""}`, node.blocks, duration(node.step_seconds), detail);
 }
+
+// Else a line could break between the dashes of a flag and its name.
+const words = (command) => command.split(/( )/).map((word) => (word === " " ? word : h("span", {}, word)));
 
 /** `nodes` includes those that were lost a moment ago. */
 export function blockMap(model, nodes, workers) {
@@ -58,11 +72,11 @@ export function blockMap(model, nodes, workers) {
       { class: "map", style: `--blocks: ${model.num_blocks}` },
       h("div", { class: "lane axis", "aria-hidden": "true" }, h("div", { class: "label" }), h("div", { class: "track" }, axis(model.num_blocks))),
       row("Coverage", h("div", { class: "cells" }, coverage(model, spans))),
-      nodes.map((node) => row(nodeName(node), nodeBar(node))),
+      nodes.map((node) => row(nodeName(node), nodeBar(node, nodes))),
       local.map((worker) => row(h("span", { class: "name", title: worker.address }, h("b", {}, "worker"), worker.id), bar("", whole, "held by the worker itself"))),
       model.gaps.length > 0 && row(h("b", { class: "error" }, "Missing"), model.gaps.map((gap) => bar("gap", gap.blocks, "no node"))),
     ),
     h("p", { class: "legend hint" }, legend.map(([kind, text]) => h("span", {}, h("i", { class: kind }), text))),
-    model.gaps.map((gap) => codeBlock(`To fill blocks ${span(gap.blocks)}, run`, h("code", { class: "command" }, gap.command))),
+    model.gaps.map((gap) => codeBlock(`To fill blocks ${span(gap.blocks)}, run`, h("code", { class: "command" }, words(gap.command)))),
   );
 }

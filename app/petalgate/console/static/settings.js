@@ -20,7 +20,9 @@ export const chosenModel = () => select.value;
 export function offerModels(ids) {
   if (!ids.length || ids.join("\n") === [...select.options].map((option) => option.value).join("\n")) return;
   const wanted = saved.model ?? select.value;
-  select.replaceChildren(...ids.map((id) => new Option(id, id, false, id === wanted)));
+  // The end of an id tells models apart, and a narrow field would cut it off.
+  const label = (id) => id.replace(/^(.+)\/([^/]+)$/, "$2 ($1)");
+  select.replaceChildren(...ids.map((id) => new Option(label(id), id, false, id === wanted)));
 }
 
 /** Null if a field is wrong, which is then pointed out. */

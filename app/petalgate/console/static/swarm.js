@@ -58,7 +58,7 @@ function nodeTable({ nodes, workers }) {
 
 function workerTable({ workers, models }) {
   const rows = workers.map((worker) => [
-    h("span", { class: "name", title: worker.address }, h("b", {}, worker.id ?? NONE), models.length > 1 ? worker.model : worker.address),
+    h("span", { class: "name", title: worker.address }, h("b", {}, worker.id ?? NONE), models.length > 1 ? worker.model : worker.address.replace(/^unix:.*\//, "")),
     h("span", { class: `badge ${STATE_TONES[worker.state] ?? "bad"}` }, worker.state),
     worker.waiting,
     meter(worker.active, worker.max_active),
