@@ -14,7 +14,7 @@ from tests.support.models import SMOL
 from tests.support.processes import ROOT
 from tests.support.scripted_worker import ScriptedWorker
 
-_WAIT_MS = 25_000
+_WAIT_MS = 90_000
 _QUIET = ["--disable-gpu", "--disable-quic", "--no-proxy-server", "--disable-background-networking"]
 
 

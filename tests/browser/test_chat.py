@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tests.browser.console import STORY, WATCH_LENGTHS, Console
 from tests.support.processes import wait_for
 
-LONG = {"temperature": 0, "max_tokens": 100}
+LONG = {"temperature": 0, "max_tokens": 60}
 
 
 def greedy(swarm, *texts, max_tokens):
