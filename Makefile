@@ -3,7 +3,8 @@ PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11;
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install run test test-cuda test-faults test-clients test-interop test-install test-machines lint format stubs docs bench soak
+.PHONY: install run lint format stubs docs bench soak test test-cuda
+.PHONY: test-faults test-clients test-interop test-browser test-machines test-compose test-install
 
 install: $(READY)
 
@@ -39,6 +40,11 @@ test-clients: $(READY) .venv-clients/.installed
 
 test-interop: $(READY) .venv-stock/.installed
 	$(BIN)/pytest -n 2 --dist loadfile tests/interop $(ARGS)
+
+test-browser: $(READY)
+	command -v "$${CHROMIUM:-chromium}" && command -v curl || \
+	{ apt-get update -qq && apt-get install -qq --no-install-recommends chromium curl; }
+	$(BIN)/pytest tests/browser $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest tests/install $(ARGS)

@@ -11,6 +11,7 @@ from petalgate.bench.commands import BENCH_COMMANDS
 from petalgate.launch.commands import LAUNCH_COMMANDS
 from petalgate.launch.roles import become
 from petalgate.options import command
+from petalgate.terminal.commands import TERMINAL_COMMANDS
 from petalgate_proto.process import ERROR_PREFIX, StartupError
 from petalgate_proto.settings import GatewaySettings, NodeSettings, Settings, WorkerSettings
 
@@ -47,6 +48,7 @@ COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
     "gateway": (GatewaySettings, _gateway),
     "worker": (WorkerSettings, _worker),
     "node": (NodeSettings, _node),
+    **TERMINAL_COMMANDS,
 }
 
 

@@ -14,6 +14,7 @@ from petalgate.api.guard import Guard
 from petalgate.api.responses import routes as responses
 from petalgate.api.responses.runs import Runs
 from petalgate.api.trace import Trace
+from petalgate.console import routes as console
 from petalgate.pool.pool import Pool
 from petalgate_proto.settings import GatewaySettings
 
@@ -38,7 +39,7 @@ def create_routes() -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     install_handlers(app)
-    for routes in (chat, completions, responses, embeddings, tokens, models, admin, metrics, cluster):
+    for routes in (chat, completions, responses, embeddings, tokens, models, admin, metrics, cluster, console):
         app.include_router(routes.router)
     # Gives the docs page its button for a key.
     app.openapi()["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
