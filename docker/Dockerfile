@@ -1,0 +1,68 @@
+# Two targets: `gateway`, which has no torch, and `worker`, which runs workers and nodes.
+# Libraries come before our own code, so that a change to the code rebuilds only small layers.
+
+# Any Debian with Python 3.11 or newer.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS base
+# A new volume takes its owner from the folder that it is mounted on.
+RUN useradd --uid 10001 --user-group --home-dir /cache petalgate \
+ && install -d -o petalgate -g petalgate /cache /cache/digests /data /swarm /swarm/tmp \
+      /secrets/cluster /secrets/grafana /secrets/prometheus \
+ && python -m venv /opt/petalgate
+ENV PATH=/opt/petalgate/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+
+FROM base AS requirements
+COPY pyproject.toml docker/requirements.py /src/
+RUN cd /src && python requirements.py >gateway.txt && python requirements.py worker nf4 >worker.txt
+
+FROM base AS package
+COPY . /src
+RUN pip install --quiet --no-deps --no-warn-script-location --root /package /src \
+ && cp /src/docker/health.py /src/docker/make_secrets.py /package/opt/petalgate/
+
+FROM base AS gateway-libraries
+COPY constraints.txt /build/
+COPY --from=requirements /src/gateway.txt /build/
+RUN pip install --quiet -c /build/constraints.txt -r /build/gateway.txt
+
+FROM gateway-libraries AS gateway
+COPY --from=package /package/opt/petalgate /opt/petalgate
+USER 10001:10001
+ENV PETALGATE_DATA_DIR=/data PETALGATE_HOST=0.0.0.0
+EXPOSE 8000
+ENTRYPOINT ["petalgate"]
+CMD ["gateway"]
+
+FROM gateway-libraries AS worker-libraries
+# cpu or cuda. torch's CUDA build brings the CUDA libraries; the driver comes from the host.
+ARG TORCH=cpu
+COPY scripts/install_torch.sh /build/scripts/
+COPY --from=requirements /src/worker.txt /build/
+# Triton compiles C when it runs. `===` passes over a +cpu build that an index may offer.
+RUN case "$TORCH" in \
+      cpu) UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 sh /build/scripts/install_torch.sh /opt/petalgate \
+        && pip uninstall --quiet --yes uv ;; \
+      cuda) apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev >/dev/null \
+        && rm -r /var/lib/apt/lists/* \
+        && pip install --quiet "$(sed -n 's/^torch==/torch===/p' /build/constraints.txt)" ;; \
+      *) echo "TORCH is cpu or cuda, not $TORCH" >&2; exit 1 ;; \
+    esac \
+ && pip install --quiet -c /build/constraints.txt -r /build/worker.txt
+ENV XDG_CACHE_HOME=/opt/cache
+
+# The CPU kernels, with and without vector instructions, so that the image needs no compiler for them.
+FROM worker-libraries AS kernels
+RUN apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev >/dev/null
+COPY --from=package /package/opt/petalgate /opt/petalgate
+RUN build='import torch, petalgate_worker.model.native as native; assert native.kernels_for(torch.ones(1))' \
+ && python -c "$build" && ATEN_CPU_CAPABILITY=default python -c "$build" \
+ && ln -s /cache/digests /opt/cache/petalgate/digests
+
+FROM worker-libraries AS worker
+COPY --from=package /package/opt/petalgate /opt/petalgate
+COPY --from=kernels /opt/cache/petalgate /opt/cache/petalgate
+USER 10001:10001
+ENV HF_HOME=/cache/huggingface PETALGATE_DATA_DIR=/swarm
+ENTRYPOINT ["petalgate"]
+CMD ["worker"]

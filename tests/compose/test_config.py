@@ -1,0 +1,67 @@
+"""What compose makes of the files. It needs no engine."""
+
+import re
+
+import pytest
+
+from petalgate_proto.settings import DEFAULT_MODEL, GatewaySettings, NodeSettings, WorkerSettings
+from tests.compose.project import Project
+from tests.support.processes import ROOT
+
+EXAMPLE = dict(re.findall(r"(?m)^#([A-Z_]+)=(.*)$", (ROOT / ".env.example").read_text()))
+
+
+@pytest.fixture
+def compose(tmp_path):
+    return Project(tmp_path)
+
+
+def published(services):
+    return {
+        name: [(p["host_ip"], p["published"]) for p in s["ports"]]
+        for name, s in services.items()
+        if "ports" in s
+    }
+
+
+def test_with_no_env_file_two_workers_and_two_nodes_serve_the_default_model(compose):
+    services = compose.config()["services"]
+    assert published(services) == {"gateway": [("127.0.0.1", "8000")]}
+    for name in ("worker", "node"):
+        assert services[name]["environment"]["PETALGATE_MODEL"] == DEFAULT_MODEL
+        assert services[name]["deploy"]["replicas"] == 2
+    assert set(published(compose.config("--profile=monitoring")["services"])) == {"gateway", "grafana"}
+
+
+def test_the_env_file_cuts_the_model_and_sets_the_grace(compose):
+    compose.set(PETALGATE_PARTS=3, PETALGATE_GRACE=60)
+    node = compose.config()["services"]["node"]
+    assert (node["deploy"]["replicas"], node["stop_grace_period"]) == (3, "1m10s")
+    assert (node["environment"]["PETALGATE_PARTS"], node["environment"]["PETALGATE_GRACE"]) == ("3", "60")
+
+
+def test_the_gpu_override_moves_the_workers_and_the_nodes_alone(compose):
+    before = compose.config()["services"]
+    after = compose.config("-f", "docker-compose.yml", "-f", "docker-compose.gpu.yml")["services"]
+    assert {name for name in after if after[name] != before[name]} == {"worker", "node"}
+    for name in ("worker", "node"):
+        assert after[name]["build"] == before[name]["build"] | {"args": {"TORCH": "cuda"}}
+        assert after[name]["environment"] == before[name]["environment"] | {"PETALGATE_DEVICE": "cuda"}
+        assert after[name]["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
+        assert after[name]["deploy"]["replicas"] == 2
+
+
+def test_every_line_of_the_example_is_read_by_something(compose):
+    compose.set(**EXAMPLE)
+    services = compose.config()["services"]
+    assert {"grafana", "prometheus"} < set(services)
+    files = "".join(path.read_text() for path in ROOT.glob("docker-compose*.yml"))
+    kinds = (GatewaySettings, NodeSettings, WorkerSettings)
+    options = {f"PETALGATE_{key.upper()}" for kind in kinds for key in kind.model_fields}
+    for name in {name for service in services.values() for name in service.get("environment", ())}:
+        if name.startswith("PETALGATE_"):
+            assert name in options
+        else:
+            assert (
+                name in ("HF_TOKEN", "TMPDIR", "COMPOSE_FILE", "COMPOSE_PROFILES") or f"${{{name}:-" in files
+            )
