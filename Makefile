@@ -54,6 +54,10 @@ test-machines: $(READY)
 	command -v ip >/dev/null || { apt-get update -qq && apt-get install -qq --yes iproute2; }
 	$(BIN)/pytest tests/machines $(ARGS)
 
+test-compose: $(READY)
+	sh scripts/install_compose_tools.sh
+	$(BIN)/pytest -n 2 --dist loadfile tests/compose $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

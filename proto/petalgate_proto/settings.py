@@ -220,6 +220,8 @@ class NodeSettings(SwarmSettings, StorageOptions):
     """Blocks to serve, as A:B (B not included). Default: the span that the swarm most needs."""
     num_blocks: Count | None = None
     """How many blocks to serve, where --blocks is not given. Default: as many as fit."""
+    parts: Count | None = None
+    """Serve so many blocks that this number of nodes holds the model, in place of --num-blocks."""
     announce_period: Seconds = 5
     """Seconds between announcements in the swarm; one is valid for four periods."""
     rebalance_after: Seconds = 60
@@ -229,6 +231,6 @@ class NodeSettings(SwarmSettings, StorageOptions):
 
     @model_validator(mode="after")
     def _one_way_to_choose_blocks(self) -> Self:
-        if self.blocks and self.num_blocks:
-            raise ValueError("give either --blocks or --num-blocks")
+        if sum(map(bool, (self.blocks, self.num_blocks, self.parts))) > 1:
+            raise ValueError("give either --blocks or --num-blocks or --parts")
         return self

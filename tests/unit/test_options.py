@@ -64,6 +64,7 @@ def test_a_config_file_works_as_people_save_it(parse, encoding, key):
         ("gateway --worker nowhere", None, None, "--worker: expected HOST:PORT"),
         ("node --blocks 5:5", None, None, "--blocks: 5:5 holds no block"),
         ("node --blocks 0:2 --num-blocks 2", None, None, "either --blocks or --num-blocks"),
+        ("node --parts 2 --num-blocks 2", None, None, "either .* or --parts"),
         ("node --peer 10.0.0.1:31337", None, None, "--peer: expected a node's address"),
         ("worker --model m", None, None, "either --peer.* or --local"),
         (f"worker --local --peer {PEER}", None, None, "either --peer.* or --local"),

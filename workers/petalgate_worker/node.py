@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import statistics
 import time
 from collections import deque
@@ -156,6 +157,8 @@ def _count_blocks(settings: NodeSettings, architecture: Architecture, placement:
         raise StartupError(f"{settings.model} has {total} blocks, 0:{total}; ask for some of those")
     if settings.blocks:
         return len(range(*settings.blocks))
+    if settings.parts:
+        return math.ceil(total / settings.parts)
     room = usable_bytes(settings, placement.device) * (1 - _HEADROOM) - (settings.kv_memory or 0)
     return settings.num_blocks or min(
         max(int(room / architecture.block_bytes(range(1), placement.dtype, placement.quantize)), 1), total

@@ -47,7 +47,11 @@ class Announcer:
 
     async def claim_most_needed(self, num_blocks: int, placement: Placement) -> range:
         while True:
-            chosen = choose_best_blocks(num_blocks, await self._swarm())
+            others = await self._swarm()
+            for block in others:
+                # After a crash, what this node announced before is still there.
+                block.servers.pop(self._peer.dht.peer_id, None)
+            chosen = choose_best_blocks(num_blocks, others)
             span = range(chosen[0], chosen[-1] + 1)
             self.claim(span, placement)
             # Nodes that start together choose alike; the first to look again gives way.
