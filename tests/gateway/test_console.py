@@ -125,3 +125,9 @@ def test_rendering_a_text_as_it_grows_equals_rendering_it_whole(pieces):
         settled += rendered.settled
         unsettled = unsettled.split("\n", rendered.settled_lines)[-1]
     assert settled + rendered.open == html_of("".join(pieces))
+
+
+def test_a_small_text_makes_no_vast_table_and_a_deep_one_loses_nothing():
+    assert "<td>" not in render("|a" * 200 + "|\n" + "|-" * 200 + "|\n" + "x\n" * 200).open
+    deep = render("".join("  " * depth + f"- <{depth}>\n" for depth in range(12)) + "\nafter")
+    assert deep.open.endswith("&lt;11&gt;\n\nafter</pre>")

@@ -29,6 +29,7 @@ _T = TypeVar("_T")
 
 _SILENCE_SECONDS = 30
 _RETRY_SECONDS = 1
+_MAX_RETRY_SECONDS = 8
 _CHUNK_BYTES = 2**20
 
 
@@ -220,7 +221,7 @@ class Supply:
 
     def _persist(self, attempt: Callable[[], _T]) -> _T:
         """A machine that comes back after a power cut may be the first, and waits for the others."""
-        said = ""
+        said, pause = "", _RETRY_SECONDS
         while True:
             try:
                 return attempt()
@@ -229,7 +230,11 @@ class Supply:
                     raise
                 if said != (said := str(error)):
                     _log.warning("waiting: %s", said)
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(pause)
+            pause = min(2 * pause, _MAX_RETRY_SECONDS)
+            if self._manifest.revision and pause == _MAX_RETRY_SECONDS:
+                # The network may have come up after this process did.
+                self._hub_failure = ""
 
     def _other_weights(self, copy: Path, sign: str) -> StartupError:
         return StartupError(

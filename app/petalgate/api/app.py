@@ -39,7 +39,18 @@ def create_routes() -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     install_handlers(app)
-    for routes in (chat, completions, responses, embeddings, tokens, models, admin, metrics, cluster, console):
+    for routes in (
+        chat,
+        completions,
+        responses,
+        embeddings,
+        tokens,
+        models,
+        admin,
+        metrics,
+        cluster,
+        console,
+    ):
         app.include_router(routes.router)
     # Gives the docs page its button for a key.
     app.openapi()["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

@@ -1,6 +1,6 @@
 """Which machines are in the cluster. It is only in memory: each machine reports itself again every second."""
 
-from petalgate.pool.errors import OverloadedError, UnavailableError
+from petalgate.pool.errors import InvalidRequestError, OverloadedError, UnavailableError
 from petalgate_proto.cluster import LEASE_SECONDS, Card, Claim, Machine
 
 MAX_MACHINES = 256
@@ -32,6 +32,14 @@ class Directory:
     def note(self, machine: Machine, now: float) -> None:
         if len(self.machines(now)) >= MAX_MACHINES and machine.id not in self._heard:
             raise OverloadedError(f"{MAX_MACHINES} machines have already joined")
+        # The gateway's machine lists no hash for a shard that it never saw, so the others must agree.
+        shards = self._card.manifest.shards if self._card else {}
+        for name in (name for name in machine.files if name in shards and shards[name] is None):
+            others = (other.files.get(name) for other in self.machines(now) if other.id != machine.id)
+            if any(content not in (None, machine.files[name]) for content in others):
+                raise InvalidRequestError(
+                    f"another machine holds other weights as {name}; check --model-folder"
+                )
         if machine.spans is None and machine.id in self._heard:
             machine = machine.model_copy(update={"spans": self._heard[machine.id][0].spans})
         self._heard[machine.id] = machine, now

@@ -1,5 +1,7 @@
 """Markdown to HTML that is safe to put in a page, whoever wrote it."""
 
+import html
+
 import nh3
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
@@ -8,11 +10,14 @@ from pydantic import BaseModel
 MAX_CHARACTERS = 2**15
 
 # An image would be a request to a host of the model's choosing. A reference would let later text change earlier HTML.
-_PARSER = (
-    MarkdownIt("commonmark", {"html": False, "breaks": True})
-    .enable(["table", "strikethrough"])
-    .disable(["image", "reference"])
-)
+_RISKY = ["image", "reference"]
+_OPTIONS = {"html": False, "breaks": True}
+_PARSER = MarkdownIt("commonmark", _OPTIONS).enable(["table", "strikethrough"]).disable(_RISKY)
+# A short row of a table is padded, so a small text could make a vast one.
+_MAX_CELLS = 20_000
+_TABLELESS = MarkdownIt("commonmark", _OPTIONS).enable("strikethrough").disable(_RISKY)
+# At this depth the parser drops the rest of the text.
+_MAX_LEVEL = _PARSER.options["maxNesting"] - 1
 _CLEANER = nh3.Cleaner(
     tags={"p", "br", "hr", "blockquote", "pre", "code", "em", "strong", "s", "a", "ul", "ol", "li"}
     | {"table", "thead", "tbody", "tr", "th", "td"}
@@ -35,7 +40,11 @@ class Rendered(BaseModel):
 
 
 def render(text: str) -> Rendered:
-    tokens = _PARSER.parse(text)
+    lines_of_text = text.split("\n")
+    cells = max(line.count("|") for line in lines_of_text) * len(lines_of_text)
+    tokens = (_PARSER if cells <= _MAX_CELLS else _TABLELESS).parse(text)
+    if any(token.level >= _MAX_LEVEL for token in tokens):
+        return Rendered(settled="", settled_lines=0, open=f"<pre>{html.escape(text)}</pre>")
     starts = [(index, token.map[0]) for index, token in enumerate(tokens) if token.level == 0 and token.map]
     cut, lines = starts[-_OPEN_BLOCKS] if len(starts) > _OPEN_BLOCKS else (0, 0)
     return Rendered(settled=_html(tokens[:cut]), settled_lines=lines, open=_html(tokens[cut:]))

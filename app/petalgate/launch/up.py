@@ -20,7 +20,7 @@ from petalgate_proto.cluster import FILES, Card, Defaults
 from petalgate_proto.launching import Enrolment, StartSettings, UpSettings
 from petalgate_proto.process import StartupError
 from petalgate_proto.rendezvous import Rendezvous
-from petalgate_proto.values import is_loopback, join_address
+from petalgate_proto.values import is_loopback, join_address, split_address
 
 _Settings = UpSettings | StartSettings
 
@@ -28,6 +28,8 @@ _Settings = UpSettings | StartSettings
 def up(settings: UpSettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     voice = Voice("up", settings.log_format)
+    if is_loopback(settings.host) and not is_loopback(split_address(settings.listen or "localhost", 0)[0]):
+        raise StartupError("other machines must reach the gateway too: give --host as well as --listen")
     wants_others = settings.listen or settings.announce or settings.blocks or not settings.workers
     alone = is_loopback(settings.host) and not wants_others
     layout = Layout.uniform(

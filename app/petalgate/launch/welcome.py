@@ -1,7 +1,9 @@
 """What the gateway's machine tells its user: how to join it, what it waits for, and that it is ready."""
 
 import json
+import os
 import shlex
+import sys
 
 from petalgate.launch.crew import Status, name_blocks
 
@@ -20,6 +22,10 @@ def ready(model: str, url: str, *, keyed: bool) -> str:
 def invitation(url: str, secret: str) -> str:
     # A secret that starts with a dash would read as an option.
     words = [f"--secret={secret}"] if secret.startswith("-") else ["--secret", secret]
+    output = os.fstat(sys.stdout.fileno())
+    # systemd names the stream that goes to its journal, which other users may read.
+    if os.environ.get("JOURNAL_STREAM") == f"{output.st_dev}:{output.st_ino}":
+        words = ["--secret-file", "A_COPY_OF_THE_SECRET"]
     return f"\nTo add a machine, run this on it:\n\n  {shlex.join(['petalgate', 'join', url, *words])}\n"
 
 

@@ -69,7 +69,7 @@ def _watch_in_place(client: Client, console: Console, state: Status) -> None:
             else:
                 heading = Text(f"{client.url} at {time.strftime('%X')}. Ctrl-C leaves.\n", "dim")
                 before, state = state, poll[1]
-            live.update(Group(heading, overview(state, console.width, before)), refresh=True)
+            live.update(Group(heading, overview(state, console.width, before, fold=True)), refresh=True)
 
 
 def _watch_in_sequence(client: Client, console: Console, *, as_json: bool) -> None:

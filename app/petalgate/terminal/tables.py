@@ -16,9 +16,9 @@ _MAX_COLUMNS_PER_BLOCK = 4
 _STATE_STYLES = {"ready": "green", "draining": "yellow", "connecting": "yellow"}
 
 
-def overview(status: Status, width: int, before: Status | None = None) -> Group:
-    """With `before`, it also gives the rate since then."""
-    parts = [part for model in status.models for part in _model(model, status, width)]
+def overview(status: Status, width: int, before: Status | None = None, *, fold: bool = False) -> Group:
+    """With `before`, it also gives the rate since then. `fold` is for a screen that would crop long lines."""
+    parts = [part for model in status.models for part in _model(model, status, width, fold)]
     parts += [part for table in (_nodes(status), _workers(status)) if table.rows for part in (table, "")]
     for event in status.events[-_EVENTS:]:
         when = time.strftime("%X", time.localtime(event.time))
@@ -32,7 +32,7 @@ def overview(status: Status, width: int, before: Status | None = None) -> Group:
     return Group(*parts, *[""] * bool(status.events), Text(load))
 
 
-def _model(model: ModelStatus, status: Status, width: int) -> Iterator[RenderableType]:
+def _model(model: ModelStatus, status: Status, width: int, fold: bool) -> Iterator[RenderableType]:
     state = _text("serving", "green") if model.ready else _text("unavailable", "bold red")
     yield Text.assemble(_text(model.id, "bold"), f"  {model.num_blocks} blocks  ", state)
     lanes = [(_name(node), node.blocks, "━", "magenta") for node in status.nodes if node.model == model.id]
@@ -60,7 +60,8 @@ def _model(model: ModelStatus, status: Status, width: int) -> Iterator[Renderabl
     for gap in model.gaps:
         yield Text(f"To fill blocks {gap.blocks[0]}:{gap.blocks[1]}, run")
         # A line that rich broke could not be pasted.
-        yield Text(f"  {one_line(gap.command)}", "bold", no_wrap=True, overflow="ignore")
+        command = f"  {one_line(gap.command)}"
+        yield Text(command, "bold", no_wrap=not fold, overflow="fold" if fold else "ignore")
     yield ""
 
 

@@ -144,7 +144,11 @@ class Checkpoint:
 
     def _find_content(self, name: str) -> Content | None:
         if self._manifest:
-            return self._manifest.shards.get(name)
+            listed, path = self._manifest.shards.get(name), self.folder / name
+            # The shelf links to the user's own files, which may have been written over since.
+            if listed and path.is_file() and _read_content(path).sha256 != listed.sha256:
+                raise StartupError(f"{path.resolve()} has changed since the start; restart Petalgate here")
+            return listed
         if (self.folder / name).is_file():
             return _read_content(self.folder / name)
         if not self._on_hub:

@@ -44,6 +44,8 @@ class Identity:
                 draft = folder / "identity.draft"
                 draft.unlink(missing_ok=True)
                 P2P.generate_identity(str(draft))
+                with draft.open("rb") as key:
+                    os.fsync(key.fileno())
                 draft.replace(self.key_path)
             self._path = folder / "node.json"
             self._record = (

@@ -84,5 +84,7 @@ export function codeBlock(caption, code) {
 }
 
 addEventListener("click", ({ target }) => {
-  if (target.closest("[data-copy-code]")) copy(target.closest("figure").querySelector("pre").textContent);
+  if (!target.closest("[data-copy-code]")) return;
+  // Control characters do not show here, and a terminal would act on them.
+  copy(target.closest("figure").querySelector("pre").textContent.replace(/[^\P{Cc}\n\t]/gu, ""));
 });

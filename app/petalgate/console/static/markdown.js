@@ -52,12 +52,17 @@ export class MarkdownView {
         await this.#renderOnce();
         failures = 0;
       } catch {
-        patch(this.#open, h("p", { class: "plain" }, this.#text.slice(this.#settledLength)));
+        this.#showPlain();
         failures++;
       }
       await sleep(failures ? RETRY_MS : PAUSE_MS);
     }
+    if (this.#shown !== this.#text) this.#showPlain();
     this.#busy = false;
+  }
+
+  #showPlain() {
+    patch(this.#open, h("p", { class: "plain" }, this.#text.slice(this.#settledLength)));
   }
 
   async #renderOnce() {
@@ -69,7 +74,7 @@ export class MarkdownView {
     for (const line of piece.split("\n", lines)) this.#settledLength += line.length + 1;
     const beyond = text.slice(end);
     patch(this.#open, elements(open), beyond && h("p", { class: "plain" }, beyond));
-    // What one block has beyond the limit stays plain text.
+    // Once one block outgrows the limit, the rest stays plain text.
     if (!beyond || !lines) this.#shown = text;
   }
 }

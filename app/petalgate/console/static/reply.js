@@ -4,11 +4,20 @@ import { ApiError, call, events, sleep } from "./api.js";
 
 const MAX_RECONNECTS = 60;
 const MAX_PAUSE_MS = 5000;
+const PASSING = [0, 429, 502, 503, 504];
 const TEXTS = { "response.output_text.delta": "text", "response.reasoning_text.delta": "reasoning" };
 const ENDS = ["response.completed", "response.incomplete", "response.failed"];
 
 /** Plain data, which a reload can go on from: `text` and `reasoning` hold the events up to `cursor`. */
 export const newReply = (settings) => ({ settings, id: null, cursor: -1, text: "", reasoning: "", status: "queued", over: false });
+
+async function forget(id) {
+  for (let failures = 0; failures < MAX_RECONNECTS; failures++) {
+    const error = await call("DELETE", `v1/responses/${id}`).then(() => null, (error) => error);
+    if (!PASSING.includes(error?.status)) return;
+    await sleep(Math.min(250 * 2 ** failures, MAX_PAUSE_MS));
+  }
+}
 
 export class Follower {
   #reply;
@@ -38,7 +47,7 @@ export class Follower {
     this.reconnecting = false;
     this.#changed();
     // The tab holds the conversation, so the gateway need not. This also ends a reply that was given up on.
-    if (reply.id) call("DELETE", `v1/responses/${reply.id}`).catch(() => {});
+    if (reply.id) forget(reply.id);
   }
 
   async stop() {
@@ -70,8 +79,7 @@ export class Follower {
       try {
         await this.#read("GET", `v1/responses/${reply.id}?stream=true&starting_after=${reply.cursor}`);
       } catch (error) {
-        const passing = [0, 429, 502, 503, 504].includes(error.status);
-        if (!passing || this.#abort.signal.aborted) throw error;
+        if (!PASSING.includes(error.status) || this.#abort.signal.aborted) throw error;
       }
       if (reply.cursor > before) failures = 0;
       if (failures >= MAX_RECONNECTS) throw new ApiError("the connection to the gateway was lost");

@@ -7,6 +7,9 @@ const NOT_IN_SDK = ["top_k", "repetition_penalty"];
 
 const baseUrl = () => new URL("v1", location.href).href;
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+// JSON leaves these as they are, and a terminal would act on them.
+const literal = (...given) =>
+  JSON.stringify(...given).replace(/[\x7f-\x9f]/g, (control) => `\\u00${control.charCodeAt(0).toString(16)}`);
 const withSystem = (system, messages) => (system ? [{ role: "system", content: system }, ...messages] : messages);
 
 export function asCurl({ model, system, sampling }, messages) {
@@ -15,13 +18,12 @@ export function asCurl({ model, system, sampling }, messages) {
     `curl --no-buffer --globoff ${quoted(`${baseUrl()}/chat/completions`)}`,
     ...(hasKey() ? [`-H "Authorization: Bearer $${KEY_VARIABLE}"`] : []),
     "-H 'Content-Type: application/json'",
-    `-d ${quoted(JSON.stringify(body, null, 2))}`,
+    `-d ${quoted(literal(body, null, 2))}`,
   ].join(" \\\n  ");
 }
 
 export function asPython({ model = "", system, sampling }, messages) {
   // JSON's strings and numbers are also Python's.
-  const literal = JSON.stringify;
   const dict = (entries) => `{${entries.map(([name, value]) => `${literal(name)}: ${literal(value)}`).join(", ")}}`;
   const options = Object.entries(sampling);
   const extras = options.filter(([name]) => NOT_IN_SDK.includes(name));
