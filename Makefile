@@ -2,6 +2,7 @@ PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11;
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p; done))
 BIN := .venv/bin
 READY := .venv/.installed
+NEED_IP := command -v ip >/dev/null || { apt-get update -qq && apt-get install -qq --yes iproute2; }
 
 .PHONY: install run lint format stubs docs bench soak test test-cuda
 .PHONY: test-faults test-clients test-interop test-browser test-machines test-compose test-install
@@ -25,6 +26,7 @@ test-cuda: $(READY)
 	$(BIN)/pytest --device cuda tests/e2e tests/unit/test_blocks.py $(ARGS)
 
 test-faults: $(READY)
+	$(NEED_IP)
 	$(BIN)/pytest -n 2 --dist loadfile tests/faults $(ARGS)
 
 test-clients: $(READY) .venv-clients/.installed
@@ -51,7 +53,7 @@ test-install: $(READY)
 
 # Needs root, for network namespaces.
 test-machines: $(READY)
-	command -v ip >/dev/null || { apt-get update -qq && apt-get install -qq --yes iproute2; }
+	$(NEED_IP)
 	$(BIN)/pytest tests/machines $(ARGS)
 
 test-compose: $(READY)

@@ -43,7 +43,8 @@ def serve(args: argparse.Namespace) -> None:
         device=args.device,
         # On CUDA its default is nf4.
         quant_type=QuantType.NONE,
-        num_handlers=2,
+        # Its default is 8 processes, which fewer cores would only have to switch between.
+        num_handlers=min(8, os.cpu_count()),
         attn_cache_tokens=args.cache_tokens,
         inference_max_length=args.max_length,
         step_timeout=args.idle_timeout,
