@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 _SILENCE_SECONDS = 5
 _PROBE_SECONDS = 0.2
 # Something listens there, and does not speak as we do.
-_HANDSHAKE = re.compile(r"(?i)handshake|ssl|socket closed")
+_HANDSHAKE = re.compile(r"(?i)ssl_error|certificate|socket closed")
 _PHASES = {pb.PHASE_READY: "ready", pb.PHASE_INCOMPLETE: "incomplete", pb.PHASE_DRAINING: "draining"}
 
 
@@ -149,7 +149,7 @@ class Member:
         elif self.state is None and not self._explained and _HANDSHAKE.search(reason):
             self._explained = True
             _log.warning(
-                "worker %s and this gateway differ in their secret or certificates: %s", self.address, reason
+                "worker %s and this gateway may differ in their secret or certificates: %s", self.address, reason
             )
         self.cancel_calls()
         if self._exchange:

@@ -28,7 +28,9 @@ class Ends:
             read_tensor(architecture, f"{HEAD}.weight", head.weight.shape, placement), requires_grad=False
         )
         # The config alone cannot say so: a fine-tune may have trained a head and still call it tied.
-        if torch.equal(head.weight, shared := self._embedding[0].get_parameter("weight")):
+        shared = self._embedding[0].get_parameter("weight")
+        # A tensor on `meta` has no values to compare.
+        if not shared.is_meta and torch.equal(head.weight, shared):
             head.weight = shared
         # nf4 would cost the head too much precision, and int8 pays only where it also computes in integers.
         quick = placement.quantize == "int8" and computes_in_integers(head)
