@@ -27,7 +27,7 @@ test-cuda: $(READY)
 
 test-faults: $(READY)
 	$(NEED_IP)
-	$(BIN)/pytest -n 2 --dist loadfile tests/faults $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile tests/faults tests/launch $(ARGS)
 
 test-clients: $(READY) .venv-clients/.installed
 	$(BIN)/pytest tests/clients $(ARGS)

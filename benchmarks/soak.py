@@ -109,7 +109,9 @@ class Soak:
     def is_near_tie(self, case: int, text: str) -> bool:
         """Whether the text leaves the undisturbed run where plain transformers' two best scores nearly tie."""
         body, plain = self.cases[case], reference(self.model)
-        with rpc.connect(self.gateway.status()["workers"][0]["address"]) as stub:
+        with rpc.connect(
+            self.gateway.status()["workers"][0]["address"], secret_file=self.gateway.secret_file
+        ) as stub:
             request = rpc.request(
                 body["prompt"], load.OUTPUT_TOKENS, seed=body["seed"], temperature=body["temperature"]
             )

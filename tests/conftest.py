@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# A run in the background ignores Ctrl-C, and the processes under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The processes under test need the cores.
 torch.set_num_threads(1)
 

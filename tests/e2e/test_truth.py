@@ -40,7 +40,7 @@ def expected(model):
 
 
 def generate(swarm, worker, prompt, count):
-    with rpc.connect(swarm.status()["workers"][worker]["address"]) as stub:
+    with rpc.connect(swarm.status()["workers"][worker]["address"], secret_file=swarm.secret_file) as stub:
         return list(rpc.collect(stub.Generate(rpc.request(prompt, count))).token_ids)
 
 

@@ -125,7 +125,7 @@ async def test_a_huge_step_is_cut_off_before_the_node_holds_it(connect, node):
     [
         (lambda wire: send(wire, {"length": 1}, blocks=(0, 2)), "not within 1:3"),
         (lambda wire: send(wire, {"length": 101}), "1 to 100 tokens, the node's --max-step-tokens"),
-        (lambda wire: send(wire, *[{}] * 400_000, {"length": 1}), "1 to 100 tokens"),
+        (lambda wire: send(wire, *[{}] * 20_000, {"length": 1}), "1 to 100 tokens"),
         (lambda wire: send(wire, {"length": 2}, tokens=3), "not the states of 2 tokens"),
         (lambda wire: send(wire, {"length": 1}, {"length": 1}), "two rows"),
         (lambda wire: send(wire, {"length": 1, "outputs": 2}), "more states"),

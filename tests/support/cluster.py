@@ -177,6 +177,8 @@ class Launcher(contextlib.ExitStack):
 
     def _client(self, url, process, options):
         gateway = Gateway(url, process, options.get("api_key"))
+        # Where `up` keeps the secret that it makes.
+        gateway.secret_file = self.folder / "data/cluster-secret"
         self.callback(gateway.http.close)
         return gateway
 

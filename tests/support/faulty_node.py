@@ -61,6 +61,7 @@ if SETTINGS_VARIABLE in os.environ:
     role.main()
 else:
     from petalgate import cli
+    from petalgate.launch import roles
 
-    cli.role_command = lambda name: [sys.executable, "-u", __file__, name]
+    roles.role_command = lambda name: [sys.executable, "-u", __file__, name]
     cli.main()

@@ -4,6 +4,8 @@ import contextlib
 
 import grpc
 
+from petalgate_proto.settings import GrpcOptions
+from petalgate_proto.tls import grpc_tls
 from petalgate_proto.transport import CHANNEL_OPTIONS
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerStub
@@ -11,8 +13,16 @@ from tests.support.processes import wait_for
 
 
 @contextlib.contextmanager
-def connect(address, options=()):
-    with grpc.insecure_channel(address, [*CHANNEL_OPTIONS, *options]) as channel:
+def connect(address, options=(), secret_file=None):
+    options = [*CHANNEL_OPTIONS, *options]
+    if secret_file:
+        tls = grpc_tls(GrpcOptions(secret_file=secret_file))
+        options.append(("grpc.ssl_target_name_override", tls.name))
+    with (
+        grpc.secure_channel(address, tls.for_client(), options)
+        if secret_file
+        else grpc.insecure_channel(address, options) as channel
+    ):
         yield WorkerStub(channel)
 
 

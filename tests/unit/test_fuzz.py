@@ -165,7 +165,10 @@ def test_option_values_and_headers(text):
 def test_config_files(tmp_path, text, encoding):
     (tmp_path / "config").write_text(text, encoding)
     with contextlib.suppress(StartupError):
-        assert options._read_config(tmp_path / "config", ["port", "max_n"]).keys() <= {"port", "max_n"}
+        assert options.match_keys(options.read_toml(tmp_path / "config"), ["port", "max_n"], "").keys() <= {
+            "port",
+            "max_n",
+        }
 
 
 def messages(kind):

@@ -149,7 +149,9 @@ class Member:
         elif self.state is None and not self._explained and _HANDSHAKE.search(reason):
             self._explained = True
             _log.warning(
-                "worker %s and this gateway may differ in their secret or certificates: %s", self.address, reason
+                "worker %s and this gateway may differ in their secret or certificates: %s",
+                self.address,
+                reason,
             )
         self.cancel_calls()
         if self._exchange:
