@@ -40,7 +40,7 @@ def test_streams_outlive_a_worker_or_a_node(swarm, expected, role, number):
     streams = under_way(swarm, [request for request in REQUESTS for _ in range(2)])
     swarm.wait_until(lambda status: [w["active"] for w in status["workers"]] == [3, 3], "an even spread")
     victim = psutil.Process(max(swarm.status()[role], key=lambda member: member["active"])["pid"])
-    family, moves = [victim, *victim.children()], swarm.process.log.count("moving request")
+    family, moves = [victim, *victim.children()], swarm.process.log.count("moving the request")
     victim.send_signal(number)
     try:
         swarm.wait_until(
@@ -49,7 +49,7 @@ def test_streams_outlive_a_worker_or_a_node(swarm, expected, role, number):
         assert [stream.read().outcome for stream in streams] == [
             outcome for outcome in expected for _ in range(2)
         ]
-        assert swarm.process.log.count("moving request") - moves == (2 if role == "workers" else 0)
+        assert swarm.process.log.count("moving the request") - moves == (2 if role == "workers" else 0)
         # Also the sequences that a stopped worker left on the nodes.
         swarm.wait_idle()
     finally:
@@ -98,13 +98,13 @@ def test_choices_a_schema_and_a_tool_call_outlive_their_worker(swarm):
     spare, victim = (psutil.Process(worker["pid"]) for worker in swarm.status()["workers"])
     spare.suspend()
     swarm.wait_until(lambda status: status["workers"][0]["state"] == "lost", "the spare to be out")
-    moves = swarm.process.log.count("moving request")
+    moves = swarm.process.log.count("moving the request")
     streams = [swarm.stream(**request) for request in requests]
     streams[-1].read(lambda stream: len(stream.chunks) > 10)
     victim.kill()
     spare.resume()
     assert [result(stream) for stream in streams] == expected
-    assert swarm.process.log.count("moving request") - moves == 3
+    assert swarm.process.log.count("moving the request") - moves == 3
 
 
 def test_a_stream_outlives_its_worker_during_prefill(swarm):
