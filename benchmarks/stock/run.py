@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,7 @@ def serve(args: argparse.Namespace) -> None:
 
 def load_client(args: argparse.Namespace) -> torch.nn.Module:
     from petals import AutoDistributedModelForCausalLM
+    from petals.client import inference_session
     from petals.client.routing import sequence_manager
 
     dht = hivemind.DHT(args.peer, client_mode=True, start=True, **PRIVATE)
@@ -71,6 +73,10 @@ def load_client(args: argparse.Namespace) -> torch.nn.Module:
         def __instancecheck__(cls, value: object) -> bool:
             return value is dht
 
+    # Its destructor waits for the event loop, and so hangs the client when it happens to run on that loop.
+    inference_session._ServerInferenceSession.__del__ = lambda self: threading.Thread(
+        target=self.close, daemon=True
+    ).start()
     sequence_manager.DHT = PrivateDHT("DHT", (), {})
     return AutoDistributedModelForCausalLM.from_pretrained(
         args.model,

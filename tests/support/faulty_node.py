@@ -34,7 +34,11 @@ def add_fault():
     def faulty(self, hidden, *args):
         started = time.perf_counter()
         hidden = forward(self, hidden, *args)
-        match path.read_text().split() if path.exists() else []:
+        try:
+            fault = path.read_text().split()
+        except FileNotFoundError:
+            fault = []
+        match fault:
             case ["nan"]:
                 return hidden * float("nan")
             case ["overflow", tokens] if len(hidden) >= int(tokens):
