@@ -19,8 +19,6 @@ from petalgate_worker.model.device import Placement, choose_dtype, list_devices
 from petalgate_worker.model.ends import Ends
 from tests.support.cluster import Launcher
 
-_PRODUCTS = ("quantized::linear", "mkldnn::_linear", "aten::linear")
-
 
 def run(launcher: Launcher) -> Iterator[Row]:
     device = list_devices(launcher.device)[0]
@@ -54,11 +52,6 @@ def _profile(placement: Placement, clients: int) -> dict[str, float]:
     for position in positions:
         logits = timed("head", ends.logits, timed("blocks", step, position, 1))
         timed("sampler", sampler.sample, logits, [Draw(Sampling(), 0, position)] * clients)
-    with torch.profiler.profile() as profile:
-        for position in positions[::4]:
-            step(position, 1)
-    events = [event for event in profile.key_averages() if event.key.startswith(_PRODUCTS)]
-    microseconds = sum(event.device_time_total or event.cpu_time_total for event in events)
     found = {part: statistics.median(values) for part, values in seconds.items()}
     found["prefill"] /= load.OUTPUT_TOKENS
-    return {**found, "matrix products, of the blocks": microseconds / 1e6 / len(positions[::4])}
+    return found
