@@ -1,5 +1,6 @@
 """Real signals to the processes of `petalgate up`. A disturbed stream must equal an undisturbed one."""
 
+import contextlib
 import os
 import signal
 
@@ -27,10 +28,18 @@ def swarm(cluster, expected):
 
 
 def test_replicas_share_the_load(swarm):
-    streams = [swarm.stream(**{**LONG, "n": 12, "max_tokens": 2000}) for _ in range(2)]
-    swarm.wait_until(lambda status: all(node["active"] for node in status["nodes"]), "work on every node")
-    for stream in streams:
-        stream.close()
+    """A sequence keeps its route, and a busy machine can make a replica look slow or far for a while."""
+
+    def spreads():
+        swarm.wait_idle()
+        with contextlib.closing(swarm.stream(**{**LONG, "n": 32, "max_tokens": 2000})):
+            return all(swarm.wait_until(seated, "both hops of every sequence"))
+
+    def seated(status):
+        active = [node["active"] for node in status["nodes"]]
+        return sum(active) >= 64 and active
+
+    wait_for(spreads, "work on every node", timeout=240)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
