@@ -1,24 +1,29 @@
 """The parts of joining that need no model. tests/machines has the whole."""
 
+import os
+import shutil
 import socket
+import sys
 import urllib.error
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+import httpx
 import pytest
 
 from petalgate.api.cluster_directory import MAX_MACHINES, Directory
 from petalgate.launch.home import open_home, with_own_secret
 from petalgate.launch.ports import Berth, Ports
 from petalgate.launch.seats import Site
-from petalgate.pool.errors import OverloadedError
+from petalgate.launch.welcome import invitation
+from petalgate.pool.errors import InvalidRequestError, OverloadedError
 from petalgate_proto import member
 from petalgate_proto.cluster import LEASE_SECONDS, Card, Claim, Defaults, Greeting, Machine
 from petalgate_proto.launching import Enrolment, UpSettings
 from petalgate_proto.process import StartupError
 from petalgate_proto.rendezvous import Rendezvous
 from petalgate_proto.secret import Secret
-from petalgate_proto.shelf import Manifest, Shelf
+from petalgate_proto.shelf import Content, Manifest, Shelf
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.supply import Supply
@@ -148,3 +153,49 @@ def test_a_shelf_with_only_some_shards_has_the_whole_models_fingerprint(zoo, tmp
     part = Checkpoint("elsewhere", folder=shelf.folder)
     assert not all(map(shelf.held, manifest.shards))
     assert (part.fingerprint(), part.digests()) == (whole.fingerprint(), whole.digests())
+
+
+def test_a_shelved_file_that_was_written_over_is_refused(zoo, tmp_path):
+    whole = Checkpoint(str(shutil.copytree(zoo.get(), tmp_path / "copy")))
+    shelf = Shelf(folder=tmp_path / "shelf", blobs=tmp_path / "blobs")
+    shelf.dedicate(manifest := whole.describe(4, None))
+    for name, content in manifest.files.items():
+        shelf.put(name, content.sha256, whole.folder / name)
+    with (whole.folder / "model.safetensors").open("ab") as file:
+        file.write(b"more")
+    with pytest.raises(StartupError, match="has changed since the start"):
+        Checkpoint("elsewhere", folder=shelf.folder).digests()
+
+
+def test_machines_must_agree_on_a_shard_that_the_gateway_never_saw(directory):
+    manifest = directory.card.manifest.model_copy(update={"shards": {"a.safetensors": None}})
+    directory.card = directory.card.model_copy(update={"manifest": manifest})
+
+    def report(machine, digit):
+        directory.note(
+            Machine(id=machine, files={"a.safetensors": Content(sha256=digit * 64, size=1)}), now=0
+        )
+
+    report(B, "1")
+    report(C, "1")
+    with pytest.raises(InvalidRequestError, match="other weights"):
+        report(D, "2")
+
+
+def test_the_depot_takes_a_signature_once(depot):
+    target = "/files/held.safetensors?from=0"
+    headers = {"Authorization": str(depot.secret.sign("GET", target))}
+    url = "http://{}:{}".format(*depot.address) + target
+    assert [httpx.get(url, headers=headers, trust_env=False).status_code for _ in range(2)] == [200, 401]
+
+
+def test_the_secret_stays_out_of_systemds_journal(capfd, monkeypatch):
+    assert "s" * 24 in invitation("http://10.0.0.1:8000", "s" * 24)
+    output = os.fstat(sys.stdout.fileno())
+    monkeypatch.setenv("JOURNAL_STREAM", f"{output.st_dev}:{output.st_ino}")
+    assert "s" * 24 not in invitation("http://10.0.0.1:8000", "s" * 24)
+
+
+def test_up_does_not_invite_machines_to_a_gateway_on_loopback(launch):
+    process = launch.role("up", listen="0.0.0.0")
+    assert (process.wait(), "give --host as well as --listen" in process.log) == (1, True)

@@ -50,7 +50,7 @@ def test_up_without_a_key_stays_on_loopback(machine):
 
 
 def test_a_wrong_or_missing_secret(refusal):
-    assert "the cluster secret is not this gateway's" in refusal(secret="x" * 48)
+    assert "the cluster secret is wrong" in refusal(secret="x" * 48)
     assert "give --secret" in refusal(secret=None)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from petalgate.access.keys import Key, Keys, digest_of
 from petalgate.access.quota import Quotas
+from petalgate.access.signatures import BadProofError, Signatures
 from petalgate.access.turnstile import Turnstile
 from petalgate.database import StorageError
 from petalgate.pool.errors import GatewayError
@@ -18,19 +19,10 @@ from petalgate_proto.settings import GatewayOptions
 _log = logging.getLogger(__name__)
 
 TOKEN_SECONDS = 600
-_MAX_SKEW_SECONDS = 60
 _SAVE_SECONDS = 1
 
 
 class BadKeyError(GatewayError):
-    pass
-
-
-class BadProofError(GatewayError):
-    pass
-
-
-class ClockSkewError(GatewayError):
     pass
 
 
@@ -62,8 +54,7 @@ class Authority:
         }
         self._keyed = keyed
         self._token_secret = Secret(Secret.generate())
-        # Signatures that were accepted, oldest first, with the time after which each is refused for its age.
-        self._spent: dict[str, float] = {}
+        self._signatures = Signatures(self.secret) if self.secret else None
 
     async def keyed(self) -> bool:
         """Once it is true it stays so, even if the keys' file is lost."""
@@ -83,19 +74,9 @@ class Authority:
         return Caller(key.admin, key)
 
     def by_signature(self, signature: Signature, method: str, target: str, body: bytes) -> Caller:
-        if not self.secret:
+        if not self._signatures:
             raise BadProofError("this gateway has no cluster secret; give it the same one, or give none")
-        if not self.secret.signed(signature, method, target, body):
-            raise BadProofError("the cluster secret is not this gateway's")
-        now = time.time()
-        if abs(skew := signature.time - now) > _MAX_SKEW_SECONDS:
-            way = "ahead of" if skew > 0 else "behind"
-            raise ClockSkewError(f"the caller's clock is {abs(skew):.0f} s {way} the gateway's; set it right")
-        while self._spent and self._spent[oldest := next(iter(self._spent))] < now:
-            del self._spent[oldest]
-        if signature.proof in self._spent:
-            raise BadProofError("this signature has been used before")
-        self._spent[signature.proof] = signature.time + _MAX_SKEW_SECONDS
+        self._signatures.spend(signature, method, target, body)
         return Caller(admin=True, signature=signature)
 
     def token(self, response_id: str, expires_at: int) -> str:

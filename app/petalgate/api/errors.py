@@ -8,7 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from petalgate.access.authority import BadKeyError, BadProofError, ClockSkewError
+from petalgate.access.authority import BadKeyError
+from petalgate.access.signatures import BadProofError, ClockSkewError
 from petalgate.api.encoding import json_response
 from petalgate.database import StorageError
 from petalgate.pool import errors

@@ -8,7 +8,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from petalgate.access.authority import Authority, BadKeyError, BadProofError, Caller
+from petalgate.access.authority import Authority, BadKeyError, Caller
+from petalgate.access.signatures import BadProofError
 from petalgate.api.body import read_body
 from petalgate.api.errors import AdminRequiredError, ForeignHostError, ForeignOriginError, error_response
 from petalgate.api.responses.store import Store

@@ -8,13 +8,13 @@ import socketserver
 import subprocess
 import tempfile
 import threading
-import time
 import urllib.parse
 from collections.abc import Iterator
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import IO, Any
 
+from petalgate.access.signatures import BadProofError, ClockSkewError, Signatures
 from petalgate.launch.roles import role_command, role_environment
 from petalgate_proto.launching import Errand
 from petalgate_proto.process import ERROR_PREFIX, SUPERVISED_VARIABLE
@@ -24,7 +24,6 @@ from petalgate_proto.shelf import Shelf
 MAX_CONNECTIONS = 64
 _REQUEST_SECONDS = 5
 _STALL_SECONDS = 60
-_MAX_SKEW_SECONDS = 60
 
 
 def parse_target(target: str) -> tuple[str, int] | None:
@@ -85,12 +84,10 @@ class _Server(socketserver.ThreadingTCPServer):
         super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener.dup()
-        self.shelf, self.manifest, self.secret, self.errands = (
-            shelf,
-            shelf.manifest(),
-            secret,
-            _Errands(shelf),
-        )
+        self.shelf = shelf
+        self.manifest = shelf.manifest()
+        self.signatures = Signatures(secret)
+        self.errands = _Errands(shelf)
         self._room = threading.Semaphore(MAX_CONNECTIONS)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
@@ -120,12 +117,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         server = self.server
-        signature = Signature.parse(self.headers.get("Authorization", ""))
-        fresh = signature and abs(signature.time - time.time()) <= _MAX_SKEW_SECONDS
-        if not (signature and fresh and server.secret.signed(signature, "GET", self.path, b"")):
-            return self._answer(
-                HTTPStatus.UNAUTHORIZED, "this needs the cluster secret, and a clock that is right"
-            )
+        if not (signature := Signature.parse(self.headers.get("Authorization", ""))):
+            return self._answer(HTTPStatus.UNAUTHORIZED, "this needs the cluster secret")
+        try:
+            server.signatures.spend(signature, "GET", self.path)
+        except (BadProofError, ClockSkewError) as error:
+            return self._answer(HTTPStatus.UNAUTHORIZED, str(error))
         self._deadline.cancel()
         name, start = parse_target(self.path) or ("", 0)
         if name not in server.manifest.files:
