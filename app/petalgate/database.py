@@ -1,13 +1,15 @@
 """An SQLite file with a format version. All work on it runs on one thread, so the event loop never waits."""
 
 import asyncio
+import contextlib
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 from petalgate.pool.errors import GatewayError
+from petalgate_proto.process import StartupError
 
 _T = TypeVar("_T")
 
@@ -16,6 +18,15 @@ _LOCK_SECONDS = 10
 
 class StorageError(GatewayError):
     pass
+
+
+@contextlib.contextmanager
+def fatal_storage_errors() -> Iterator[None]:
+    """For a command, or a gateway that is starting, which has no request to fail instead."""
+    try:
+        yield
+    except StorageError as error:
+        raise StartupError(f"{error}; mend that, or change --data-dir") from error
 
 
 class Database:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import socket
 import time
 
@@ -139,3 +140,12 @@ def test_a_live_entry_is_renewed_and_only_the_freshest_are_read(tmp_path):
         os.utime(path, (time.time() - 20 - index / 10,) * 2)
     live.read()
     assert PeerDir(tmp_path, "worker").read() == ["here", *map(str, range(MAX_ENTRIES - 1))]
+
+
+def test_a_nodes_record_of_a_newer_format_is_refused_untouched(tmp_path):
+    Identity(tmp_path / "old", "role", []).remember(1234, [])
+    (record,) = shutil.copytree(tmp_path / "old", tmp_path / "new").glob("nodes/*/node.json")
+    record.write_text(text := '{"format": 2, "port": "elsewhere"}')
+    with pytest.raises(StartupError, match="has format 2, from a newer Petalgate"):
+        Identity(tmp_path / "new", "role", [])
+    assert record.read_text() == text

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator
 
 from petalgate.access.keys import Key, Keys, Limits
-from petalgate.database import StorageError
+from petalgate.database import fatal_storage_errors
 from petalgate_proto.process import StartupError
 from petalgate_proto.settings import POSITIONAL, Settings, StorageOptions
 from petalgate_proto.values import Count
@@ -91,10 +91,8 @@ def _row(key: Key) -> list[str]:
 
 
 def _run(work: Coroutine[Any, Any, _T]) -> _T:
-    try:
+    with fatal_storage_errors():
         return asyncio.run(work)
-    except StorageError as error:
-        raise StartupError(f"{error}; mend that, or change --data-dir") from error
 
 
 KEY_COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {

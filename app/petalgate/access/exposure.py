@@ -3,7 +3,7 @@
 import asyncio
 
 from petalgate.access.keys import Keys
-from petalgate.database import StorageError
+from petalgate.database import fatal_storage_errors
 from petalgate_proto.process import StartupError
 from petalgate_proto.settings import GatewayOptions
 from petalgate_proto.tls import check_files
@@ -15,10 +15,8 @@ def check_exposure(settings: GatewayOptions) -> bool:
     if settings.tls_key and not settings.tls_cert:
         raise StartupError("--tls-key needs --tls-cert")
     check_files(settings.tls_cert, settings.tls_key, None, "--tls")
-    try:
+    with fatal_storage_errors():
         keyed = asyncio.run(Keys(settings.data_dir).exist()) or bool(settings.api_key)
-    except StorageError as error:
-        raise StartupError(f"{error}; mend that, or change --data-dir") from error
     if not (keyed or settings.no_auth or is_loopback(settings.host)):
         raise StartupError(
             f"with no key, anyone who reaches {settings.host or 'this machine'} could use the model; run "

@@ -6,19 +6,18 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 import filelock
 from hivemind.p2p import P2P
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field
 
 from petalgate_proto.process import StartupError
+from petalgate_proto.stored import Stored, read_stored, write_private
 
 _log = logging.getLogger(__name__)
 
 
-class _Record(BaseModel):
-    format: Literal[1] = 1
+class _Record(Stored):
     port: int = Field(default=0, ge=0, le=65535)
     # The --peer values under which `peers` were met. With others, the node may be in another swarm.
     given: list[str] = []
@@ -47,16 +46,10 @@ class Identity:
                 with draft.open("rb") as key:
                     os.fsync(key.fileno())
                 draft.replace(self.key_path)
-            self._path = folder / "node.json"
-            self._record = (
-                _Record.model_validate_json(self._path.read_bytes()) if self._path.exists() else _Record()
-            )
         except OSError as error:
             raise StartupError(f"cannot keep the node's identity: {error}; change --data-dir") from error
-        except ValidationError as error:
-            raise StartupError(
-                f"{self._path} is damaged or from a newer Petalgate; upgrade, or delete it"
-            ) from error
+        self._path = folder / "node.json"
+        self._record = read_stored(self._path, _Record) or _Record()
         if self._record.given != sorted(given_peers):
             self._record = _Record(port=self._record.port, given=sorted(given_peers))
 
@@ -73,17 +66,7 @@ class Identity:
         if record == self._record:
             return
         try:
-            write_whole(self._path, record.model_dump_json())
+            write_private(self._path, record.model_dump_json())
             self._record = record
-        except OSError as error:
+        except StartupError as error:
             _log.warning("cannot note the known peers: %s", error)
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A reader sees the old text or the new, even after a power cut."""
-    draft = path.with_suffix(".draft")
-    with draft.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

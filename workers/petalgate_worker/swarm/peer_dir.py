@@ -6,8 +6,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from petalgate_worker.swarm.identity import write_whole
-
 MAX_ENTRIES = 64
 EXPIRY_SECONDS = 60
 _REFRESH_SECONDS = 10
@@ -54,7 +52,9 @@ class PeerDir:
 
     def _write(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        write_whole(self._own, self._text)
+        draft = self._own.with_suffix(".draft")
+        draft.write_text(self._text)
+        draft.replace(self._own)
         # By our clock, which the swarm checks, and not by a file server's.
         os.utime(self._own, (time.time(), time.time()))
 

@@ -15,8 +15,7 @@ import orjson
 
 from petalgate.api.encoding import dumps
 from petalgate.api.responses.events import last_event, output_of
-from petalgate.database import Database, StorageError
-from petalgate_proto.process import StartupError
+from petalgate.database import Database, StorageError, fatal_storage_errors
 
 _log = logging.getLogger(__name__)
 
@@ -80,10 +79,8 @@ class Store:
     @classmethod
     async def open(cls, folder: Path, retention_days: float, max_stored: int) -> Self:
         store = cls(folder, retention_days, max_stored)
-        try:
+        with fatal_storage_errors():
             await store._database.call(store._tidy, None)
-        except StorageError as error:
-            raise StartupError(f"{error}; mend that, or change --data-dir") from error
         return store
 
     async def keep_tidy(self) -> None:
