@@ -90,6 +90,8 @@ def test_a_private_revision_is_fetched_with_the_token_and_then_runs_offline(laun
         asked.clear()
         check({**env, "HF_HUB_OFFLINE": "1"})
         assert not asked
+        check({**env, "HF_TOKEN": TOKEN})
+        assert asked == ["config.json"]
         hub.shutdown()
 
 

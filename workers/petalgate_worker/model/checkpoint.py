@@ -54,7 +54,11 @@ class Checkpoint:
         path = self.folder / name
         if path.is_file():
             return path
-        if not self._on_hub:
+        # The cache also notes what a commit lacks. Asking again would wait out the retries of a hub that is down.
+        if (
+            not self._on_hub
+            or hub.try_to_load_from_cache(self.name, name, revision=self.revision) is hub._CACHED_NO_EXIST
+        ):
             return None
         try:
             return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
