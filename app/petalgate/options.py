@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tomllib
+import types
 import typing
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -74,9 +75,26 @@ def _option(key: str, field: FieldInfo) -> click.Option:
             is_flag=True,
             help=describe(field),
         )
-    literal = typing.get_origin(field.annotation) is typing.Literal
-    metavar = "|".join(typing.get_args(field.annotation)) if literal else key.rpartition("_")[2].upper()
-    return click.Option([flag(key)], multiple=_repeats(field), metavar=metavar, help=describe(field))
+    return click.Option(
+        [flag(key)], multiple=_repeats(field), metavar=_metavar(key, field), help=describe(field)
+    )
+
+
+def _metavar(key: str, field: FieldInfo) -> str:
+    if typing.get_origin(field.annotation) is typing.Literal:
+        return "|".join(typing.get_args(field.annotation))
+    noun = key.rpartition("_")[2].upper()
+    if (field.description or "").startswith("Seconds"):
+        return "SECONDS"
+    if noun in ("MEMORY", "PORT", "DIR", "LOGDIR", "FOLDER"):
+        return noun
+    return {int: "N", float: "NUMBER", Path: "FILE"}.get(_plain_type(field.annotation), noun)
+
+
+def _plain_type(annotation: Any) -> Any:
+    """Without `| None` and `Annotated`."""
+    wrapped = typing.get_origin(annotation) in (typing.Union, types.UnionType, typing.Annotated)
+    return _plain_type(typing.get_args(annotation)[0]) if wrapped else annotation
 
 
 def _resolve(kind: type[_S], config: Path | None, flags: dict[str, Any], known_keys: Collection[str]) -> _S:
