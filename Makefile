@@ -5,7 +5,7 @@ READY := .venv/.installed
 NEED_IP := command -v ip >/dev/null || { apt-get update -qq && apt-get install -qq --yes iproute2; }
 
 .PHONY: install run lint format stubs docs bench soak test test-cuda
-.PHONY: test-faults test-clients test-interop test-browser test-machines test-compose test-install
+.PHONY: test-faults test-clients test-interop test-browser test-machines test-compose test-cuda-image test-install
 
 install: $(READY)
 
@@ -59,6 +59,10 @@ test-machines: $(READY)
 test-compose: $(READY)
 	sh scripts/install_compose_tools.sh
 	$(BIN)/pytest -n 2 --dist loadfile tests/compose $(ARGS)
+
+test-cuda-image: $(READY)
+	sh scripts/install_compose_tools.sh
+	$(BIN)/pytest tests/compose/cuda_image.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

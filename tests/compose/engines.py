@@ -183,6 +183,13 @@ class Podman:
 
 
 @contextlib.contextmanager
+def open_engine():
+    """With a folder that is not pytest's: podman needs short paths, and the containers' user must be let in."""
+    with tempfile.TemporaryDirectory() as name:
+        yield Docker() if docker_can("info") else Podman(Path(name)), Path(name)
+
+
+@contextlib.contextmanager
 def _own_network():
     """Moves this thread, and all that it starts meanwhile, into an empty network namespace."""
     libc = ctypes.CDLL(None, use_errno=True)

@@ -2,13 +2,11 @@
 
 import json
 import shutil
-import tempfile
 import time
-from pathlib import Path
 
 import pytest
 
-from tests.compose.engines import Docker, Podman, docker_can, run
+from tests.compose.engines import open_engine, run
 from tests.compose.project import Project
 from tests.compose.queries import ALERT_QUERIES, PANEL_QUERIES
 from tests.support.cluster import Gateway
@@ -53,10 +51,7 @@ class Deployment:
 
 @pytest.fixture(scope="module")
 def deployment(tiny):
-    # Not pytest's folder: podman needs short paths, and the containers' user must be let in.
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        engine = Docker() if docker_can("info") else Podman(scratch)
+    with open_engine() as (engine, scratch):
         compose = Project(scratch / "checkout", engine.environment)
         shutil.copytree(tiny, compose.folder / "models/tiny", copy_function=shutil.copyfile)
         compose.set(
