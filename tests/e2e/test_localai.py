@@ -16,7 +16,7 @@ from petalgate_proto.v1 import worker_pb2 as pb
 from tests.support import rpc
 from tests.support.cluster import multiaddr
 from tests.support.localai import BUSY, ERROR, READY, UNINITIALIZED, Backend
-from tests.support.models import EOS, WINDOW, reference
+from tests.support.models import EOS, IM_START, WINDOW, reference
 from tests.support.processes import ROOT, is_gone, wait_for
 
 PROMPT = "the ok"
@@ -132,6 +132,8 @@ def test_stop_strings_and_the_end_of_text(backend):
     assert text(backend, Tokens=60, StopPrompts=["", stop]) == whole[: whole.index(stop)]
     ending = {"Prompt": PROMPT, "Tokens": 9, "LogitBias": json.dumps({EOS: 100})}
     assert (backend.Predict(**ending).tokens, backend.Predict(**ending, IgnoreEOS=True).tokens) == (1, 9)
+    turn = {**ending, "LogitBias": json.dumps({IM_START: 100})}
+    assert [backend.Predict(**turn, StopPrompts=stop).tokens for stop in ([], ["<|im_start|>"])] == [9, 1]
 
 
 def test_messages_go_through_the_models_template(backend, tiny):
@@ -261,7 +263,7 @@ def test_a_worker_with_a_model_of_its_own_keeps_it(forks, zoo, tiny):
 def test_peers_come_from_the_flags_or_from_the_model_file_in_the_docs(forks, tiny):
     first = forks.role("node", model=tiny, blocks="0:2")
     peer = multiaddr(first)
-    impatient = start(forks, peer=peer, recovery_timeout=0.5)
+    impatient = start(forks, peer=peer, recovery_timeout=10)
     result = impatient.LoadModel(Model=str(tiny))
     assert not result.success
     assert re.search("no node serves blocks [02]:4", result.message)
@@ -272,7 +274,7 @@ def test_peers_come_from_the_flags_or_from_the_model_file_in_the_docs(forks, tin
     forks.role("node", model=tiny, blocks="2:4", peer=peer)
     file = yaml.safe_load(re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/localai.md").read_text())[1])
     options = [re.sub(r"/ip4/\S+", peer, option) for option in file["options"]]
-    for backend, given in [(start(forks, peer=peer), []), (start(forks), options)]:
+    for backend, given in [(start(forks, peer=peer), []), (start(forks), options), (impatient, [])]:
         load(backend, tiny, ContextSize=file["context_size"], CUDA=file["cuda"], Options=given)
         assert text(backend) == greedy_text(tiny)
         with rpc.connect(backend.address) as stub:

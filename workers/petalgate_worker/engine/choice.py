@@ -35,7 +35,9 @@ class Choice(Sequence):
         self.generation = generation
         self.index = index
         self.finished = False
-        self.end_ids = request.stop_token_ids | (frozenset() if request.ignore_eos else tokenizer.end_ids)
+        # A stop string that spells a control token would never be found in the text.
+        spelt = {tokenizer.silent_ids[text] for text in request.stop if text in tokenizer.silent_ids}
+        self.end_ids = request.stop_token_ids.union(spelt, () if request.ignore_eos else tokenizer.end_ids)
         self._model_end_ids = tokenizer.end_ids
         self._pieces = tokenizer.text_bytes
         self._text = ReplyText(request.stop)

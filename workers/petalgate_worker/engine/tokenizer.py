@@ -53,6 +53,7 @@ class Tokenizer:
         # Control tokens add nothing to a reply's text, but for those that the gateway parses.
         silent = special.keys() - self.markers.values()
         self.text_bytes = [b"" if index in silent else piece for index, piece in enumerate(self.bytes)]
+        self.silent_ids = {special[index].content: index for index in silent}
         self._longest_token = max(map(len, self.bytes))
         ends = checkpoint.read_json("generation_config.json").get(
             "eos_token_id", checkpoint.config.get("eos_token_id")
