@@ -66,6 +66,8 @@ def test_streams_outlive_a_worker_or_a_node(swarm, expected, role, number):
             victim.resume()
     if number is signal.SIGKILL:
         wait_for(lambda: all(map(is_gone, family)), "its p2pd to end")
+    if (role, number) == ("nodes", signal.SIGKILL):
+        swarm.process.wait_for_log(r"announces blocks \S+ and cannot be reached")
 
 
 def test_choices_a_schema_and_a_tool_call_outlive_their_worker(swarm):

@@ -123,7 +123,10 @@ def test_nodes_choose_their_blocks_close_gaps_and_outlive_the_founder(launch, ti
     impostor = {"model": zoo.get("other-weights", seed=1), "dht_prefix": "tiny-hf", "blocks": "0:4"}
     assert multiaddr(founder) == address
     launch.role("node", peer=address, **impostor, **QUICK)
-    worker.wait_for_log("holds other weights under the same name")
+    recut = zoo.get("other-shards", seed=1, shard_size="100KB")
+    launch.role("node", peer=address, **{**impostor, "model": recut}, **QUICK)
+    worker.wait_for_log(r"holds other weights under the same name \(model.safetensors differs")
+    worker.wait_for_log(r"holds other weights under the same name \(ours have no 'model-0")
     gateway.wait_until(lambda status: spans(status) == [[0, 2], [0, 2], [2, 4]], "the founder's return")
 
 

@@ -3,8 +3,6 @@
 import functools
 import hashlib
 import json
-import logging
-import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -16,16 +14,13 @@ from pydantic import ValidationError
 
 from petalgate_proto.process import StartupError
 from petalgate_proto.shelf import Content, Manifest, read_manifest
-from petalgate_worker.model.digests import file_digest
-
-_log = logging.getLogger(__name__)
+from petalgate_worker.model.digests import SHA256, file_digest, hub_content
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 # transformers reads these too, where a folder has them.
 _OLD_TOKENIZER_FILES = ("tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt")
-_SHA256 = re.compile(r"[0-9a-f]{64}")
 # Saving a model again rewrites these and changes nothing about it.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 
@@ -107,7 +102,7 @@ class Checkpoint:
 
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
         """The SHA-256 of these shards, or of all, without those that are neither here nor on the hub."""
-        names = sorted(set(shards)) if shards else self._shards
+        names = sorted(set(shards)) if shards else self.shards
         return {name: content.sha256 for name in names if (content := self._content(name))}
 
     def describe(self, num_blocks: int, earlier: Manifest | None) -> Manifest:
@@ -126,14 +121,14 @@ class Checkpoint:
                 revision=self.revision,
                 num_blocks=num_blocks,
                 texts={name: _read_content(self.require(name)) for name in sorted(texts)},
-                shards={name: known.get(name) or self._content(name) for name in self._shards},
+                shards={name: known.get(name) or self._content(name) for name in self.shards},
             )
         except ValidationError as error:
             problem = error.errors()[0]
             raise StartupError(f"cannot share {self.name}: {problem['loc'][:2]}: {problem['msg']}") from error
 
     @property
-    def _shards(self) -> list[str]:
+    def shards(self) -> list[str]:
         return sorted(set(self._index.values())) or [_SINGLE_FILE]
 
     @cached_property
@@ -157,15 +152,8 @@ class Checkpoint:
             return _read_content(self.folder / name)
         if not self._on_hub:
             return None
-        try:
-            found = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, name, revision=self.revision))
-        except Exception as error:
-            _log.warning(
-                "cannot check the nodes' copies of %s, since the hub did not answer: %s", name, error
-            )
-            return None
-        hashed = found.etag and _SHA256.fullmatch(found.etag)
-        return Content(sha256=hashed[0], size=found.size or 0) if hashed else None
+        assert self.revision
+        return hub_content(self.name, self.revision, name)
 
     def _fetch_config(self) -> Path:
         if self.name.startswith(("/", ".", "~")):
@@ -207,7 +195,7 @@ class Checkpoint:
 def _read_content(path: Path) -> Content:
     # The hub's cache names a large file by its hash.
     blob = path.resolve()
-    named = blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name)
+    named = blob.parent.name == "blobs" and SHA256.fullmatch(blob.name)
     return Content(sha256=blob.name if named else file_digest(blob), size=blob.stat().st_size)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ MAX_LINKS = 256
 _LOOKUP_SECONDS = 3
 _URGENT_LOOKUP_SECONDS = 0.3
 _REDIAL_SECONDS = 0.3
+_MISSES_BEFORE_WARNING = 5
 _MAX_BAN_SECONDS = 60
 _ACQUITTING_STEPS = 100
 
@@ -50,6 +52,7 @@ class Links:
         self._announced: dict[Any, Any] = {}
         self._kept: set[Any] = set()
         self._bans: dict[Any, int] = {}
+        self._misses: Counter[Any] = Counter()
         self._look = asyncio.Event()
         peer.on_meeting = self._look.set
 
@@ -77,19 +80,29 @@ class Links:
                 )
 
     async def _keep(self, node: Any) -> None:
-        while node in self._announced:
+        while span := self._announced.get(node):
             try:
-                await self._serve(self._announced[node])
+                await self._serve(span)
             except ProtocolError as error:
                 # A node that answers wrongly would do so again at once; one that was only away may be back.
                 ban_seconds = self._bans[node] = min(2 * self._bans.get(node, 1), _MAX_BAN_SECONDS)
                 _log.warning("not using node %s for %g s: %s", node, ban_seconds, error)
                 await asyncio.sleep(ban_seconds)
             except Exception as error:
-                _log.debug("no link to node %s: %r", node, error)
+                self._misses[node] += 1
+                level = logging.WARNING if self._misses[node] == _MISSES_BEFORE_WARNING else logging.DEBUG
+                _log.log(
+                    level,
+                    "%s announces blocks %d:%d and cannot be reached: %r",
+                    node,
+                    span.start,
+                    span.end,
+                    error,
+                )
                 await asyncio.sleep(_REDIAL_SECONDS)
         self._kept.remove(node)
         self._bans.pop(node, None)
+        self._misses.pop(node, None)
 
     async def _serve(self, span: Any) -> None:
         node, kind = span.peer_id, "stock server" if _is_stock(span) else "node"
@@ -97,6 +110,7 @@ class Links:
             await self._peer.list_connections()
             _log.info("%s %s serves blocks %d:%d", kind, node, link.blocks.start, link.blocks.stop)
             self.live[node] = link
+            self._misses.pop(node, None)
             self.on_change()
             try:
                 await link.run()
@@ -146,6 +160,10 @@ class Links:
         ):
             raise ProtocolError("its welcome makes no sense")
         for name, digest in welcome.shards.items():
+            if name not in self._architecture.checkpoint.shards:
+                raise ProtocolError(
+                    f"it holds other weights under the same name (ours have no {name[:100]!r})"
+                )
             if self._shards.get(name, digest) != digest:
                 raise ProtocolError(f"it holds other weights under the same name ({name} differs)")
         return welcome
