@@ -138,6 +138,12 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file(folder):
         ({"model_type": "bloom"}, "cannot hold the blocks of a bloom model"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
         ({"quantization": {"bits": 4}}, "already quantised"),
+        ({"compression_config": {"format": "int-quantized"}}, "already quantised"),
+        ({"text_config": {"quantization_config": {"bits": 4}}}, "already quantised"),
+        (
+            {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"] * 2},
+            "layers differ in their window",
+        ),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "dynamic rope scaling",

@@ -11,6 +11,8 @@ from petalgate_proto.process import StartupError
 from petalgate_worker.model.checkpoint import Checkpoint
 
 # `dynamic` makes a new table for every length, so a cached key would depend on how its prompt was cut.
+# transformers', MLX's, and that of early compressed-tensors.
+_QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 _ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 
 
@@ -81,8 +83,10 @@ def identify(checkpoint: Checkpoint) -> tuple[Family, Any]:
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise refusal(checkpoint, f"its type is {kind}")
-    # The second key is MLX's.
-    if checkpoint.config.get("quantization_config") or checkpoint.config.get("quantization"):
+    parts = [
+        part for part in (checkpoint.config, checkpoint.config.get("text_config")) if isinstance(part, dict)
+    ]
+    if any(part.get(key) for part in parts for key in _QUANTIZATION_KEYS):
         raise refusal(checkpoint, "its weights are already quantised")
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(checkpoint.config))
@@ -91,6 +95,13 @@ def identify(checkpoint: Checkpoint) -> tuple[Family, Any]:
     whole, config = config, config.get_text_config()
     # The head belongs to the whole model, not to its text part.
     config.tie_word_embeddings = whole.tie_word_embeddings
+    # transformers takes such a config for Ministral's.
+    if (
+        kind == "mistral"
+        and config.sliding_window
+        and "full_attention" in (checkpoint.config.get("layer_types") or ())
+    ):
+        raise refusal(checkpoint, "it is a Mistral whose layers differ in their window")
     if getattr(config, "use_bidirectional_attention", False):
         raise refusal(checkpoint, "its attention is not causal")
     if not FAMILIES[kind].stock_only:
