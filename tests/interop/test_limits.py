@@ -1,12 +1,20 @@
 """A stock server that is small, impatient, of another type, or half dead."""
 
+import asyncio
 import os
 import signal
 
 import pytest
+import torch
 
 from benchmarks.stock import swarm as stock
 from petalgate_proto.secret import Secret
+from petalgate_proto.settings import WorkerSettings
+from petalgate_proto.tasks import race
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.rows import Row
+from petalgate_worker.swarm.router import open_swarm_router
 from tests.interop.swarms import active, greedy, peer_id, serve, wait_equally_near
 from tests.support import rpc
 from tests.support.models import reference
@@ -69,6 +77,23 @@ def test_requests_that_do_not_fit_together_take_turns(swarm, launch, tiny):
     assert [stream.read().text for stream in streams] == [text for _, text in cases]
     assert "Could not allocate" in swarm.server.log
     assert "not using" not in swarm.worker.log + other.worker.log
+
+
+async def test_a_server_has_room_only_if_a_whole_session_fits(swarm, tiny):
+    settings = WorkerSettings(model=str(tiny), peer=[swarm.peer])
+    async with open_swarm_router(settings, Architecture(Checkpoint(str(tiny)))) as router:
+
+        async def fill():
+            while not (route := router.choose(1, {})):  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+            (hop,) = route
+            assert hop.link.has_room(20)
+            await hop.step([Row(1, 0, 300, 1, limit=600)], torch.ones(300, 64))
+            await hop.link._ask_info()
+            assert hop.link.welcome.kv_capacity_tokens - hop.link.status.kv_used_tokens > 20
+            assert not hop.link.has_room(20)
+
+        await race(fill(), router.run())
 
 
 def test_a_session_that_the_server_ends_is_replayed(swarm, tiny):

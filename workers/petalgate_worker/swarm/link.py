@@ -72,9 +72,8 @@ class Link:
     def longest_tokens(self) -> int:
         return self.welcome.kv_capacity_tokens
 
-    @property
-    def free_tokens(self) -> int:
-        return self.welcome.kv_capacity_tokens - self.status.kv_used_tokens
+    def has_room(self, tokens: int) -> bool:
+        return tokens <= self.welcome.kv_capacity_tokens - self.status.kv_used_tokens
 
     async def run(self) -> None:
         """Raises the reason for the link's end."""

@@ -52,7 +52,7 @@ class SwarmRouter:
             if link.alive and link not in barred and link.longest_tokens >= tokens
         ]
         lasting = [link for link in usable if not link.status.draining]
-        roomy = [link for link in lasting if link.free_tokens >= tokens]
+        roomy = [link for link in lasting if link.has_room(tokens)]
         for allowed in {len(group): group for group in (roomy, lasting, usable)}.values():
             parts = _parts(allowed)
             if path := self._paths.find([_offer(link, blocks, ours[link]) for link, blocks in parts]):

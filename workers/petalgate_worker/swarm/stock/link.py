@@ -72,9 +72,10 @@ class StockLink:
     def longest_tokens(self) -> int:
         return min(self.welcome.kv_capacity_tokens, self._max_session_tokens)
 
-    @property
-    def free_tokens(self) -> int:
-        return self.welcome.kv_capacity_tokens - self.status.kv_used_tokens
+    def has_room(self, tokens: int) -> bool:
+        """For the session of a sequence this long, whose limit is not known."""
+        wanted = session_tokens(tokens, self.longest_tokens)
+        return wanted <= self.welcome.kv_capacity_tokens - self.status.kv_used_tokens
 
     async def greet(self) -> None:
         """Learns the server's limits, and that it computes: its handlers outlive a killed main process."""
@@ -146,7 +147,8 @@ class StockLink:
         """Decides at once, since the sequence's next row may be placed before this one has run."""
         session = self._sessions.get((span, row.sequence))
         if session is None and not row.start:
-            tokens = session_tokens(row, self.longest_tokens)
+            length = max(row.reserve, row.length)
+            tokens = session_tokens(length, min(max(row.limit, length), self.longest_tokens))
             session = Session(self._connect, self._uids[span.start : span.stop], tokens)
             held = sum(other.cost for other in self._sessions.values())
             if held + session.cost > self.welcome.kv_capacity_tokens * len(self.blocks):

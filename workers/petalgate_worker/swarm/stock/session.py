@@ -7,7 +7,6 @@ import torch
 from hivemind.proto import runtime_pb2
 from hivemind.utils.serializer import MSGPackSerializer
 
-from petalgate_worker.model.rows import Row
 from petalgate_worker.swarm.stock.stream import Stream, decode_states, encode_states
 from petalgate_worker.swarm.wire import ProtocolError
 
@@ -17,14 +16,13 @@ _LINGER_SECONDS = 1
 _UNUSED = (runtime_pb2.Tensor(size=[0], dtype="float32"), runtime_pb2.Tensor(size=[0], dtype="int64"))
 
 
-def session_tokens(row: Row, longest: int) -> int:
-    """A server sets all of a session aside, so this is not the row's limit, which is often the whole window.
+def session_tokens(length: int, limit: int) -> int:
+    """A server sets all of a session aside, so this is not the sequence's limit, which is often the whole window.
 
     A sequence that outgrows its session is replayed in one twice as long, so all its replays together
     cost less than two prefills of its final length.
     """
-    length = max(row.reserve, row.length)
-    return min(length + max(length, _MIN_SPARE_TOKENS), max(row.limit, length), longest)
+    return min(length + max(length, _MIN_SPARE_TOKENS), limit)
 
 
 class Session:
