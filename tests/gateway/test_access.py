@@ -331,3 +331,11 @@ def test_a_key_keeps_its_responses_whatever_others_store_and_keys_follow_their_f
         gateway.using(key).http.get("/v1/models").status_code for key in (ann, bob, "a", "a,long-key")
     ]
     assert statuses == [401, 200, 401, 200]
+
+
+def test_a_stored_key_gains_nothing_from_being_in_the_gateways_environment(launch):
+    key = launch.keys("create", "plain")
+    gateway = launch.gateway(env={"PETALGATE_API_KEY": key}).using(key)
+    assert gateway.http.get("/admin/status").status_code == 403
+    launch.keys("revoke", "plain")
+    assert gateway.http.get("/v1/models").status_code == 401

@@ -68,7 +68,8 @@ class Authority:
         return await self.by_owner(digest_of(key.strip()))
 
     async def by_owner(self, digest: str) -> Caller:
-        key = self._given.get(digest) or await self._keys.find(digest)
+        # Clients read PETALGATE_API_KEY too, so a stored key may reach --api-key unmeant. It must gain nothing.
+        key = await self._keys.find(digest) or self._given.get(digest)
         if key is None or key.revoked:
             raise BadKeyError("the key has been revoked" if key else "the key is wrong")
         return Caller(key.admin, key)
