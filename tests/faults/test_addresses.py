@@ -83,7 +83,7 @@ async def test_a_node_keeps_its_port_while_it_is_free_and_allowed(node, ports, c
 @pytest.mark.parametrize(
     ("host", "prefix"), [("127.0.0.1", "/ip4/127.0.0.1"), ("localhost", "/dns/localhost")]
 )
-async def test_others_come_through_the_announced_address(node, ports, tmp_path, host, prefix):
+async def test_others_come_through_the_announced_address(node, ports, host, prefix):
     async def pipe(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError):
             while data := await reader.read(2**16):
@@ -94,11 +94,11 @@ async def test_others_come_through_the_announced_address(node, ports, tmp_path, 
         inner_reader, inner_writer = await asyncio.open_connection("127.0.0.2", ports[0])
         await asyncio.gather(pipe(reader, inner_writer), pipe(inner_reader, writer))
 
-    forwarded, folder = asyncio.Event(), tmp_path / "peers"
+    forwarded = asyncio.Event()
     async with (
         await asyncio.start_server(forward, "127.0.0.1", ports[1]),
-        node(listen=f"127.0.0.2:{ports[0]}", announce=f"{host}:{ports[1]}", peer_dir=folder) as hidden,
-        open_peer(NodeSettings(peer_dir=folder)) as visitor,
+        node(listen=f"127.0.0.2:{ports[0]}", announce=f"{host}:{ports[1]}") as hidden,
+        open_peer(NodeSettings(peer=hidden.addresses)) as visitor,
     ):
         assert hidden.addresses == [f"{prefix}/tcp/{ports[1]}/p2p/{hidden.p2p.peer_id}"]
         await meet(visitor, hidden)
@@ -113,6 +113,14 @@ async def test_an_announced_address_takes_the_port_that_is_listened_on_and_the_r
     with pytest.raises(StartupError, match="nobody can reach"):
         async with node(announce="0.0.0.0"):
             pass
+
+
+async def test_a_neighbour_needs_no_way_to_the_announced_address(node, tmp_path):
+    shared = {"peer_dir": tmp_path / "peers"}
+    async with node(announce="127.0.0.9", **shared) as peer, open_peer(NodeSettings(**shared)) as visitor:
+        await meet(visitor, peer)
+        await visitor.list_connections()
+        assert visitor.address_of(peer.p2p.peer_id).startswith("/ip4/127.0.0.1/")
 
 
 async def test_the_entries_of_dead_nodes_expire(node, tmp_path):

@@ -25,6 +25,8 @@ class Daemon(P2P):  # type: ignore[misc]
 
     membership: Membership
     port: int
+    # Where this machine reaches it, whatever it announces.
+    local_address: str
 
     async def add_protobuf_handler(
         self, name: str, handler: Callable[[Any, P2PContext], Awaitable[Any]], *args: Any, **options: Any
@@ -88,6 +90,8 @@ async def open_daemon(settings: SwarmSettings, identity: Identity | None) -> Asy
             raise StartupError(f"cannot start libp2p on {settings.listen}: {error}") from error
     try:
         daemon.membership, daemon.port = Membership(secret, daemon.peer_id), port
+        local_ip = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip)
+        daemon.local_address = f"{multiaddr(local_ip, port)}/p2p/{daemon.peer_id}"
         daemon._client.control._pending_calls = _PendingCalls()
         yield daemon
     finally:

@@ -58,7 +58,8 @@ class Peer:
         self.addresses = [address for address in visible if not is_loopback(address.split("/")[2])] or visible
         if self._identity and self._folder:
             try:
-                self._folder.publish(visible)
+                # Not every NAT lets the processes behind it reach each other at its outer address.
+                self._folder.publish(list(dict.fromkeys([*visible, self.p2p.local_address])))
             except OSError as error:
                 raise StartupError(f"cannot write to --peer-dir: {error}") from error
         await self._dial_strangers()
