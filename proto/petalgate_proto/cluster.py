@@ -60,6 +60,8 @@ class Greeting(Message):
 
 class Machine(Message):
     id: _MachineId
+    # Of the card that its spans and files belong to.
+    card_digest: str | None = Field(default=None, max_length=64)
     # Set by the gateway's own machine.
     join_url: values.HttpUrl | None = None
     # By process, once it listens.

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import subprocess
 import sys
 import urllib.error
 from concurrent.futures import ProcessPoolExecutor
@@ -199,3 +200,27 @@ def test_the_secret_stays_out_of_systemds_journal(capfd, monkeypatch):
 def test_up_does_not_invite_machines_to_a_gateway_on_loopback(launch):
     process = launch.role("up", listen="0.0.0.0")
     assert (process.wait(), "give --host as well as --listen" in process.log) == (1, True)
+
+
+def test_a_hub_models_fingerprint_is_the_same_without_the_hub(hub, zoo):
+    whole = Checkpoint(str(zoo.get("sharded", shard_size="100KB")))
+    code = "from petalgate_worker.model.checkpoint import Checkpoint; print(Checkpoint('zoo/sharded').fingerprint())"
+    for offline in "01":
+        env = {**os.environ, **hub.env, "HF_HUB_OFFLINE": offline}
+        assert (
+            subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip()
+            == whole.fingerprint()
+        )
+    assert not set(hub.downloads) & set(whole.shards)
+
+
+def test_blocks_that_were_reported_for_another_model_do_not_count(directory):
+    directory.note(Machine(id=B, spans=[(3, 7)], card_digest="of the last model"), now=0)
+    directory.note(Machine(id=B, card_digest=directory.card_digest), now=0)
+    assert directory.grant(Claim(machine=C, num_blocks=3), now=0) == (3, 6)
+
+
+def test_up_refuses_a_name_that_only_this_machine_can_reach(launch):
+    # It resolves as a machine's own name does on Debian.
+    process = launch.role("up", host="127.1")
+    assert (process.wait(), "127.1 stands for 127.0.0.1 here" in process.log) == (1, True)

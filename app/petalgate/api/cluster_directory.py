@@ -23,13 +23,19 @@ class Directory:
         self._card, self.card_digest = card, card.digest()
 
     def machines(self, now: float) -> list[Machine]:
-        self._heard = {key: entry for key, entry in self._heard.items() if now - entry[1] < LEASE_SECONDS}
+        self._heard = {
+            key: (machine, heard)
+            for key, (machine, heard) in self._heard.items()
+            if now - heard < LEASE_SECONDS and not self._outdated(machine)
+        }
         return [machine for machine, _ in self._heard.values()]
 
     def join_url(self, now: float) -> str | None:
         return next((machine.join_url for machine in self.machines(now) if machine.join_url), None)
 
     def note(self, machine: Machine, now: float) -> None:
+        if self._outdated(machine):
+            return
         if len(self.machines(now)) >= MAX_MACHINES and machine.id not in self._heard:
             raise OverloadedError(f"{MAX_MACHINES} machines have already joined")
         # The gateway's machine lists no hash for a shard that it never saw, so the others must agree.
@@ -57,3 +63,6 @@ class Directory:
         start = min(range(total - count + 1), key=lambda first: sorted(holders[first : first + count]))
         self.note(claimant.model_copy(update={"spans": ((start, start + count),)}), now)
         return start, start + count
+
+    def _outdated(self, machine: Machine) -> bool:
+        return bool(self.card_digest) and machine.card_digest not in (None, self.card_digest)

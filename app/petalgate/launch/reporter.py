@@ -71,6 +71,7 @@ class Reporter:
         shelf, nodes = self._home.shelf, own_nodes(self._peer_dir)
         machine = Machine(
             id=self._home.record.id,
+            card_digest=self._card_digest,
             join_url=self._join_url,
             endpoints={name: at for name, at in self._endpoints.items() if name == FILES or at[1] in nodes},
             spans=self.spans,

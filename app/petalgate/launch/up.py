@@ -30,6 +30,7 @@ def up(settings: UpSettings) -> None:
     voice = Voice("up", settings.log_format)
     if is_loopback(settings.host) and not is_loopback(split_address(settings.listen or "localhost", 0)[0]):
         raise StartupError("other machines must reach the gateway too: give --host as well as --listen")
+    _check_reachable(settings.host)
     wants_others = settings.listen or settings.announce or settings.blocks or not settings.workers
     alone = is_loopback(settings.host) and not wants_others
     layout = Layout.uniform(
@@ -43,6 +44,16 @@ def up(settings: UpSettings) -> None:
         _run_alone(settings, layout, voice)
     else:
         lead(settings, layout, voice, local=not settings.nodes)
+
+
+def _check_reachable(host: str) -> None:
+    """Many systems resolve their own name to loopback, where no other machine would find them."""
+    with contextlib.suppress(OSError, UnicodeError):
+        if not is_loopback(host) and is_loopback(address := socket.gethostbyname(host)):
+            raise StartupError(
+                f"{host} stands for {address} here, which no other machine can reach; give --host this "
+                f"machine's IP address, or --host 0.0.0.0 --announce {host}"
+            )
 
 
 def _run_alone(settings: UpSettings, layout: Layout, voice: Voice) -> None:
