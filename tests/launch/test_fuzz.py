@@ -1,21 +1,29 @@
-"""Whatever the launch commands parse gives a value or a plain error. FUZZ_EXAMPLES asks for a longer run."""
+"""Whatever the commands parse gives a value or a plain error. FUZZ_EXAMPLES asks for a longer run."""
 
+import asyncio
 import contextlib
 import io
 import json
 import os
 import socket
+import threading
 import urllib.error
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from petalgate.bench import client as bench
+from petalgate.bench.results import summarise
+from petalgate.bench.settings import ServeSettings
 from petalgate.launch.home import open_home
 from petalgate.launch.reporter import own_nodes
 from petalgate.launch.static import read_static
 from petalgate.launch.voice import Voice
 from petalgate.options import validate
+from petalgate.terminal import client as terminal
+from petalgate.terminal.settings import ChatSettings
 from petalgate_proto import member
 from petalgate_proto.launching import JoinSettings, PlanSettings, StartSettings, UpSettings
 from petalgate_proto.process import StartupError
@@ -47,6 +55,10 @@ _MANIFEST = {
     "num_blocks": 4,
     "texts": {"a": _CONTENT},
     "shards": {"b": None},
+}
+_CHUNK = {
+    "choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}],
+    "usage": {"completion_tokens": 1},
 }
 _DEFAULTS = {"dtype": "auto", "quantize": "none", "max_context": None}
 # Not /cluster/probes, which would connect to whatever an edit made of an address. It has the same endpoints.
@@ -207,3 +219,34 @@ def test_the_gateways_cluster_routes(gateway, route, data):
 
     assert post("card", json.dumps(_MESSAGES["card"]).encode()) == 200
     assert post(route, data.draw(documents(_MESSAGES[route]))) in (200, 400, 429)
+
+
+@pytest.fixture(scope="module")
+def server():
+    """Answers every POST with its `events`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + server.events)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.05]).start()
+        yield server
+        server.shutdown()
+
+
+@fuzz
+@given(event=documents(_CHUNK) | documents({"error": {"message": "m"}}))
+def test_the_streams_that_chat_and_bench_read(server, event):
+    server.events = b"data: %s\n\ndata: [DONE]\n\n" % event
+    with contextlib.suppress(terminal.CallError):
+        for chunk in terminal.Client(ChatSettings(url=server.url)).stream("/", {}):
+            assert all(isinstance(choice.delta.content, str | None) for choice in chunk.choices)
+
+    async def measure():
+        async with contextlib.aclosing(bench.Client(ServeSettings(url=server.url, model="m"))) as client:
+            return await client.stream("hi", 0)
+
+    assert summarise([asyncio.run(measure())], 1, 1).requests == 1

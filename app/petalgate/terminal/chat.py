@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import click
 
+from petalgate.terminal.answers import Models
 from petalgate.terminal.client import CallError, Client
 from petalgate.terminal.settings import ChatSettings
 from petalgate.terminal.text import one_line, printable
@@ -73,7 +74,7 @@ def _converse(client: Client, settings: ChatSettings) -> None:
 
         # Else each line of a pasted text would be a message of its own.
         readline.parse_and_bind("set enable-bracketed-paste on")
-    served = [model["id"] for model in client.get("/v1/models")["data"]]
+    served = [model.id for model in client.shaped(Models, client.get("/v1/models")).data]
     if not settings.model and len(served) > 1:
         raise CallError(f"choose a model with --model: {', '.join(served)}")
     _note(f"{one_line(settings.model or ''.join(served) or 'No model yet')} at {client.url}\n{_HELP}")
@@ -131,10 +132,10 @@ def _answer(client: Client, settings: ChatSettings, messages: _Messages, reply: 
         with contextlib.closing(client.stream("/v1/chat/completions", body)) as chunks:
             for chunk in chunks:
                 reply.seconds = time.monotonic() - started
-                reply.tokens = (chunk.get("usage") or {}).get("completion_tokens", reply.tokens)
-                for choice in chunk["choices"]:
-                    reply.finish = choice["finish_reason"] or reply.finish
-                    thought, text = (choice["delta"].get(key) for key in ("reasoning_content", "content"))
+                reply.tokens = chunk.usage.completion_tokens if chunk.usage else reply.tokens
+                for choice in chunk.choices:
+                    reply.finish = choice.finish_reason or reply.finish
+                    thought, text = choice.delta.reasoning_content, choice.delta.content
                     if reply.first_seconds is None and (thought or text):
                         reply.first_seconds = reply.seconds
                     if sys.stderr.isatty() and (thought or (text and thinking)):

@@ -5,12 +5,17 @@ import json
 import ssl
 from collections.abc import Generator, Iterator
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
+from pydantic import BaseModel, ValidationError
+
+from petalgate.terminal.answers import Chunk
 from petalgate.terminal.settings import ClientSettings
 from petalgate.terminal.text import one_line
 from petalgate_proto.process import StartupError
+
+_M = TypeVar("_M", bound=BaseModel)
 
 _TIMEOUT_SECONDS = 10
 # A request may wait in the gateway's queue before its first byte.
@@ -44,18 +49,24 @@ class Client:
         with self._call("GET", path, None, _TIMEOUT_SECONDS) as response:
             return self._parse(response.read(_MAX_BYTES))
 
-    def stream(self, path: str, body: dict[str, Any]) -> Generator[Any]:
+    def stream(self, path: str, body: dict[str, Any]) -> Generator[Chunk]:
         """Closing the generator hangs up, which stops the generation."""
         with self._call("POST", path, json.dumps(body).encode(), _STREAM_SILENCE_SECONDS) as response:
             while line := response.readline(_MAX_BYTES):
                 if line.strip() == b"data: [DONE]":
                     return
                 if line.startswith(b"data: ") and line.endswith(b"\n"):
-                    event = self._parse(line[6:])
-                    if "error" in event:
-                        raise CallError(event["error"]["message"])
-                    yield event
+                    chunk = self.shaped(Chunk, self._parse(line[6:]))
+                    if chunk.error:
+                        raise CallError(chunk.error.message)
+                    yield chunk
         raise CallError(f"the connection to {self.url} was lost in mid-reply")
+
+    def shaped(self, kind: type[_M], document: Any) -> _M:
+        try:
+            return kind.model_validate(document)
+        except ValidationError as error:
+            raise CallError(f"{self.url} is not a gateway of this version of Petalgate") from error
 
     @contextlib.contextmanager
     def _call(self, method: str, path: str, body: bytes | None, timeout: float) -> Iterator[HTTPResponse]:
@@ -89,7 +100,7 @@ class Client:
     def _refusal(self, response: HTTPResponse) -> CallError:
         try:
             message = json.loads(response.read(_MAX_BYTES))["error"]["message"]
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, RecursionError):
             return CallError(f"{self.url} answered {response.status} {response.reason}; is it a gateway?")
         if response.status == 401 and not self._headers:
             message = f"{self.url} needs a key; give it with --api-key or PETALGATE_API_KEY"
@@ -98,5 +109,5 @@ class Client:
     def _parse(self, data: bytes) -> Any:
         try:
             return json.loads(data)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise CallError(f"{self.url} did not answer in JSON; is it a gateway?") from error

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Iterator
 
-from pydantic import ValidationError
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
@@ -45,10 +44,7 @@ def status(settings: StatusSettings) -> None:
 
 def _fetch(client: Client) -> tuple[object, Status]:
     document = client.get("/admin/status")
-    try:
-        return document, Status.model_validate(document)
-    except ValidationError as error:
-        raise CallError(f"{client.url} is not a gateway of this version of Petalgate") from error
+    return document, client.shaped(Status, document)
 
 
 def _polls(client: Client) -> Iterator[tuple[object, Status] | CallError]:
