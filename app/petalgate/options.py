@@ -81,14 +81,15 @@ def _option(key: str, field: FieldInfo) -> click.Option:
 
 
 def _metavar(key: str, field: FieldInfo) -> str:
-    if typing.get_origin(field.annotation) is typing.Literal:
-        return "|".join(typing.get_args(field.annotation))
+    plain = _plain_type(field.annotation)
+    if typing.get_origin(plain) is typing.Literal:
+        return "|".join(typing.get_args(plain))
     noun = key.rpartition("_")[2].upper()
     if (field.description or "").startswith("Seconds"):
         return "SECONDS"
     if noun in ("MEMORY", "PORT", "DIR", "LOGDIR", "FOLDER"):
         return noun
-    return {int: "N", float: "NUMBER", Path: "FILE"}.get(_plain_type(field.annotation), noun)
+    return {int: "N", float: "NUMBER", Path: "FILE"}.get(plain, noun)
 
 
 def _plain_type(annotation: Any) -> Any:
@@ -135,7 +136,7 @@ def validate(kind: type[_S], values: dict[str, Any], origins: dict[str, str]) ->
         if problem["type"] != "value_error" and problem["type"] != "missing" and not hidden:
             message += f", got {problem['input']!r}"
         if problem["type"] == "literal_error":
-            choices = typing.get_args(kind.model_fields[str(problem["loc"][0])].annotation)
+            choices = typing.get_args(_plain_type(kind.model_fields[str(problem["loc"][0])].annotation))
             message += _suggestion(str(problem["input"]), choices)
         where = [origins.get(str(key), _spelling(kind, str(key))) for key in problem["loc"][:1]]
         raise StartupError(": ".join([*where, message])) from error

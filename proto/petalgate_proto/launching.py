@@ -59,7 +59,7 @@ class MachineOptions(WorkerOptions, StorageOptions):
     port_range: values.PortRange | None = None
     """Ports to choose from, as FIRST-LAST: one, plus one per node and two per worker. Default: any free ones."""
     logdir: UserPath | None = None
-    """Folder for one log file per process. Default: the user's log folder."""
+    """Folder for one log file per process. Default: in the user's log folder, on Linux ~/.local/state/petalgate/log."""
 
 
 class UpSettings(GatewayOptions, MachineOptions):
@@ -86,11 +86,15 @@ class _Joining(MachineOptions):
 
 class JoinSettings(_Joining):
     url: Annotated[str, AfterValidator(_check_gateway_url), POSITIONAL]
-    """The gateway."""
+    """The gateway. Its machine's --dtype, --quantize, --max-context and --chat-template are the defaults here."""
     model: str = Field(default_factory=str)
     """Refuse to join unless the cluster serves this model. A folder is taken as --model-folder."""
     model_folder: UserPath | None = None
     """A local copy of the model, or of some of its files."""
+    revision: str | None = None
+    """Not used: the gateway's machine decides it."""
+    dht_prefix: values.DhtPrefix | None = None
+    """Not used: the gateway's machine decides it."""
     workers: int = Field(default=0, ge=0, le=MAX_PROCESSES)
     """Worker processes."""
     nodes: int = Field(default=1, ge=0, le=MAX_PROCESSES)
@@ -108,6 +112,10 @@ class JoinSettings(_Joining):
 class StartSettings(GatewayOptions, _Joining):
     file: Annotated[UserPath, POSITIONAL]
     """The TOML file that lists every machine's processes."""
+    host: str = Field(default_factory=lambda: "127.0.0.1")
+    """Address that the HTTP server listens on. Default: that of the file's [gateway]."""
+    port: int = Field(default_factory=lambda: 0, ge=0, le=65535)
+    """Not used: the file's [gateway] gives it."""
 
 
 class PlanSettings(Settings):
@@ -126,7 +134,7 @@ class PlanSettings(Settings):
     dtype: Dtype = "auto"
     """Type of weights and activations. auto is 16-bit on CUDA, and on CPU float32 if that fits."""
     quantize: Quantize | None = None
-    """none, int8 or nf4. Default: the first of them that fits."""
+    """How to hold the blocks' weights. Default: the first of these that fits."""
 
 
 class Wish(Settings):

@@ -64,7 +64,7 @@ class ProcessOptions(Settings):
 
 class StorageOptions(Settings):
     data_dir: UserPath = Field(default_factory=lambda: user_data_path("petalgate"))
-    """Folder for what outlasts a restart. Default: the user's data folder."""
+    """Folder for what outlasts a restart. Default: the user's data folder, on Linux ~/.local/share/petalgate."""
 
 
 class _Recovery(Settings):

@@ -17,6 +17,8 @@ address = "10.0.0.1"
 address = "Big.example:31337"
 blocks = "0:20"
 max-memory = "16G"
+dtype = "bfloat16"
+quantize = "int8"
 
 [[node]]
 address = "[fd00::3]"
@@ -79,6 +81,7 @@ def test_a_flag_beats_the_file(read, tmp_path):
         ("[fd00::3]", "10.0.0.1:8000", "two entries have the address 10.0.0.1:8000"),
         ('[gateway]\naddress = "10.0.0.1"', "", r"exactly one \[gateway\]"),
         ('[[worker]]\naddress = "10.0.0.1"', "", r"at least one \[\[worker\]\]"),
+        ('"bfloat16"', '"bfloat"', "node 1: dtype: .*did you mean 'bfloat16'"),
         ("= 7", '= "many"', "max-queued: .*integer"),
         ("[[node]]", "[node]", "cannot read"),
     ],

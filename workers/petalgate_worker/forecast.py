@@ -108,6 +108,7 @@ def forecast(settings: PlanSettings) -> None:
             )
         )
     _print_table(rows)
+    print("\nGive `up` this --model, and a --host. It then prints the rest of the `join` command.")
 
 
 def _choices(settings: PlanSettings, device: torch.device) -> Iterator[tuple[torch.dtype, str]]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from petalgate.options import file_value, match_keys, read_toml, validate
 from petalgate_proto.launching import MAX_PROCESSES, StartSettings, Wish
 from petalgate_proto.process import StartupError
+from petalgate_proto.settings import GatewayOptions
 from petalgate_proto.values import ListenAddress, join_address, split_address
 
 _ROLE_KEYS = {
@@ -47,7 +48,7 @@ def read_static(given: StartSettings) -> StaticFile:
     if not entries["worker"]:
         raise StartupError(f"{path}: needs at least one [[worker]], with its address")
     gateway = entries["gateway"][0]
-    gateway = gateway._replace(port=gateway.port or StartSettings.model_fields["port"].default)
+    gateway = gateway._replace(port=gateway.port or GatewayOptions.model_fields["port"].default)
     processes = entries["worker"] + entries["node"]
     _check_together(path, [gateway, *processes])
 
