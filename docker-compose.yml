@@ -53,6 +53,9 @@ services:
       - cluster-secret:/secrets/cluster
       - grafana-password:/secrets/grafana
       - prometheus-key:/secrets/prometheus
+      # Docker fills a new volume from the first container that mounts it, and replicas would race to.
+      - cache:/cache
+      - swarm:/swarm
 
   node:
     <<: *model-role

@@ -71,5 +71,6 @@ def test_only_a_key_and_the_own_origin_pass(proxy):
 
     assert post(origin=proxy.url) == 200
     assert post(origin="https://localhost") == 403
+    assert post(host="127.0.0.1") == 421
     assert post(authorization="Bearer wrong") == 401
     assert post("a" * 2**21) == 200
