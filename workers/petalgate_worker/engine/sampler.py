@@ -16,6 +16,8 @@ from petalgate_worker.engine.penalties import adjust
 # Below this, dividing by the temperature overflows and the result is greedy anyway.
 _GREEDY_BELOW = 1e-5
 _OFFSETS = 2**18
+# A draw makes several tables as large as its logits. With this many rows they stay in a CPU's cache.
+_CPU_ROWS = 4
 
 
 class Sampler:
@@ -36,6 +38,12 @@ class Sampler:
     @torch.inference_mode()
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
         """Takes float32 [rows, vocabulary] logits, which it may overwrite."""
+        if self._device.type != "cpu" or len(draws) <= _CPU_ROWS:
+            return self._sample(logits, draws)
+        parts = [slice(start, start + _CPU_ROWS) for start in range(0, len(draws), _CPU_ROWS)]
+        return torch.cat([self._sample(logits[part], draws[part]) for part in parts])
+
+    def _sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
         adjust(logits, draws)
         random = [index for index, draw in enumerate(draws) if draw.sampling.temperature >= _GREEDY_BELOW]
         if len(random) == len(draws):

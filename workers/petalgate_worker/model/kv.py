@@ -1,5 +1,8 @@
 """The tensors behind the KV pages. They grow and shrink with the pages in use."""
 
+import math
+import mmap
+
 import torch
 
 from petalgate_worker.model.device import Placement
@@ -40,8 +43,17 @@ class KvStore:
         kept = min(size, self._pages) * PAGE_TOKENS
         # Layer by layer, so that only one layer exists twice.
         for index, old in enumerate(self.layers):
-            self.layers[index] = old.new_empty(size * PAGE_TOKENS, *old.shape[1:])
+            self.layers[index] = _empty_like(old, size * PAGE_TOKENS)
             self.layers[index][:kept] = old[:kept]
         self._pages = size
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+def _empty_like(layer: torch.Tensor, slots: int) -> torch.Tensor:
+    shape = (slots, *layer.shape[1:])
+    if layer.device.type != "cpu":
+        return layer.new_empty(shape)
+    # malloc would keep the memory of every outgrown layer; a mapping goes back to the system.
+    memory = mmap.mmap(-1, math.prod(shape) * layer.element_size(), flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=layer.dtype).view(shape)
