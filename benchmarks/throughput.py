@@ -23,16 +23,14 @@ def run(launcher: Launcher) -> Iterator[Row]:
     options = {"model": checkpoint.folder, "env": stock.TUNED, "device": launcher.device}
     options["dtype"] = "float32" if launcher.device == "cpu" else "bfloat16"
     peer, _ = stock.servers(launcher, list(load.halves()), **options)
-
-    def stock_rate(clients: int, each: int) -> float:
-        result = stock.generate(launcher, load.prompts(clients, each), peer=peer, **options)
-        return sum(len(reply) for client in result["replies"] for reply in client) / result["seconds"]
-
     contenders = {
         "ours": partial(load.tokens_per_second, ours.url),
         "plain": partial(load.tokens_per_second, plain.url),
     }
-    contenders |= {"stock": stock_rate, **_llama(launcher, "F32")}
+    contenders |= {
+        "stock": stock.Client(launcher, peer=peer, **options).tokens_per_second,
+        **_llama(launcher, "F32"),
+    }
     for clients, each, over_stock, over_llama in [(1, 2, 1.8, 0.8), (16, 1, 8, 1.25)]:
         rates = medians({name: partial(rate, clients, each) for name, rate in contenders.items()})
         row = partial(Row, f"tokens/s, {load.clients(clients)}", rates["ours"])

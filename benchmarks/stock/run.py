@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import hivemind
 import torch
@@ -88,9 +89,8 @@ def load_client(args: argparse.Namespace) -> torch.nn.Module:
     ).to(args.device)
 
 
-def generate(args: argparse.Namespace) -> None:
-    """Reads a list of prompts per client, as JSON; each client is a thread that sends its own in turn."""
-    model = load_client(args)
+def _run(model: torch.nn.Module, args: argparse.Namespace, clients: list[list[list[int]]]) -> str:
+    """Takes a list of prompts per client; each client is a thread that sends its own in turn."""
     sampling = {"do_sample": True, "top_k": 0} if args.temperature else {"do_sample": False}
 
     def client(prompts: list[list[int]], tokens: int = args.tokens) -> list[list[int]]:
@@ -98,12 +98,24 @@ def generate(args: argparse.Namespace) -> None:
         inputs = [torch.tensor([ids], device=args.device) for ids in prompts]
         return [model.generate(ids, **options)[0, ids.shape[1] :].tolist() for ids in inputs]
 
-    clients = json.loads(args.prompts)
     client(clients[0][:1], tokens=4)
     started = time.perf_counter()
     with ThreadPoolExecutor(len(clients)) as threads:
         replies = list(threads.map(client, clients))
-    print("result", json.dumps({"replies": replies, "seconds": time.perf_counter() - started}), flush=True)
+    return json.dumps({"replies": replies, "seconds": time.perf_counter() - started})
+
+
+def generate(args: argparse.Namespace) -> None:
+    print("result", _run(load_client(args), args, json.loads(args.prompts)), flush=True)
+
+
+def stand_by(args: argparse.Namespace) -> None:
+    """Runs each list of prompts that is written to the pipe named by --prompts."""
+    model = load_client(args)
+    with Path(args.prompts).open() as pipe:
+        print("standing by", flush=True)
+        for number, line in enumerate(pipe):
+            print("round", number, _run(model, args, json.loads(line)), flush=True)
 
 
 def main(roles: dict[str, Callable[[argparse.Namespace], None]]) -> None:
@@ -134,4 +146,4 @@ def main(roles: dict[str, Callable[[argparse.Namespace], None]]) -> None:
 
 
 if __name__ == "__main__":
-    main({"serve": serve, "generate": generate})
+    main({"serve": serve, "generate": generate, "stand-by": stand_by})

@@ -1,8 +1,11 @@
 """Starts stock Petals servers and clients from our own environment."""
 
+import itertools
 import json
+import os
 from pathlib import Path
 
+from benchmarks import load
 from tests.support.cluster import Launcher, flags, multiaddr
 from tests.support.processes import ROOT, Process
 
@@ -41,3 +44,20 @@ def result(client: Process, timeout: float = 300) -> dict:
         return json.loads(client.wait_for_log(r"result (.*)\n", timeout)[1])
     finally:
         client.close()
+
+
+class Client:
+    """Stays up between the rounds of a benchmark, as our worker does."""
+
+    def __init__(self, launcher: Launcher, **options: object) -> None:
+        os.mkfifo(path := launcher.folder / "stock-prompts")
+        # Open at both ends, so that opening waits for nobody.
+        self._pipe = launcher.enter_context(path.open("r+b", buffering=0))
+        self._rounds = itertools.count()
+        self._process = start(launcher, "stand-by", prompts=path, **options)
+        self._process.wait_for_log("standing by")
+
+    def tokens_per_second(self, clients: int, each: int) -> float:
+        self._pipe.write(json.dumps(load.prompts(clients, each)).encode() + b"\n")
+        done = json.loads(self._process.wait_for_log(rf"round {next(self._rounds)} (.*)\n", 600)[1])
+        return sum(len(reply) for client in done["replies"] for reply in client) / done["seconds"]
