@@ -86,7 +86,7 @@ class _Joining(MachineOptions):
 
 class JoinSettings(_Joining):
     url: Annotated[str, AfterValidator(_check_gateway_url), POSITIONAL]
-    """The gateway. Its machine's --dtype, --quantize, --max-context and --chat-template are the defaults here."""
+    """The gateway."""
     model: str = Field(default_factory=str)
     """Refuse to join unless the cluster serves this model. A folder is taken as --model-folder."""
     model_folder: UserPath | None = None
