@@ -15,6 +15,8 @@ from tests.support.cluster import Gateway, Launcher
 from tests.support.processes import ROOT
 
 _STANDARD = {"model": load.MODEL, "workers": 1, "nodes": 2}
+# Speculation changes these loads by less than the rounds differ.
+_SPECULATION_ROUNDS = 15
 
 
 def run(launcher: Launcher) -> Iterator[Row]:
@@ -25,9 +27,6 @@ def run(launcher: Launcher) -> Iterator[Row]:
     peer, _ = stock.servers(launcher, list(load.halves()), **options)
     contenders = {
         "ours": partial(load.tokens_per_second, ours.url),
-        "plain": partial(load.tokens_per_second, plain.url),
-    }
-    contenders |= {
         "stock": stock.Client(launcher, peer=peer, **options).tokens_per_second,
         **_llama(launcher, "F32"),
     }
@@ -37,7 +36,14 @@ def run(launcher: Launcher) -> Iterator[Row]:
         yield row("stock Petals", rates["stock"], at_least=over_stock)
         if "llama" in rates:
             yield row("llama.cpp F32", rates["llama"], at_least=over_llama)
-        yield row("without speculation", rates["plain"], at_least=0.95)
+        yield _beside_plain(f"tokens/s, {load.clients(clients)}", clients, ours, plain)
+
+
+def _beside_plain(measure: str, clients: int, ours: Gateway, plain: Gateway) -> Row:
+    urls = {"ours": ours.url, "plain": plain.url}
+    contenders = {name: partial(load.tokens_per_second, url, clients, 1) for name, url in urls.items()}
+    rates = medians(contenders, _SPECULATION_ROUNDS)
+    return Row(measure, rates["ours"], "without speculation", rates["plain"], at_least=0.95)
 
 
 def _llama(launcher: Launcher, kind: str) -> dict[str, Callable[[int, int], float]]:
@@ -50,19 +56,15 @@ def _llama(launcher: Launcher, kind: str) -> dict[str, Callable[[int, int], floa
 
 def quantized(launcher: Launcher) -> Iterator[Row]:
     swarms = {kind: launcher.up(**_STANDARD, quantize=kind) for kind in ("none", "int8", "nf4")}
-    swarms["plain"] = launcher.up(**_STANDARD, quantize="int8", speculate=0)
-    contenders = {
-        kind: partial(load.tokens_per_second, swarms[kind].url) for kind in ("int8", "plain", "none")
-    }
+    plain = launcher.up(**_STANDARD, quantize="int8", speculate=0)
+    contenders = {kind: partial(load.tokens_per_second, swarms[kind].url) for kind in ("int8", "none")}
     rates = medians(
         {name: partial(rate, 16, 1) for name, rate in (contenders | _llama(launcher, "Q8_0")).items()}
     )
     if "llama" in rates:
         yield Row("tokens/s, int8, 16 clients", rates["int8"], "llama.cpp Q8_0", rates["llama"], at_least=2)
     yield Row("tokens/s, int8, 16 clients", rates["int8"], "unquantised", rates["none"])
-    yield Row(
-        "tokens/s, int8, 16 clients", rates["int8"], "without speculation", rates["plain"], at_least=0.95
-    )
+    yield _beside_plain("tokens/s, int8, 16 clients", 16, swarms["int8"], plain)
     for kind in ("int8", "nf4"):
         yield Row(
             f"MiB of both nodes, {kind}", _mebibytes(swarms[kind]), "unquantised", _mebibytes(swarms["none"])
