@@ -56,6 +56,11 @@ def _llama(launcher: Launcher, kind: str) -> dict[str, Callable[[int, int], floa
 
 def quantized(launcher: Launcher) -> Iterator[Row]:
     swarms = {kind: launcher.up(**_STANDARD, quantize=kind) for kind in ("none", "int8", "nf4")}
+    # Before any load, which fills the prefix caches.
+    for kind in ("int8", "nf4"):
+        yield Row(
+            f"MiB of both nodes, {kind}", _mebibytes(swarms[kind]), "unquantised", _mebibytes(swarms["none"])
+        )
     plain = launcher.up(**_STANDARD, quantize="int8", speculate=0)
     contenders = {kind: partial(load.tokens_per_second, swarms[kind].url) for kind in ("int8", "none")}
     rates = medians(
@@ -65,10 +70,6 @@ def quantized(launcher: Launcher) -> Iterator[Row]:
         yield Row("tokens/s, int8, 16 clients", rates["int8"], "llama.cpp Q8_0", rates["llama"], at_least=2)
     yield Row("tokens/s, int8, 16 clients", rates["int8"], "unquantised", rates["none"])
     yield _beside_plain("tokens/s, int8, 16 clients", 16, swarms["int8"], plain)
-    for kind in ("int8", "nf4"):
-        yield Row(
-            f"MiB of both nodes, {kind}", _mebibytes(swarms[kind]), "unquantised", _mebibytes(swarms["none"])
-        )
     exact = _perplexity(swarms["none"])
     yield Row("perplexity, int8", _perplexity(swarms["int8"]), "unquantised", exact, at_most=1.03)
     yield Row("perplexity, nf4", _perplexity(swarms["nf4"]), "unquantised", exact)
