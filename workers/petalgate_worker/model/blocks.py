@@ -60,6 +60,8 @@ class Blocks:
         self._rotary = architecture.rotary(placement.device)
         self._table = PageTable(pages)
         self._store = KvStore(len(span), architecture.kv_heads, architecture.head_dim, pages, placement)
+        # Converting and quantising the weights frees more than is kept.
+        return_freed_memory()
 
     @torch.inference_mode()
     def run(self, jobs: Sequence[Job], span: range) -> list[Result]:
