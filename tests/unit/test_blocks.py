@@ -14,6 +14,7 @@ from petalgate_worker.model.blocks import Blocks, Job
 from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.quantized import Nf4
 from petalgate_worker.model.rows import Answer, Outcome, Row
 from tests.support.families import FAMILIES, SWITCH, family_model
 from tests.support.models import STOCK_ONLY, VOCAB_SIZE, reference
@@ -143,6 +144,15 @@ def test_quantised_blocks_are_close_and_no_row_affects_another(zoo, family, quan
     torch.testing.assert_close(together.hidden, alone.hidden, atol=1e-3, rtol=0)
     found, exact = model.ends.logits(alone.hidden).cpu(), reference(folder).logits(ids)
     assert 1e-4 < (found - exact).norm() / exact.norm() < error
+
+
+@pytest.mark.parametrize("columns", [33, 48, 64, 96, 576])
+def test_nf4_rounds_as_finely_at_any_width(columns):
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(columns, 64, bias=False).requires_grad_(False)
+    linear.weight.normal_()
+    held = Nf4(linear)(torch.eye(columns)).T
+    assert 0.05 < (held - linear.weight).norm() / linear.weight.norm() < 0.1
 
 
 def test_each_longrope_row_has_the_table_of_its_own_length(zoo):

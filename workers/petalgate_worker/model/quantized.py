@@ -14,6 +14,7 @@ from petalgate_worker.model.linear import fbgemm_product, has_fbgemm
 from petalgate_worker.model.native import LANES, kernels_for
 
 _MAX_ROTATION = 64
+_NF4_BLOCK = 64
 # Without VNNI, x86 sums pairs of products in 16 bits, which 8-bit activations would overflow.
 _ACTIVATION_LEVELS = 63
 
@@ -97,11 +98,17 @@ class Nf4(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self._kernels = nf4_kernels()
-        self._weight, self._state = self._kernels.quantize_4bit(linear.weight.data, quant_type="nf4")
+        self._columns = linear.weight.shape[1]
+        # With AVX-512, bitsandbytes reads the wrong scales unless each row is a whole number of blocks.
+        padded = nn.functional.pad(linear.weight.data, (0, -self._columns % _NF4_BLOCK))
+        self._weight, self._state = self._kernels.quantize_4bit(
+            padded, blocksize=_NF4_BLOCK, quant_type="nf4"
+        )
         self._bias = None if linear.bias is None else linear.bias.data
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(x, self._kernels.dequantize_4bit(self._weight, self._state), self._bias)
+        weight = self._kernels.dequantize_4bit(self._weight, self._state)[:, : self._columns]
+        return nn.functional.linear(x, weight, self._bias)
 
 
 @functools.cache
