@@ -241,7 +241,8 @@ def test_models_come_and_go(forks, zoo, tiny):
 def test_free_gives_the_memory_back(forks, zoo):
     backend, model = start(forks), zoo.get("wide", intermediate_size=65536)
     weights = (model / "model.safetensors").stat().st_size
-    for _ in range(2):
+    # Often enough that some Free comes while the request's cache is still being released.
+    for _ in range(15):
         load(backend, model)
         text(backend, Tokens=2)
         held = backend.process.process.memory_info().rss

@@ -118,6 +118,8 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
             await race(*duties)
 
         yield Model(settings, WorkerService(card, engine, tokenizer, router), engine, run)
+    # A call that is still queued holds the weights, and would free them only after the memory was given back.
+    await compute.settle()
 
 
 def _describe(model: str, revision: str | None = None, folder: Path | None = None) -> Architecture:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
 from petalgate_proto.process import StartupError
-from petalgate_proto.tasks import Watchdog
+from petalgate_proto.tasks import Watchdog, race
 from petalgate_worker.model.cores import Cores
 
 _T = TypeVar("_T")
@@ -37,6 +37,10 @@ class Compute:
                         f"a step has been {error}; check the device, or raise --step-timeout"
                     ) from error
                 self._watchdog.feed()
+
+    async def settle(self) -> None:
+        """Waits for the calls made so far, each for at most the timeout."""
+        await race(self(lambda: None), self.watch())
 
     def _run(self, function: Callable[[*_Args], _T], args: tuple[*_Args]) -> _T:
         self._watchdog.feed()
