@@ -1,10 +1,13 @@
-"""A TCP relay in front of a gateway, so that a test can cut a browser's connections."""
+"""A TCP relay in front of a gateway, so that a test can stall and cut a browser's connections."""
 
 import contextlib
+import re
 import socket
 import socketserver
 import threading
 from urllib.parse import urlsplit
+
+_FIRST_TEXT = re.compile(rb"event: response\.output_text\.delta\n.*\n\n")
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -17,15 +20,19 @@ class Relay(socketserver.ThreadingTCPServer):
         self.requests = bytearray()
         self._port = urlsplit(url).port
         self._clients = []
-        self._down = False
+        self._down = self._stalling = False
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def finish_request(self, client, address):
         self._clients.append(client)
         if not self._down:
             with socket.create_connection(("127.0.0.1", self._port)) as gateway:
-                threading.Thread(target=_pump, args=[gateway, client, bytearray()], daemon=True).start()
-                _pump(client, gateway, self.requests)
+                threading.Thread(target=self._answer, args=[gateway, client], daemon=True).start()
+                self._ask(client, gateway)
+
+    def stall_next_reply(self):
+        """Its connection brings only the first text, so the page stays in mid-reply however quick the model is."""
+        self._stalling = True
 
     @contextlib.contextmanager
     def cut(self):
@@ -40,13 +47,24 @@ class Relay(socketserver.ThreadingTCPServer):
         with self.cut():
             self.server_close()
 
+    def _ask(self, client, gateway):
+        with contextlib.suppress(OSError):
+            while data := client.recv(65536):
+                self.requests += data
+                gateway.sendall(data)
+        _hang_up(gateway)
 
-def _pump(source, sink, record):
-    with contextlib.suppress(OSError):
-        while data := source.recv(65536):
-            record += data
-            sink.sendall(data)
-    _hang_up(sink)
+    def _answer(self, gateway, client):
+        sent = b""
+        with contextlib.suppress(OSError):
+            while data := gateway.recv(65536):
+                if self._stalling and (text := _FIRST_TEXT.search(sent + data)):
+                    self._stalling = False
+                    client.sendall(data[: text.end() - len(sent)])
+                    return
+                client.sendall(data)
+                sent += data
+        _hang_up(client)
 
 
 def _hang_up(connection):

@@ -54,18 +54,21 @@ def test_stop_frees_the_worker_and_leaves_nothing_stored(console, swarm):
     wait_for(lambda: swarm.http.get(stored).status_code == 404, "the response to be deleted")
 
 
-def test_a_reload_in_mid_reply_ends_in_the_whole_text(console, swarm):
+def test_a_reload_in_mid_reply_ends_in_the_whole_text(page, swarm, relay, key):
+    console = Console(page, relay.url, key)
     console.set(**LONG)
+    relay.stall_next_reply()
     console.ask(STORY)
     expect(console.reply).not_to_be_empty()
-    with console.page.expect_request(re.compile(r"starting_after=[1-9]")):
-        console.page.reload()
+    with page.expect_request(re.compile(r"starting_after=[1-9]")):
+        page.reload()
     expect_whole(console, swarm)
 
 
 def test_a_dropped_connection_ends_in_the_whole_text(page, swarm, relay, key):
     console = Console(page, relay.url, key)
     console.set(**LONG)
+    relay.stall_next_reply()
     console.ask(STORY)
     expect(console.reply).not_to_be_empty()
     with relay.cut():

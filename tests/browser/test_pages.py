@@ -27,11 +27,12 @@ def test_a_wrong_key_is_explained_and_another_origin_is_refused(page, site, swar
 
 
 def test_the_eventsource_page_resumes_after_a_cut_and_a_reload(page, site, swarm, relay, key):
-    # A sampled story might end before the cut.
+    # A sampled story might have no text.
     page.route(
         "**/v1/responses",
         lambda route: route.continue_(post_data={**route.request.post_data_json, "temperature": 0}),
     )
+    relay.stall_next_reply()
     ask(page, f"{site}/eventsource.html", relay.url, key)
     expect(page.locator("#reply")).not_to_be_empty()
     with relay.cut():

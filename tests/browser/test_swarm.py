@@ -21,13 +21,18 @@ def test_a_killed_node_turns_up_on_the_map_and_the_reply_goes_on(console, swarm)
         re.compile("^[1-9]")
     )
 
-    os.kill(victim["pid"], signal.SIGKILL)
-    lane = page.locator(".lane", has_text=victim["peer_id"][-6:])
-    expect(lane.locator(".bar.lost")).to_contain_text(f"{start}:{end}")
-    expect(page.locator(".cells .missing")).to_have_count(end - start)
-    assert re.match(rf"petalgate .*--blocks {start}:{end}", console.copied("Copy"))
-    expect(page.locator("#health")).to_have_text("Unavailable")
-    expect(page.locator(".events .bad")).to_contain_text(f"{start}:{end}")
+    # Else `up` could fill the gap before the page has been read.
+    swarm.process.signal(signal.SIGSTOP)
+    try:
+        os.kill(victim["pid"], signal.SIGKILL)
+        lane = page.locator(".lane", has_text=victim["peer_id"][-6:])
+        expect(lane.locator(".bar.lost")).to_contain_text(f"{start}:{end}")
+        expect(page.locator(".cells .missing")).to_have_count(end - start)
+        assert re.match(rf"petalgate .*--blocks {start}:{end}", console.copied("Copy"))
+        expect(page.locator("#health")).to_have_text("Unavailable")
+        expect(page.locator(".events .bad")).to_contain_text(f"{start}:{end}")
+    finally:
+        swarm.process.signal(signal.SIGCONT)
 
     # `up` starts another.
     expect(page.locator(".cells .held")).to_have_count(end)
