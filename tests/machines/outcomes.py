@@ -33,9 +33,12 @@ def places(gateway):
     )
 
 
-def assert_outlasts_a_cut_link(gateway, replicas):
+def without_a_cut(gateway):
+    return undisturbed(gateway, _STREAMS)
+
+
+def assert_outlasts_a_cut_link(gateway, replicas, expected):
     """`replicas` gives, by peer id, the machines of two nodes that hold the same blocks."""
-    expected = undisturbed(gateway, _STREAMS)
     gateway.wait_until(lambda status: not any(node["active"] for node in status["nodes"]), "idle nodes")
     streams = [gateway.stream(**request).read(lambda stream: len(stream.text) > 10) for request in _STREAMS]
 
@@ -43,13 +46,18 @@ def assert_outlasts_a_cut_link(gateway, replicas):
         return [node["peer_id"] for node in status["nodes"] if node["active"] and node["peer_id"] in replicas]
 
     victim = gateway.wait_until(busy, "a busy replica")[0]
+    cut_at = gateway.status()["time"]
+
+    def linked(status):
+        return victim in [node["peer_id"] for node in status["nodes"]]
+
+    def displaced(status):
+        kinds = {event["kind"] for event in status["events"] if event["time"] > cut_at}
+        return kinds & {"stream_rerouted", "stream_moved"}
+
     with replicas[victim].unplugged():
-        # Also shows that the cut came before the streams' end.
-        gateway.wait_until(
-            lambda status: victim not in [node["peer_id"] for node in status["nodes"]] and busy(status),
-            "the other replica to take over",
-        )
         assert [stream.read().outcome for stream in streams] == expected
-    gateway.wait_until(
-        lambda status: victim in [node["peer_id"] for node in status["nodes"]], "the link to be used again"
-    )
+        # Shows that the cut came before the streams' end. An event lasts, and a busy replica does not.
+        gateway.wait_until(displaced, "a stream to have left the replica")
+        gateway.wait_until(lambda status: not linked(status), "the link to be given up")
+    gateway.wait_until(linked, "the link to be used again")

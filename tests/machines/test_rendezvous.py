@@ -11,7 +11,13 @@ from types import SimpleNamespace
 import pytest
 
 from tests.machines.network import SWITCH, cut_power
-from tests.machines.outcomes import assert_outlasts_a_cut_link, assert_serves, places, shards_of
+from tests.machines.outcomes import (
+    assert_outlasts_a_cut_link,
+    assert_serves,
+    places,
+    shards_of,
+    without_a_cut,
+)
 from tests.support.processes import is_gone
 
 KEY = "key-of-the-tests"
@@ -114,11 +120,13 @@ def test_a_stream_outlasts_a_cut_link_and_then_a_machine_that_leaves(cluster, ne
     gateway, spare = cluster.gateway, network.machine()
     span = span_of(cluster.joins[1])
     (original,) = [peer for peer, blocks in places(gateway)[0].items() if tuple(blocks) == span]
+    # Before the spare joins, so that no worker's late report of these streams can make it look busy.
+    expected = without_a_cut(gateway)
     join = spare.petalgate("join", *cluster.pasted, blocks="{}:{}".format(*span))
     join.wait_for_log("Joined ")
     gateway.wait_whole(workers=2, nodes=4)
     replicas = {peer: spare for peer, blocks in places(gateway)[0].items() if tuple(blocks) == span}
-    assert_outlasts_a_cut_link(gateway, replicas | {original: cluster.machines[2]})
+    assert_outlasts_a_cut_link(gateway, replicas | {original: cluster.machines[2]}, expected)
 
     gateway.wait_whole(workers=2, nodes=4)
     family = cluster.joins[1].family()

@@ -6,7 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from tests.machines.network import cut_power
-from tests.machines.outcomes import assert_outlasts_a_cut_link, assert_serves, places, shards_of
+from tests.machines.outcomes import (
+    assert_outlasts_a_cut_link,
+    assert_serves,
+    places,
+    shards_of,
+    without_a_cut,
+)
 
 FILE = """
 model = "six"
@@ -73,7 +79,7 @@ def test_a_stream_outlasts_a_cut_link(cluster):
         process.wait_for_log(r"--peer \S+/p2p/(\w+)")[1]: machine
         for process, machine in zip(cluster.processes[1:], cluster.machines[1:], strict=True)
     }
-    assert_outlasts_a_cut_link(cluster.gateway, replicas)
+    assert_outlasts_a_cut_link(cluster.gateway, replicas, without_a_cut(cluster.gateway))
 
 
 def test_killed_all_at_once_they_come_back_with_the_gateway_first(cluster, sharded):
