@@ -28,9 +28,13 @@ def peer_id(process):
 
 def wait_equally_near(gateway):
     """From then on, load alone decides between replicas."""
-    gateway.wait_until(
-        lambda status: all(node["round_trip_seconds"] < 0.005 for node in status["nodes"]), "quick polls"
-    )
+
+    def near(status):
+        # Not the times themselves, which a slow machine may never bring this low.
+        seconds = [node["round_trip_seconds"] for node in status["nodes"]]
+        return max(seconds) - min(seconds) < 0.005
+
+    gateway.wait_until(near, "polls that take equally long")
 
 
 def active(status):

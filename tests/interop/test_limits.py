@@ -124,7 +124,9 @@ def test_streams_leave_a_server_that_is_half_dead(swarm, launch, tiny, options, 
     swarm.wait_until(lambda status: active(status)[name], "a stream on the victim")
     fault(victim.pid)
     assert [stream.read().text for stream in streams] == [text] * 2
-    assert name not in active(swarm.status())
+    # From the worker itself, since the gateway hears of it later.
+    with rpc.connect(swarm.status()["workers"][0]["address"]) as stub:
+        assert [server.peer_id for server in rpc.state(stub).nodes] == [peer_id(swarm.server)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
