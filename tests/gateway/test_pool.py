@@ -54,17 +54,27 @@ def test_each_model_has_its_own_workers_and_queue(pool):
     assert gateway.post(prompt="x").status_code == 404
 
 
-def test_the_queue_is_bounded_in_length_and_in_time(pool, threads):
-    gateway, _ = pool({"max_active": 1}, max_queued=1, queue_timeout=2)
+def overload(response):
+    assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+    return response.json()["error"]["message"]
+
+
+def test_the_queue_is_bounded_in_length(pool, threads):
+    gateway, worker = pool({"max_active": 1}, max_queued=1)
     running = gateway.stream(prompt="a")
-    queued = threads.submit(gateway.post, prompt="b", stream=True)
+    queued = threads.submit(gateway.text, prompt="b")
     gateway.wait_until(lambda status: status["queued"] == 1, "a queued request")
-    for response, words in [
-        (gateway.post(prompt="c", stream=True), "is full"),
-        (queued.result(), "within 2 s"),
-    ]:
-        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
-        assert words in response.json()["error"]["message"]
+    assert "is full" in overload(gateway.post(prompt="c", stream=True))
+    running.close()
+    worker.next_call()
+    worker.next_call().finish("kept")
+    assert queued.result() == "kept"
+
+
+def test_the_queue_is_bounded_in_time(pool):
+    gateway, _ = pool({"max_active": 1}, max_queued=1, queue_timeout=1)
+    running = gateway.stream(prompt="a")
+    assert "within 1 s" in overload(gateway.post(prompt="b", stream=True))
     assert gateway.post(prompt="a", max_tokens=5000).status_code == 400
     running.close()
 
@@ -157,15 +167,21 @@ def test_a_request_that_kills_its_workers_is_given_up(pool):
     assert worker.calls.empty()
 
 
-def test_sigterm_refuses_new_work_and_lets_streams_finish_within_the_grace(pool):
-    gateway, worker = pool({}, grace=2)
-    quick, call = gateway.stream(prompt="a"), worker.next_call()
-    endless = gateway.stream(prompt="b")
+def test_sigterm_refuses_new_work_and_lets_streams_finish(pool):
+    gateway, worker = pool({}, grace=600)
+    stream, call = gateway.stream(prompt="a"), worker.next_call()
     gateway.process.signal(signal.SIGTERM)
     wait_for(lambda: gateway.http.get("/readyz").status_code == 503, "the drain")
     assert gateway.post(prompt="c").status_code == 503
     call.finish("whole")
-    assert (quick.read().text, quick.done) == ("whole", True)
+    assert (stream.read().text, stream.done) == ("whole", True)
+    assert gateway.process.wait() == 0
+
+
+def test_a_stream_that_outlasts_the_grace_ends_in_an_error_event(pool):
+    gateway, _ = pool({}, grace=1)
+    endless = gateway.stream(prompt="a")
+    gateway.process.signal(signal.SIGTERM)
     assert "shut down" in endless.read().error["message"]
     assert gateway.process.wait() == 0
 

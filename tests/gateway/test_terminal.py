@@ -129,11 +129,10 @@ def test_watch_follows_changes_outlives_the_gateway_and_prints_no_peers_escapes(
 
 
 def test_keys_certificates_and_wrong_urls_are_explained(launch, start, tmp_path):
-    cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
-    launch.role("gateway", port=port, api_key="k", tls_cert=cert, tls_key=key).wait_for_log("listening on")
-    url = ["--url", f"https://127.0.0.1:{port}"]
+    url = ["--url", launch.gateway(api_key="k", tls_cert=cert, tls_key=key).url]
     cases = {
         "is not trusted": url,
         "cannot read --ca-file": [*url, "--ca-file", key],
