@@ -113,10 +113,7 @@ def test_the_counters_equal_the_replies_usage_and_the_worker_logs_the_request_id
         closed.http.post("/v1/embeddings", json={"input": ["a", "b c"]}).json()["usage"],
     ]
     assert closed.post(prompt="a", max_tokens=10**6).status_code == 400
-    wait_for(
-        lambda: scrape(closed)("accepted_tokens_total") > before("accepted_tokens_total"),
-        "the worker's counts",
-    )
+    wait_for(lambda: scrape(closed)("batch_size_count") > before("batch_size_count"), "the worker's counts")
     after = scrape(closed)
 
     def grew(name, **labels):
@@ -135,10 +132,21 @@ def test_the_counters_equal_the_replies_usage_and_the_worker_logs_the_request_id
     ]
     assert (grew("time_to_first_token_seconds_count"), grew("queue_wait_seconds_count")) == (4, 5)
     assert grew("batch_size_sum") >= grew("batch_size_count") > 0
-    assert grew("drafted_tokens_total") >= grew("accepted_tokens_total")
     closed.worker.wait_for_log(rf"\[{first.headers['x-request-id']}\] finished after")
     for log in (closed.worker.log, closed.process.log):
         assert not [word for word in ("private", SECRET, ADMIN) if word in log]
+
+
+def test_guessed_tokens_are_counted(launch, forks, tiny):
+    # Any other worker guesses only if the steps that it has timed say that this pays.
+    worker = forks.role("worker", model=tiny, draft_model=tiny, local=True, addr="127.0.0.1:0")
+    gateway = launch.gateway(worker=worker.wait_for_log(r"serving .* on (\S+)")[1])
+    gateway.wait_whole(workers=1)
+    usage = gateway.stream(prompt=[5, 6, 7, 8] * 12, max_tokens=40, ignore_eos=True, seed=1).read().usage
+    wait_for(lambda: scrape(gateway)("accepted_tokens_total"), "the worker's counts")
+    value = scrape(gateway)
+    assert value("drafted_tokens_total") >= value("accepted_tokens_total")
+    assert value("completion_tokens_total") == usage["completion_tokens"] == 40
 
 
 def test_tls_from_certificate_files(launch, tiny):

@@ -198,12 +198,14 @@ def test_two_streamed_tool_calls(swarm, tiny):
 
 
 def test_continuous_usage(swarm):
+    # Tokens that come while the gateway is held up share a chunk, and a short reply could fit in one.
+    options = {"prompt": "hi", "seed": 1, "max_tokens": 400, "ignore_eos": True}
     stream = swarm.stream(
-        **GREEDY, stream_options={"include_usage": True, "continuous_usage_stats": True}
+        **options, stream_options={"include_usage": True, "continuous_usage_stats": True}
     ).read()
     counts = [chunk["usage"]["completion_tokens"] for chunk in stream.chunks]
     assert counts == sorted(counts)
-    assert counts[0] < counts[-1] == 40
+    assert counts[0] < counts[-1] == 400
 
 
 @pytest.mark.parametrize(
