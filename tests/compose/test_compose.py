@@ -13,7 +13,7 @@ from tests.support.cluster import Gateway
 from tests.support.metrics import scrape
 from tests.support.models import reference
 from tests.support.processes import free_port, wait_for
-from tests.support.streams import LONG, busy
+from tests.support.streams import LONG, one_busy
 
 # The first test pays for building the images.
 pytestmark = pytest.mark.timeout(3600)
@@ -142,7 +142,7 @@ def test_scaled_up_it_loses_a_worker_and_a_node_in_mid_stream(deployment, gatewa
     containers = deployment.containers("worker") | deployment.containers("node")
 
     stream = under_way()
-    deployment.docker("kill", containers[busy(gateway, "workers")[0]["address"].rpartition(":")[0]])
+    deployment.docker("kill", containers[one_busy(gateway, "workers")["address"].rpartition(":")[0]])
     assert stream.read().outcome == undisturbed
     assert scrape(gateway)("moves_total") == 1
 

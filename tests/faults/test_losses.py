@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.processes import is_gone, wait_for
-from tests.support.streams import LONG, REQUESTS, busy, under_way, undisturbed
+from tests.support.streams import LONG, REQUESTS, one_busy, under_way, undisturbed
 
 
 @pytest.fixture(scope="module")
@@ -119,11 +119,13 @@ def test_choices_a_schema_and_a_tool_call_outlive_their_worker(swarm):
 
 
 def test_a_stream_outlives_its_worker_during_prefill(swarm):
-    request = {"prompt": [list(range(first, 303)) * 12 for first in range(3, 9)], "max_tokens": 5, "seed": 1}
-    stream = swarm.stream(**request)
-    os.kill(busy(swarm, "workers")[0]["pid"], signal.SIGKILL)
+    request = {"prompt": [list(range(first, 303)) * 12 for first in range(3, 19)], "max_tokens": 5, "seed": 1}
+    swarm.wait_idle()
+    moves, stream = swarm.process.log.count("moving the request"), swarm.stream(**request)
+    os.kill(one_busy(swarm, "workers")["pid"], signal.SIGKILL)
     assert stream.read().outcome == swarm.stream(**request).read().outcome
     assert stream.done
+    assert swarm.process.log.count("moving the request") - moves == 1
 
 
 @pytest.mark.timeout(900)

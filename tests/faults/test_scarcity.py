@@ -1,4 +1,4 @@
-"""One worker, no replicas, and a KV cache of 512 tokens."""
+"""One worker, no replicas, and a KV cache of 512 tokens. Every stream passes through every member."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.support.processes import is_gone, wait_for
-from tests.support.streams import REQUESTS, busy, under_way, undisturbed
+from tests.support.streams import REQUESTS, under_way, undisturbed
 
 # Two blocks, keys and values, two heads of 16 floats.
 KV_BYTES = 512 * 2 * 2 * 2 * 16 * 4
@@ -26,7 +26,7 @@ def test_the_window_is_what_the_tightest_span_can_hold(swarm):
 
 def test_a_full_cache_pauses_sequences_and_changes_no_text(swarm):
     requests = [
-        {"prompt": [5 + seed] * 110, "max_tokens": 80, "seed": seed, "ignore_eos": True} for seed in range(6)
+        {"prompt": [5 + seed] * 60, "max_tokens": 180, "seed": seed, "ignore_eos": True} for seed in range(6)
     ]
     alone = [swarm.stream(**request).read().outcome for request in requests]
     streams = [swarm.stream(**request) for request in requests]
@@ -38,7 +38,7 @@ def test_a_full_cache_pauses_sequences_and_changes_no_text(swarm):
 @pytest.mark.parametrize("role", ["workers", "nodes"])
 def test_a_stream_waits_for_up_to_restart_the_only_one(swarm, role):
     expected, streams = undisturbed(swarm, SINGLE), under_way(swarm, SINGLE)
-    os.kill(busy(swarm, role)[-1]["pid"], signal.SIGKILL)
+    os.kill(swarm.status()[role][-1]["pid"], signal.SIGKILL)
     reason = {"workers": "no worker", "nodes": "blocks 2:4"}[role]
     wait_for(lambda: reason in swarm.http.get("/readyz").text, "the loss to show")
     assert swarm.post(prompt="a", stream=True).status_code == 503
@@ -47,7 +47,7 @@ def test_a_stream_waits_for_up_to_restart_the_only_one(swarm, role):
 
 def test_a_node_without_a_replica_lets_its_streams_finish(swarm):
     expected, streams = undisturbed(swarm, SINGLE), under_way(swarm, SINGLE)
-    node = busy(swarm, "nodes")[0]["pid"]
+    node = swarm.status()["nodes"][0]["pid"]
     os.kill(node, signal.SIGTERM)
     assert [stream.read().outcome for stream in streams] == expected
     assert {member["pid"] for member in swarm.status()["nodes"] if member["blocks"] == [0, 2]} <= {node}

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.interop.swarms import wait_equally_near
 from tests.support.cluster import FAULTY_NODE, multiaddr
 from tests.support.models import EOS
 from tests.support.processes import is_gone, wait_for
@@ -14,6 +15,11 @@ QUICK = {"threads": 1, "announce_period": 0.5}
 
 def spans(status):
     return sorted(node["blocks"] for node in status["nodes"])
+
+
+def equally_quick(status):
+    speeds = [node["blocks_per_second"] for node in status["nodes"]]
+    return max(speeds) < 2.5 * min(speeds)
 
 
 def start_worker(launch, gateway, **options):
@@ -49,6 +55,7 @@ class TestFaultyNode:
             return faulty > 1.5 * slow > 0
 
         swarm.wait_until(quicker, "the nodes to have measured themselves")
+        wait_equally_near(swarm)
         swarm.wait_idle()
         return undisturbed(swarm, SHORT)
 
@@ -56,8 +63,9 @@ class TestFaultyNode:
         expected, poison = self.begin(swarm), {"prompt": [5] * 50, "temperature": 0}
         sound = swarm.text(**poison)
         stream = swarm.stream(**SHORT[0]).read(lambda stream: stream.text)
-        for path in (swarm.fault, swarm.slow):
-            path.write_text("overflow 50")
+        swarm.fault.write_text("overflow 50")
+        # It stays slow meanwhile: a node keeps the best of its last speeds for minutes.
+        swarm.slow.write_text("slower 4\noverflow 50")
         try:
             assert "NaN on every route" in swarm.post(**poison).json()["error"]["message"]
             swarm.slow.write_text("slower 4")
@@ -138,6 +146,8 @@ def test_a_stream_outgrows_a_small_replica_and_a_hung_node_ends_itself(launch, t
     launch.role("node", blocks="0:4", kv_memory=256 * 1024, **shared, **QUICK)
     start_worker(launch, gateway, **shared)
     gateway.wait_whole(workers=1, nodes=2)
+    gateway.wait_until(equally_quick, "the nodes to have measured themselves")
+    wait_equally_near(gateway)
     growing = gateway.stream(prompt="hi", max_tokens=300, n=12, ignore_eos=True)
     gateway.wait_until(lambda status: all(node["active"] for node in status["nodes"]), "work on both")
     assert growing.read().usage["completion_tokens"] == 3600

@@ -1,6 +1,6 @@
 """A real node with a fault in its arithmetic: `python faulty_node.py node ...`, as `petalgate node ...`.
 
-The file named by FAULT_FILE says which, and is read at every step: `nan`, `shape`, `hang`,
+The file named by FAULT_FILE says which, one to a line, and is read at every step: `nan`, `shape`, `hang`,
 `overflow TOKENS` (the last row of a step that long), `pause SECONDS` or `slower FACTOR`.
 LINK_DELAY holds back all that it sends by that many seconds. With SKIP_PROOF it takes any hello and proves nothing
 in its welcome, like a stranger whom the DHT has let in.
@@ -35,23 +35,24 @@ def add_fault():
         started = time.perf_counter()
         hidden = forward(self, hidden, *args)
         try:
-            fault = path.read_text().split()
+            faults = path.read_text().splitlines()
         except FileNotFoundError:
-            fault = []
-        match fault:
-            case ["nan"]:
-                return hidden * float("nan")
-            case ["overflow", tokens] if len(hidden) >= int(tokens):
-                hidden[-1] = float("inf")
-            case ["shape"]:
-                return hidden[:, 1:]
-            case ["hang"]:
-                while path.exists():
-                    time.sleep(0.05)
-            case ["pause", seconds] if len(hidden) > 1:
-                time.sleep(float(seconds))
-            case ["slower", factor]:
-                time.sleep((float(factor) - 1) * (time.perf_counter() - started))
+            faults = []
+        for fault in faults:
+            match fault.split():
+                case ["nan"]:
+                    return hidden * float("nan")
+                case ["overflow", tokens] if len(hidden) >= int(tokens):
+                    hidden[-1] = float("inf")
+                case ["shape"]:
+                    return hidden[:, 1:]
+                case ["hang"]:
+                    while path.exists():
+                        time.sleep(0.05)
+                case ["pause", seconds] if len(hidden) > 1:
+                    time.sleep(float(seconds))
+                case ["slower", factor]:
+                    time.sleep((float(factor) - 1) * (time.perf_counter() - started))
         return hidden
 
     Blocks._forward = faulty

@@ -15,7 +15,8 @@ def under_way(swarm, requests=REQUESTS):
     return [swarm.stream(**request).read(lambda stream: len(stream.text) > 10) for request in requests]
 
 
-def busy(swarm, role):
+def one_busy(swarm, role):
+    """Whichever shows work first. Each reports on its own clock, so others may be busy too."""
     return swarm.wait_until(
-        lambda status: [member for member in status[role] if member["active"]], f"busy {role}"
+        lambda status: next((member for member in status[role] if member["active"]), None), f"busy {role}"
     )
