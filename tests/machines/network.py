@@ -9,6 +9,7 @@ import socket
 import socketserver
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -111,13 +112,14 @@ class Network(contextlib.ExitStack):
             return True
         return False
 
-    def forward(self, ports, machine):
+    def forward(self, ports, machine, delay_seconds=0):
         """As a NAT would, from the switch's own address. Gives the bytes carried so far, by port."""
         carried = dict.fromkeys(ports, 0)
 
         class Forwarder(socketserver.BaseRequestHandler):
             def handle(self):
                 port = self.server.server_address[1]
+                time.sleep(delay_seconds)
                 with (
                     contextlib.suppress(OSError),
                     socket.create_connection((machine.address, port), 5) as inner,

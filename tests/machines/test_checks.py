@@ -76,6 +76,12 @@ def test_an_announced_address_that_leads_elsewhere(refusal):
         assert "something else answers there" in refusal(announce=SWITCH, port_range="32000-32001")
 
 
+def test_a_tunnel_that_is_slow_to_pass_calls_on_is_accepted(network, machine, refusal):
+    network.forward(range(32010, 32012), machine, delay_seconds=1)
+    # The memory is checked after the ports.
+    assert "not one block" in refusal(announce=SWITCH, port_range="32010-32011", max_memory="100K")
+
+
 def test_too_few_ports_or_a_foreign_address(refusal):
     assert "is left for worker-0; widen --port-range" in refusal(port_range="32000-32001", workers=1)
     assert "--listen takes an address of this machine" in refusal(listen=SWITCH)

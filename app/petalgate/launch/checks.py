@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from petalgate.launch.ports import Ports
 from petalgate.launch.voice import Voice
-from petalgate_proto.cluster import Endpoint, Findings, Greeting, Listing, Probe
+from petalgate_proto.cluster import PROBE_SECONDS, Endpoint, Findings, Greeting, Listing, Probe
 from petalgate_proto.process import StartupError
 from petalgate_proto.reaching import probe
 from petalgate_proto.rendezvous import CLOCK_ADVICE, TIMEOUT_SECONDS, Rendezvous
@@ -69,8 +69,10 @@ def check_ports(gateway: Rendezvous, ports: Ports, machine_id: str, voice: Voice
 
 def _check_inward(gateway: Rendezvous, ports: Ports) -> None:
     failures = dict(gateway.ask("POST", "/cluster/probes", Findings, Probe(endpoints=ports.public)).failures)
+    # A forwarder or a tunnel takes the call first, and passes it on a round trip later.
+    deadline = time.monotonic() + PROBE_SECONDS
     for name in ports.public:
-        if not _was_called(ports.sockets[name]):
+        if not _was_called(ports.sockets[name], 0 if name in failures else deadline - time.monotonic()):
             failures.setdefault(name, "something else answers there")
     if failures:
         raise StartupError(
@@ -79,10 +81,9 @@ def _check_inward(gateway: Rendezvous, ports: Ports) -> None:
         )
 
 
-def _was_called(holder: socket.socket) -> bool:
+def _was_called(holder: socket.socket, within_seconds: float) -> bool:
     called = False
-    # A forwarder in between may have taken the call before passing it on.
-    holder.settimeout(0.2)
+    holder.settimeout(max(within_seconds, 0))
     with contextlib.suppress(OSError):
         while True:
             holder.accept()[0].close()
