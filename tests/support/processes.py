@@ -19,6 +19,8 @@ PETALGATE = str(Path(sys.executable).with_name("petalgate"))
 RUNNING = []
 
 _numbers = itertools.count()
+# Below those that the system hands out, and apart from those of a test process that runs beside this one.
+_ports = itertools.count(10000 + os.getpid() % 90 * 100)
 
 
 def wait_for(condition, what, timeout=90):
@@ -31,8 +33,9 @@ def wait_for(condition, what, timeout=90):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port := next(_ports))):
+            return port
 
 
 def is_gone(process):
