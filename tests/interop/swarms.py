@@ -30,9 +30,8 @@ def wait_equally_near(gateway):
     """From then on, load alone decides between replicas."""
 
     def near(status):
-        # Not the times themselves, which a slow machine may never bring this low.
-        seconds = [node["round_trip_seconds"] for node in status["nodes"]]
-        return max(seconds) - min(seconds) < 0.005
+        # A worker tells round trips apart in steps of 5 ms.
+        return len({node["round_trip_seconds"] // 0.005 for node in status["nodes"]}) == 1
 
     gateway.wait_until(near, "polls that take equally long")
 
