@@ -23,8 +23,8 @@ STREAM_SECONDS = 8
 ASK_PROMETHEUS = """
 import json, sys, urllib.parse, urllib.request
 get = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-queries = [urllib.parse.quote(query) for query in sys.argv[1:]]
-answers = [json.load(get(f"http://prometheus:9090/api/v1/query?query={query}")) for query in queries]
+queries = [urllib.parse.quote(query) for query in sys.argv[2:]]
+answers = [json.load(get(f"http://{sys.argv[1]}:9090/api/v1/query?query={query}")) for query in queries]
 print(json.dumps([[float(row["value"][1]) for row in answer["data"]["result"]] for answer in answers]))
 """
 
@@ -176,11 +176,13 @@ def test_a_crashed_node_comes_back_by_itself_in_mid_stream(deployment, gateway, 
 
 def test_prometheus_scrapes_with_its_key_and_answers_every_query(deployment, gateway):
     def ask(*queries):
-        answers = deployment.compose("exec", "-T", "gateway", "python", "-c", ASK_PROMETHEUS, *queries)
+        answers = deployment.compose("exec", "-T", "gateway", "python", "-c", ASK_PROMETHEUS, host, *queries)
         return dict(zip(queries, json.loads(answers), strict=True))
 
     gateway.complete(prompt="hi", max_tokens=5)
     deployment.up("prometheus")
+    # podman's name server can fail a lookup of a container that has just started.
+    (host,) = deployment.containers("prometheus")
     wait_for(lambda: "ready to receive" in deployment.compose("logs", "prometheus"), "Prometheus")
     twice = "sum_over_time(up[1m]) >= 2"
     wait_for(lambda: ask(twice)[twice], "two scrapes")
