@@ -181,7 +181,7 @@ def test_prometheus_scrapes_with_its_key_and_answers_every_query(deployment, gat
 
     gateway.complete(prompt="hi", max_tokens=5)
     deployment.up("prometheus")
-    # podman's name server can fail a lookup of a container that has just started.
+    # By address, so that the probe does not depend on the engine's name server.
     (host,) = deployment.containers("prometheus")
     wait_for(lambda: "ready to receive" in deployment.compose("logs", "prometheus"), "Prometheus")
     twice = "sum_over_time(up[1m]) >= 2"

@@ -11,6 +11,7 @@ import torch
 from petalgate_worker.engine.vocabulary import token_bytes
 from tests.support.models import EOS, reference
 from tests.support.schemas import NESTED, SMALL
+from tests.support.streams import LONG
 
 HI = [{"role": "user", "content": "hi"}]
 GREEDY = {"prompt": [5, 6, 7], "temperature": 0, "max_tokens": 40, "ignore_eos": True}
@@ -199,9 +200,8 @@ def test_two_streamed_tool_calls(swarm, tiny):
 
 def test_continuous_usage(swarm):
     # Tokens that come while the gateway is held up share a chunk, and a short reply could fit in one.
-    options = {"prompt": "hi", "seed": 1, "max_tokens": 400, "ignore_eos": True}
     stream = swarm.stream(
-        **options, stream_options={"include_usage": True, "continuous_usage_stats": True}
+        **LONG, seed=1, stream_options={"include_usage": True, "continuous_usage_stats": True}
     ).read()
     counts = [chunk["usage"]["completion_tokens"] for chunk in stream.chunks]
     assert counts == sorted(counts)

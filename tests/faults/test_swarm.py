@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.interop.swarms import wait_equally_near
+from tests.interop.swarms import peer_id, wait_equally_near
 from tests.support.cluster import FAULTY_NODE, multiaddr
 from tests.support.models import EOS
 from tests.support.processes import is_gone, wait_for
@@ -51,7 +51,7 @@ class TestFaultyNode:
     def begin(self, swarm):
         def quicker(status):
             speeds = {node["peer_id"]: node["blocks_per_second"] for node in status["nodes"]}
-            faulty, slow = (speeds.get(multiaddr(node).rpartition("/")[2], 0) for node in swarm.nodes)
+            faulty, slow = (speeds.get(peer_id(node), 0) for node in swarm.nodes)
             return faulty > 1.5 * slow > 0
 
         swarm.wait_until(quicker, "the nodes to have measured themselves")
