@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks import load
 from benchmarks.report import ROUNDS, Row, medians
 from benchmarks.stock import swarm as stock
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from tests.support.cluster import Launcher
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from petalgate_worker.engine.tokenizer import Tokenizer
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from tests.support.cluster import Launcher
 from tests.support.processes import ROOT, free_port, wait_for
 

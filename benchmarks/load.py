@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 
 STANDARD_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What --model says.

@@ -11,7 +11,7 @@ import torch
 from benchmarks import load
 from benchmarks.report import Row
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from tests.support.cluster import Launcher, multiaddr
 
 _BARE = "import time, petalgate_worker.node; print('imported', flush=True); time.sleep(600)"

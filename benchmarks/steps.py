@@ -13,10 +13,10 @@ from petalgate_worker.engine.draw import Draw, Sampling
 from petalgate_worker.engine.sampler import Sampler
 from petalgate_worker.model import rows
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.blocks import Blocks, Job
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import Placement, choose_dtype, list_devices
-from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.runner import Job, ModelRunner
 from tests.support.cluster import Launcher
 
 
@@ -30,8 +30,11 @@ def run(launcher: Launcher) -> Iterator[Row]:
 
 def _profile(placement: Placement, clients: int) -> dict[str, float]:
     architecture = Architecture(Checkpoint(load.MODEL))
-    blocks = Blocks(architecture, range(architecture.num_blocks), placement, 2**30)
-    ends, sampler = Ends(architecture, placement), Sampler(architecture.vocab_size, placement.device)
+    blocks = ModelRunner(architecture, range(architecture.num_blocks), placement, 2**30)
+    ends, sampler = (
+        EmbeddingAndHead(architecture, placement),
+        Sampler(architecture.vocab_size, placement.device),
+    )
     seconds: dict[str, list[float]] = defaultdict(list)
 
     def step(start: int, length: int) -> torch.Tensor:

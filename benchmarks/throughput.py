@@ -10,7 +10,7 @@ import psutil
 from benchmarks import llama, load
 from benchmarks.report import Row, medians
 from benchmarks.stock import swarm as stock
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from tests.support.cluster import Gateway, Launcher
 from tests.support.processes import ROOT
 

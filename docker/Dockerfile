@@ -55,7 +55,7 @@ ENV XDG_CACHE_HOME=/opt/cache
 FROM worker-libraries AS kernels
 RUN apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev >/dev/null
 COPY --from=package /package/opt/petalgate /opt/petalgate
-RUN build='import torch, petalgate_worker.model.native as native; assert native.kernels_for(torch.ones(1))' \
+RUN build='import torch, petalgate_worker.model.kernels.native as native; assert native.kernels_for(torch.ones(1))' \
  && python -c "$build" && ATEN_CPU_CAPABILITY=default python -c "$build" \
  && ln -s /cache/digests /opt/cache/petalgate/digests
 

@@ -17,9 +17,9 @@ from petalgate_proto.process import StartupError
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.prepare import prepare
 from tests.support import rpc
 from tests.support.models import EOS, VOCAB_SIZE, reference
@@ -100,7 +100,7 @@ def test_code_in_a_models_folder_is_not_run(folder):
     amend(folder / "config.json", auto_map={"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"})
     amend(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.T", "custom.T"]})
     checkpoint = Checkpoint(str(folder))
-    Ends(Architecture(checkpoint), CPU)
+    EmbeddingAndHead(Architecture(checkpoint), CPU)
     assert Tokenizer(checkpoint, VOCAB_SIZE).encode("ok")
     assert not (folder / "ran").exists()
 
@@ -161,7 +161,7 @@ def test_up_refuses_from_the_config_alone_and_lists_what_works(tiny, tmp_path, c
 
 def test_weights_that_cannot_be_read_are_named(folder):
     def load():
-        Ends(Architecture(Checkpoint(str(folder))), CPU)
+        EmbeddingAndHead(Architecture(Checkpoint(str(folder))), CPU)
 
     path = folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}

@@ -19,11 +19,11 @@ from hypothesis import strategies as st
 from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.engine.route import HopLostError
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.blocks import Blocks
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.compute import Compute
 from petalgate_worker.model.device import Placement
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.model.rows import Outcome, Row
+from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.swarm.link import Link
 from petalgate_worker.swarm.membership import Membership
 from petalgate_worker.swarm.naming import PROTOCOL_VERSION
@@ -110,7 +110,7 @@ def node(tiny):
         Architecture(Checkpoint(str(tiny))),
         Placement(torch.device("cpu"), torch.float32),
     )
-    blocks, compute = Blocks(architecture, range(1, 3), placement, 128 * 512), Compute(None, 60)
+    blocks, compute = ModelRunner(architecture, range(1, 3), placement, 128 * 512), Compute(None, 60)
 
     class Queue(StepQueue):
         def _run(self, batch):

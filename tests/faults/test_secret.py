@@ -9,7 +9,7 @@ import pytest
 from petalgate_proto.secret import Secret
 from petalgate_proto.settings import WorkerSettings
 from petalgate_proto.v1 import node_pb2 as pb
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.swarm.naming import PROTOCOL_VERSION, STREAM_PROTOCOL
 from petalgate_worker.swarm.peer import _peer_id, open_peer
 from petalgate_worker.swarm.stock.stream import handler_name

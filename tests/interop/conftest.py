@@ -1,6 +1,6 @@
 import pytest
 
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from tests.support.models import SMOL
 
 

@@ -12,7 +12,7 @@ from petalgate_proto.secret import Secret
 from petalgate_proto.settings import WorkerSettings
 from petalgate_proto.tasks import race
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.model.rows import Row
 from petalgate_worker.swarm.router import open_swarm_router
 from tests.interop.swarms import active, greedy, peer_id, serve, wait_equally_near

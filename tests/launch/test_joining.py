@@ -26,7 +26,7 @@ from petalgate_proto.rendezvous import Rendezvous
 from petalgate_proto.secret import Secret
 from petalgate_proto.shelf import Content, Manifest, Shelf
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.supply import Supply
 
 A, B, C, D = (letter * 16 for letter in "abcd")
@@ -204,7 +204,7 @@ def test_up_does_not_invite_machines_to_a_gateway_on_loopback(launch):
 
 def test_a_hub_models_fingerprint_is_the_same_without_the_hub(hub, zoo):
     whole = Checkpoint(str(zoo.get("sharded", shard_size="100KB")))
-    code = "from petalgate_worker.model.checkpoint import Checkpoint; print(Checkpoint('zoo/sharded').fingerprint())"
+    code = f"from {Checkpoint.__module__} import Checkpoint; print(Checkpoint('zoo/sharded').fingerprint())"
     for offline in "01":
         env = {**os.environ, **hub.env, "HF_HUB_OFFLINE": offline}
         assert (

@@ -16,7 +16,7 @@ from petalgate_proto.process import SETTINGS_VARIABLE
 
 
 def add_fault():
-    from petalgate_worker.model.blocks import Blocks
+    from petalgate_worker.model.runner import ModelRunner
     from petalgate_worker.swarm.membership import Membership
     from petalgate_worker.swarm.wire import Wire
 
@@ -29,7 +29,7 @@ def add_fault():
     if delay := float(os.environ.get("LINK_DELAY", "0")):
         send = Wire.send
         Wire.send = lambda *args: asyncio.get_running_loop().call_later(delay, send, *args)
-    forward, path = Blocks._forward, Path(os.environ.get("FAULT_FILE", "no-fault"))
+    forward, path = ModelRunner._forward, Path(os.environ.get("FAULT_FILE", "no-fault"))
 
     def faulty(self, hidden, *args):
         started = time.perf_counter()
@@ -55,7 +55,7 @@ def add_fault():
                     time.sleep((float(factor) - 1) * (time.perf_counter() - started))
         return hidden
 
-    Blocks._forward = faulty
+    ModelRunner._forward = faulty
 
 
 if SETTINGS_VARIABLE in os.environ:

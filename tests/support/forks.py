@@ -100,9 +100,9 @@ def _serve():
 
 def _report_rewinds():
     """Nothing else shows that a test did make a node take back tokens."""
-    from petalgate_worker.model.blocks import Blocks
+    from petalgate_worker.model.runner import ModelRunner
 
-    run, ends = Blocks.run, {}
+    run, ends = ModelRunner.run, {}
 
     def reporting(self, jobs, span):
         for job in jobs:
@@ -112,7 +112,7 @@ def _report_rewinds():
                 ends[job.owner, row.sequence] = row.start + row.length
         return run(self, jobs, span)
 
-    Blocks.run = reporting
+    ModelRunner.run = reporting
 
 
 def _become(role, words, env, log_path):

@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from petalgate_proto.process import StartupError
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.blocks import Blocks, Job
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.ends import Ends
-from petalgate_worker.model.quantized import Nf4
+from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.layers.quantized import Nf4
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.model.rows import Answer, Outcome, Row
+from petalgate_worker.model.runner import Job, ModelRunner
 from tests.support.families import FAMILIES, SWITCH, family_model
 from tests.support.models import STOCK_ONLY, VOCAB_SIZE, reference
 
@@ -25,8 +25,8 @@ class Model:
         self.folder = folder
         architecture = Architecture(Checkpoint(str(folder)))
         placement = Placement(torch.device(device), torch.float32, quantize=quantize)
-        self.ends = Ends(architecture, placement)
-        self.blocks = Blocks(
+        self.ends = EmbeddingAndHead(architecture, placement)
+        self.blocks = ModelRunner(
             architecture, range(4), placement, kv_tokens * architecture.kv_bytes_per_token(4, torch.float32)
         )
 
@@ -219,7 +219,7 @@ def test_the_ends_of_a_model_for_stock_servers(zoo, family, prefix, tmp_path):
     save_file({name: tensors[name] for name in tensors if shards[name] == "ends"}, tmp_path / "ends")
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     architecture = Architecture(Checkpoint(str(tmp_path)))
-    ends = Ends(architecture, Placement(torch.device("cpu"), torch.float32))
+    ends = EmbeddingAndHead(architecture, Placement(torch.device("cpu"), torch.float32))
 
     plain, ids, last = reference(folder).model, tokens(9), []
     with plain.transformer.ln_f.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0][0])):

@@ -8,11 +8,11 @@ from petalgate_proto.process import StartupError
 from petalgate_worker.engine.draw import Draw, Sampling
 from petalgate_worker.engine.sampler import Sampler
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.blocks import Blocks, Job
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import Placement, list_devices
-from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.model.rows import Row
+from petalgate_worker.model.runner import Job, ModelRunner
 from petalgate_worker.sizing import Sizing
 from tests.support.models import VOCAB_SIZE
 
@@ -47,7 +47,10 @@ def test_the_check_catches_a_mixed_product():
 def test_a_step_mixes_no_devices(zoo, dtype, quantize):
     architecture = Architecture(Checkpoint(str(zoo.get("sliding", "mistral", sliding_window=24))))
     placement = Placement(META, dtype, quantize=quantize)
-    ends, blocks = Ends(architecture, placement), Blocks(architecture, range(4), placement, 2**24)
+    ends, blocks = (
+        EmbeddingAndHead(architecture, placement),
+        ModelRunner(architecture, range(4), placement, 2**24),
+    )
     sampler = Sampler(VOCAB_SIZE, META)
     penalised = Sampling(repetition_penalty=2, presence_penalty=1, logit_bias=((1, 1.0),))
     samplings = [Sampling(0), Sampling(0.7, top_p=0.9), Sampling(top_k=5, min_p=0.1), penalised]

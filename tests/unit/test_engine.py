@@ -18,11 +18,11 @@ from petalgate_worker.engine.scheduler import Limits
 from petalgate_worker.engine.speculation import Speculator
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.blocks import Blocks
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.compute import Compute
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.runner import ModelRunner
 from tests.support.models import VOCAB_SIZE
 
 CPU = Placement(torch.device("cpu"), torch.float32)
@@ -55,9 +55,9 @@ async def generate(model, samplings, speculate, draft=None, **options):
     architecture, compute = Architecture(Checkpoint(str(model))), Compute(None, 60)
     tokenizer = Tokenizer(architecture.checkpoint, VOCAB_SIZE)
     drafter = draft and DraftModel(Architecture(Checkpoint(str(draft))), CPU, tokenizer)
-    blocks = CountingBlocks(Blocks(architecture, range(4), CPU, 2**24), compute, 256)
+    blocks = CountingBlocks(ModelRunner(architecture, range(4), CPU, 2**24), compute, 256)
     limits, speculator = Limits(8, 256, 1, 1), Speculator(speculate, drafter, compute)
-    engine = Engine(Ends(architecture, CPU), tokenizer, blocks, compute, limits, speculator)
+    engine = Engine(EmbeddingAndHead(architecture, CPU), tokenizer, blocks, compute, limits, speculator)
 
     async def reply(sampling):
         request = Request(

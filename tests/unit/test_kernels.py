@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch import nn
 
-from petalgate_worker.model import linear, native, quantized
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.blocks import Blocks, Job
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import Placement
+from petalgate_worker.model.kernels import native
+from petalgate_worker.model.layers import dense, quantized
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.model.rows import Row
+from petalgate_worker.model.runner import Job, ModelRunner
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_blocks_give_the_same_states_without_a_compiler(zoo, lose_compiler, head
     def states():
         torch.manual_seed(0)
         placement = Placement(torch.device("cpu"), torch.float32)
-        blocks = Blocks(Architecture(Checkpoint(str(folder))), range(2), placement, 2**24)
+        blocks = ModelRunner(Architecture(Checkpoint(str(folder))), range(2), placement, 2**24)
         jobs = [Job(0, rows, torch.randn(sum(row.length for row in rows), 64)) for rows in steps]
         return torch.cat([blocks.run([job], range(2))[0].hidden for job in jobs])
 
@@ -73,9 +74,9 @@ def test_weights_are_held_in_16_bits_only_where_that_loses_nothing(stored, scale
     plain, x = nn.Linear(256, 64, bias=False).requires_grad_(False), torch.randn(3, 256)
     plain.weight.copy_((scale * plain.weight).to(stored))
     exact = x.double() @ plain.weight.double().T
-    packed = linear.fastest(plain)
-    assert isinstance(packed, linear._HalvedLinear) == (
-        linear.has_fbgemm() and (stored, scale) == (torch.bfloat16, 1)
+    packed = dense.fastest(plain)
+    assert isinstance(packed, dense._HalvedLinear) == (
+        dense.has_fbgemm() and (stored, scale) == (torch.bfloat16, 1)
     )
     assert (packed(x) - exact).norm() < 1e-6 * exact.norm()
 
@@ -84,7 +85,7 @@ def test_weights_are_held_in_16_bits_only_where_that_loses_nothing(stored, scale
 def test_int8_states_are_the_same_to_the_bit_however_a_sequence_is_cut_and_batched(zoo, window):
     folder = zoo.get(f"window-{window}", "mistral", sliding_window=window)
     placement = Placement(torch.device("cpu"), torch.float32, quantize="int8")
-    blocks = Blocks(Architecture(Checkpoint(str(folder))), range(4), placement, 2**24)
+    blocks = ModelRunner(Architecture(Checkpoint(str(folder))), range(4), placement, 2**24)
     hidden = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
     whole = blocks.run([Job(0, [Row(1, 0, 200, 200)], hidden)], range(4))[0].hidden
     for start, end in itertools.pairwise([0, 1, 3, 70, 71, 76, 85, 150, 151, 167, 200]):

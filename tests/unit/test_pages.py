@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from petalgate_worker.model.pages import PAGE_TOKENS, PageTable
+from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS, KVCacheManager
 from petalgate_worker.model.rows import Outcome, Row
 
 CAPACITY = 10
@@ -17,7 +17,7 @@ keys = st.tuples(st.integers(0, 1), st.integers(0, 3))
 class Pages(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.table = PageTable(CAPACITY)
+        self.table = KVCacheManager(CAPACITY)
         self.memory = [[None] * PAGE_TOKENS for _ in range(CAPACITY)]
         self.contents = {}
         self.fresh = itertools.count()
@@ -107,13 +107,13 @@ TestPages.settings = settings(max_examples=100, stateful_step_count=25)
 
 
 def test_a_sequence_belongs_to_the_blocks_that_it_ran_on():
-    table = PageTable(4)
+    table = KVCacheManager(4)
     table.admit([(0, Row(1, 0, 5, 1))], range(2))
     assert table.admit([(0, Row(1, 5, 1, 1))], range(1)).answers == [(Outcome.MISS, 0)]
 
 
 def test_parked_sequences_go_least_recently_used_first_and_before_any_running_one():
-    table = PageTable(4)
+    table = KVCacheManager(4)
     table.admit([(0, Row(sequence, 0, 16, 1, arrived=sequence)) for sequence in (1, 2, 9)], SPAN)
     table.park(0, [1, 2])
     table.admit([(0, Row(3, 16, 1, 1, parent=1, arrived=3))], SPAN)

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from petalgate_worker.engine.lane import Sequence
 from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler
-from petalgate_worker.model.pages import PageTable
+from petalgate_worker.model.kv_cache.manager import KVCacheManager
 from petalgate_worker.model.rows import Outcome
 
 MAX_ACTIVE, STEP_TOKENS, RECOVERY = 3, 16, 1000
@@ -19,7 +19,7 @@ class Hop:
 
     def __init__(self, pages=6):
         self.alive, self.draining, self.rewinds = True, False, True
-        self.table = PageTable(pages)
+        self.table = KVCacheManager(pages)
         self.released = set()
         self.queue = deque()
 

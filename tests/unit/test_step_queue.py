@@ -1,7 +1,7 @@
 import torch
 
-from petalgate_worker.model.blocks import Job
 from petalgate_worker.model.rows import Row
+from petalgate_worker.model.runner import Job
 from petalgate_worker.swarm.step_queue import QueuedStep, take_batch
 
 

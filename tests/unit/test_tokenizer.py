@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from petalgate_worker.engine.errors import InvalidRequestError, TooLongError
 from petalgate_worker.engine.tokenizer import Tokenizer
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from tests.support.models import BOS, CONTROLS, EOS, IM_START, SMOL
 
 

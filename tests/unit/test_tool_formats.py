@@ -15,7 +15,7 @@ from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.errors import InvalidRequestError
 from petalgate_worker.engine.grammar import Grammars, Guide
 from petalgate_worker.engine.tokenizer import Tokenizer
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from tests.support.models import CHATML, EOS, VOCAB_SIZE
 from tests.support.schemas import NESTED, SMALL
 

@@ -12,9 +12,9 @@ from petalgate_proto.process import StartupError
 from petalgate_proto.settings import ModelSettings
 from petalgate_proto.values import format_size
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import choose_dtype, kv_budget_bytes, list_devices
-from petalgate_worker.model.pages import PAGE_TOKENS
+from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.sizing import WEIGHT_SHARE
 
 

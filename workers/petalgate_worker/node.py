@@ -12,10 +12,10 @@ from petalgate_proto.process import Shutdown, StartupError
 from petalgate_proto.settings import NodeSettings
 from petalgate_proto.tasks import race
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.blocks import Blocks
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.compute import Compute
 from petalgate_worker.model.device import Placement, kv_budget_bytes, usable_bytes
+from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.swarm.announcer import Announcer
 from petalgate_worker.swarm.identity import Identity
 from petalgate_worker.swarm.naming import STREAM_PROTOCOL, dht_prefix
@@ -114,7 +114,7 @@ class _Node:
         server.close()
         await self._compute(blocks.close)
 
-    async def _stay(self, blocks: Blocks, server: NodeServer) -> None:
+    async def _stay(self, blocks: ModelRunner, server: NodeServer) -> None:
         reasons = [self._shutdown.asked.wait(), self._keep_measuring(blocks, server)]
         if not self._settings.blocks:
             reasons.append(self._announcer.wait_until_needed_elsewhere(self._settings.rebalance_after))
@@ -124,13 +124,13 @@ class _Node:
         await asyncio.gather(self._announcer.leave(), asyncio.sleep(_NOTICE_SECONDS))
         await self._shutdown.drain(lambda: bool(blocks.occupancy.active), self._settings.grace)
 
-    def _load(self, span: range) -> tuple[Blocks, dict[str, str]]:
-        blocks = Blocks(self._architecture, span, self._placement, self._kv_bytes)
+    def _load(self, span: range) -> tuple[ModelRunner, dict[str, str]]:
+        blocks = ModelRunner(self._architecture, span, self._placement, self._kv_bytes)
         # The first step pays for choosing kernels, and must not count towards the speed.
         blocks.time_one_token()
         return blocks, self._architecture.checkpoint.digests(self._architecture.block_shards(span))
 
-    async def _keep_measuring(self, blocks: Blocks, server: NodeServer) -> None:
+    async def _keep_measuring(self, blocks: ModelRunner, server: NodeServer) -> None:
         """The first figure is often taken while other processes start, so it is taken again when idle."""
         recent = deque([server.speed], maxlen=3)
         period = 1.0
@@ -142,7 +142,7 @@ class _Node:
                 self._announcer.serve(blocks, server.speed)
                 period = min(3 * period, _MAX_MEASURE_PERIOD_SECONDS)
 
-    async def _measure(self, blocks: Blocks) -> float:
+    async def _measure(self, blocks: ModelRunner) -> float:
         """Blocks per second. A mean, since a throttled machine is quick in bursts."""
         deadline = time.monotonic() + _MEASURE_SECONDS
         seconds = [await self._compute(blocks.time_one_token)]

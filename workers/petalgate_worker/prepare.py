@@ -4,9 +4,9 @@ from petalgate_proto.launching import Enrolment, Order, Plan
 from petalgate_proto.process import StartupError
 from petalgate_proto.shelf import read_manifest
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.device import free_bytes, list_devices
-from petalgate_worker.model.quantized import nf4_kernels
+from petalgate_worker.model.layers.quantized import nf4_kernels
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.sizing import WEIGHT_SHARE, Sizing
 from petalgate_worker.supply import Supply
 

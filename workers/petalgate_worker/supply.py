@@ -21,7 +21,7 @@ from petalgate_proto.rendezvous import Rendezvous, read_refusal
 from petalgate_proto.secret import Secret
 from petalgate_proto.shelf import Content, Shelf
 from petalgate_proto.values import format_size, join_address
-from petalgate_worker.model.digests import file_digest
+from petalgate_worker.model.loading.digests import file_digest
 
 _log = logging.getLogger(__name__)
 

@@ -22,8 +22,6 @@ from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.localai.loader import Loader
 from petalgate_worker.localai.service import LocalAiService
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.blocks import Blocks
-from petalgate_worker.model.checkpoint import Checkpoint
 from petalgate_worker.model.compute import Compute
 from petalgate_worker.model.device import (
     Placement,
@@ -33,7 +31,9 @@ from petalgate_worker.model.device import (
     require_memory,
     usable_bytes,
 )
-from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.rpc.registration import stay_registered
 from petalgate_worker.rpc.requests import sampling_defaults
 from petalgate_worker.rpc.server import Server
@@ -87,7 +87,7 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
         drafter = await compute(DraftModel, draft, placement, tokenizer)
 
     async with _open_router(settings, architecture, placement, compute) as router:
-        ends = await compute(Ends, architecture, placement)
+        ends = await compute(EmbeddingAndHead, architecture, placement)
         limits = Limits(
             settings.max_active,
             settings.max_step_tokens,
@@ -148,7 +148,7 @@ async def _open_router(
             span, placement.dtype, placement.quantize
         )
         kv_bytes = kv_budget_bytes(settings, placement.device, weights)
-        blocks = await compute(Blocks, architecture, span, placement, kv_bytes)
+        blocks = await compute(ModelRunner, architecture, span, placement, kv_bytes)
         yield LocalBlocks(blocks, compute, settings.max_step_tokens)
     else:
         # Imported here, so that --local runs where hivemind is not installed.

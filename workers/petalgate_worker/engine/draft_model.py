@@ -11,10 +11,10 @@ from petalgate_worker.engine.choice import Choice
 from petalgate_worker.engine.sampler import Sampler
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.blocks import Blocks, Job
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.rows import Outcome, Row
+from petalgate_worker.model.runner import Job, ModelRunner
 
 KV_TOKENS = 32768
 # A long prompt is read a piece per step, so that it holds up no other sequence for long.
@@ -43,8 +43,8 @@ class DraftModel:
         self._vocab_size = min(len(own), len(tokenizer.bytes))
         self._target_vocab_size = len(tokenizer.bytes)
         self._window = architecture.table_switch or architecture.window
-        self._ends = Ends(architecture, placement)
-        self._blocks = Blocks(
+        self._ends = EmbeddingAndHead(architecture, placement)
+        self._blocks = ModelRunner(
             architecture,
             span,
             placement,

@@ -29,7 +29,7 @@ from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler
 from petalgate_worker.engine.speculation import Speculator
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.compute import Compute
-from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.rows import Outcome
 
 _log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ _BATCH_BUCKETS = 13
 class Engine:
     def __init__(
         self,
-        ends: Ends,
+        ends: EmbeddingAndHead,
         tokenizer: Tokenizer,
         router: Router,
         compute: Compute,

@@ -7,9 +7,9 @@ import torch
 
 from petalgate_proto.v1 import worker_pb2
 from petalgate_worker.engine.route import Coverage, Hop, Route
-from petalgate_worker.model.blocks import Blocks, Job, Result
 from petalgate_worker.model.compute import Compute
 from petalgate_worker.model.rows import Row
+from petalgate_worker.model.runner import Job, ModelRunner, Result
 
 _OWNER = 0
 
@@ -21,7 +21,7 @@ class LocalBlocks:
     draining = False
     rewinds = True
 
-    def __init__(self, blocks: Blocks, compute: Compute, max_step_tokens: int) -> None:
+    def __init__(self, blocks: ModelRunner, compute: Compute, max_step_tokens: int) -> None:
         self._blocks = blocks
         self._compute = compute
         self.device = blocks.placement.device

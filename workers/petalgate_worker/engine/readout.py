@@ -13,7 +13,7 @@ from petalgate_worker.engine.draw import Draw
 from petalgate_worker.engine.errors import EngineError
 from petalgate_worker.engine.request import Score
 from petalgate_worker.engine.sampler import Sampler
-from petalgate_worker.model.ends import Ends
+from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 
 # Bounds the logits that exist at once while a prompt is scored.
 _SCORED_AT_ONCE = 64
@@ -39,7 +39,7 @@ class Read:
 
 
 class Readout:
-    def __init__(self, ends: Ends, vocab_size: int) -> None:
+    def __init__(self, ends: EmbeddingAndHead, vocab_size: int) -> None:
         self._ends = ends
         self._sampler = Sampler(vocab_size, ends.placement.device)
 

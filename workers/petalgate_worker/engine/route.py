@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 
 from petalgate_proto.v1 import worker_pb2
-from petalgate_worker.model.blocks import Result
 from petalgate_worker.model.rows import Row
+from petalgate_worker.model.runner import Result
 
 
 class HopLostError(Exception):

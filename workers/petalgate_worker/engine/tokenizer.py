@@ -16,7 +16,7 @@ from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.alternation import alternate
 from petalgate_worker.engine.errors import InvalidRequestError, TooLongError
 from petalgate_worker.engine.vocabulary import token_bytes
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 
 _MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
 _CALL_FORMATS = {

@@ -9,10 +9,10 @@ import transformers
 from torch import nn
 
 from petalgate_worker.model.attention import ATTENTION_NAME
-from petalgate_worker.model.checkpoint import Checkpoint
-from petalgate_worker.model.experts import stacked_part, unstack_experts
 from petalgate_worker.model.families import identify, refusal
-from petalgate_worker.model.rotary import Rotary, table_switch
+from petalgate_worker.model.layers.experts import stacked_part, unstack_experts
+from petalgate_worker.model.layers.rotary import Rotary, table_switch
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 
 HEAD = "lm_head"
 # nf4 adds a float32 scale to every 64 weights.

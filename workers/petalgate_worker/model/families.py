@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from petalgate_proto.process import StartupError
-from petalgate_worker.model.checkpoint import Checkpoint
+from petalgate_worker.model.loading.checkpoint import Checkpoint
 
 # `dynamic` makes a new table for every length, so a cached key would depend on how its prompt was cut.
 # transformers', MLX's, and that of early compressed-tensors.

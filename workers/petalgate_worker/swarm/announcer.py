@@ -14,8 +14,8 @@ from petals.server.server import ModuleAnnouncerThread
 from petals.utils.dht import compute_spans, get_remote_module_infos
 
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.blocks import Blocks
 from petalgate_worker.model.device import Placement
+from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.swarm.naming import SERVER_VERSION, block_uids
 from petalgate_worker.swarm.peer import Peer
 
@@ -42,7 +42,7 @@ class Announcer:
         self._prefix = prefix
         self._architecture = architecture
         self._period_seconds = period_seconds
-        self._blocks: Blocks | None = None
+        self._blocks: ModelRunner | None = None
         self._thread: Any = None
 
     async def claim_most_needed(self, num_blocks: int, placement: Placement) -> range:
@@ -89,7 +89,7 @@ class Announcer:
         self._peer.on_meeting = self._thread.trigger.set
         self._thread.start()
 
-    def serve(self, blocks: Blocks, speed: float) -> None:
+    def serve(self, blocks: ModelRunner, speed: float) -> None:
         """`speed` is in blocks per second, for one token."""
         self._blocks = blocks
         info = self._thread.server_info

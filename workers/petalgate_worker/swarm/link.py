@@ -13,8 +13,8 @@ import torch
 from petalgate_proto.tasks import Watchdog, race
 from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.engine.route import HopLostError
-from petalgate_worker.model.blocks import Result
 from petalgate_worker.model.rows import Answer, Outcome, Row
+from petalgate_worker.model.runner import Result
 from petalgate_worker.swarm.timings import Timings
 from petalgate_worker.swarm.wire import (
     MAX_STEPS_IN_FLIGHT,

@@ -9,8 +9,8 @@ from typing import Any
 from petalgate_proto.process import supervised_pid
 from petalgate_proto.tasks import race
 from petalgate_proto.v1 import node_pb2 as pb
-from petalgate_worker.model.blocks import Blocks, Job, Result
 from petalgate_worker.model.rows import Row
+from petalgate_worker.model.runner import Job, ModelRunner, Result
 from petalgate_worker.swarm.membership import Membership
 from petalgate_worker.swarm.naming import PROTOCOL_VERSION
 from petalgate_worker.swarm.step_queue import QueuedStep, StepQueue
@@ -29,7 +29,7 @@ _MAX_UNGREETED = 64
 class NodeServer:
     def __init__(
         self,
-        blocks: Blocks,
+        blocks: ModelRunner,
         queue: StepQueue,
         fingerprint: str,
         shards: Mapping[str, str],

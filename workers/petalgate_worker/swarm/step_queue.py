@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from petalgate_worker.model.blocks import Blocks, Job, Result
 from petalgate_worker.model.compute import Compute
+from petalgate_worker.model.runner import Job, ModelRunner, Result
 
 _log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class QueuedStep:
 
 
 class StepQueue:
-    def __init__(self, blocks: Blocks, compute: Compute, max_step_tokens: int) -> None:
+    def __init__(self, blocks: ModelRunner, compute: Compute, max_step_tokens: int) -> None:
         self.max_step_tokens = max_step_tokens
         self._blocks = blocks
         self._compute = compute

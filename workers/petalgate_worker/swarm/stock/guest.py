@@ -5,8 +5,8 @@ import itertools
 
 import torch
 
-from petalgate_worker.model.blocks import Job, Result
 from petalgate_worker.model.rows import Outcome, Row
+from petalgate_worker.model.runner import Job, Result
 from petalgate_worker.swarm.step_queue import QueuedStep, StepQueue
 from petalgate_worker.swarm.stock.stream import join_states
 from petalgate_worker.swarm.wire import ProtocolError

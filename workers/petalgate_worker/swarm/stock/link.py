@@ -15,8 +15,8 @@ from hivemind.utils.serializer import MSGPackSerializer
 from petalgate_proto.tasks import Watchdog, nap, race
 from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.engine.route import HopLostError
-from petalgate_worker.model.blocks import Result
 from petalgate_worker.model.rows import Answer, Outcome, Row
+from petalgate_worker.model.runner import Result
 from petalgate_worker.swarm.stock.session import Session, session_tokens
 from petalgate_worker.swarm.stock.stream import RemoteError, Stream, handler_name, join_states
 from petalgate_worker.swarm.timings import Timings

@@ -11,7 +11,7 @@ from hivemind.proto import runtime_pb2
 from hivemind.utils.serializer import MSGPackSerializer
 from hivemind.utils.tensor_descr import BatchTensorDescriptor
 
-from petalgate_worker.model.blocks import Blocks
+from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.swarm.naming import SERVER_VERSION, block_uids
 from petalgate_worker.swarm.step_queue import StepQueue
 from petalgate_worker.swarm.stock.guest import Guest
@@ -39,7 +39,12 @@ _NO_TRAINING = (
 
 class StockService:
     def __init__(
-        self, blocks: Blocks, queue: StepQueue, prefix: str, max_tokens: int, draining: Callable[[], bool]
+        self,
+        blocks: ModelRunner,
+        queue: StepQueue,
+        prefix: str,
+        max_tokens: int,
+        draining: Callable[[], bool],
     ) -> None:
         self._draining = draining
         self._blocks = blocks

@@ -30,7 +30,7 @@ class Admission:
     copies: list[tuple[int, int]] = field(default_factory=list)
 
 
-class PageTable:
+class KVCacheManager:
     def __init__(self, capacity_pages: int) -> None:
         self.capacity_pages = capacity_pages
         self._entries: dict[_Key, _Entry] = {}

@@ -7,12 +7,12 @@ from torch import nn
 
 from petalgate_worker.model.architecture import HEAD, Architecture
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.linear import fastest
-from petalgate_worker.model.quantized import computes_in_integers, int8
-from petalgate_worker.model.weights import load_module, read_tensor
+from petalgate_worker.model.layers.dense import fastest
+from petalgate_worker.model.layers.quantized import computes_in_integers, int8
+from petalgate_worker.model.loading.weights import load_module, read_tensor
 
 
-class Ends:
+class EmbeddingAndHead:
     def __init__(self, architecture: Architecture, placement: Placement) -> None:
         self.placement = placement
         family = architecture.family

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from petalgate_worker.model.attention import PackedStep, Tables
-from petalgate_worker.model.native import kernels_for
+from petalgate_worker.model.kernels.native import kernels_for
 
 Kernel = Callable[[nn.Linear], nn.Module]
 

@@ -6,7 +6,7 @@ import mmap
 import torch
 
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.pages import PAGE_TOKENS
+from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
 
 _MIN_PAGES = 16
 

@@ -14,8 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.native import LANES, kernels_for
-from petalgate_worker.model.pages import PAGE_TOKENS
+from petalgate_worker.model.kernels.native import LANES, kernels_for
+from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
 from petalgate_worker.model.rows import Row
 
 ATTENTION_NAME = "petalgate"

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from petalgate_proto.process import StartupError
-from petalgate_worker.model.linear import fbgemm_product, has_fbgemm
-from petalgate_worker.model.native import LANES, kernels_for
+from petalgate_worker.model.kernels.native import LANES, kernels_for
+from petalgate_worker.model.layers.dense import fbgemm_product, has_fbgemm
 
 _MAX_ROTATION = 64
 _NF4_BLOCK = 64

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from petalgate_proto.process import StartupError
 from petalgate_proto.shelf import Content, Manifest, read_manifest
-from petalgate_worker.model.digests import SHA256, file_digest, hub_content
+from petalgate_worker.model.loading.digests import SHA256, file_digest, hub_content
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

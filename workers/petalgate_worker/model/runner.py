@@ -13,10 +13,10 @@ from petalgate_proto.values import format_size
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.attention import PackedStep
 from petalgate_worker.model.device import Placement, return_freed_memory
-from petalgate_worker.model.kv import KvStore
-from petalgate_worker.model.pages import PAGE_TOKENS, PageTable
+from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS, KVCacheManager
+from petalgate_worker.model.kv_cache.store import KvStore
+from petalgate_worker.model.loading.weights import load_module
 from petalgate_worker.model.rows import Answer, Row
-from petalgate_worker.model.weights import load_module
 
 
 class Job(NamedTuple):
@@ -38,7 +38,7 @@ class Occupancy(NamedTuple):
     used_tokens: int
 
 
-class Blocks:
+class ModelRunner:
     def __init__(self, architecture: Architecture, span: range, placement: Placement, kv_bytes: int) -> None:
         page_bytes = PAGE_TOKENS * architecture.kv_bytes_per_token(len(span), placement.dtype)
         pages = kv_bytes // page_bytes
@@ -58,7 +58,7 @@ class Blocks:
             for index, name in zip(span, architecture.block_names(span), strict=True)
         }
         self._rotary = architecture.rotary(placement.device)
-        self._table = PageTable(pages)
+        self._table = KVCacheManager(pages)
         self._store = KvStore(len(span), architecture.kv_heads, architecture.head_dim, pages, placement)
         # Converting and quantising the weights frees more than is kept.
         return_freed_memory()

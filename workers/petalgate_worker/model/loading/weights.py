@@ -7,11 +7,11 @@ from torch import nn
 from petalgate_proto.process import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.experts import Experts
 from petalgate_worker.model.families import refusal
-from petalgate_worker.model.fusion import Kernel, fuse
-from petalgate_worker.model.linear import fastest
-from petalgate_worker.model.quantized import Nf4, int8
+from petalgate_worker.model.layers.dense import fastest
+from petalgate_worker.model.layers.experts import Experts
+from petalgate_worker.model.layers.fusion import Kernel, fuse
+from petalgate_worker.model.layers.quantized import Nf4, int8
 
 _KERNELS: dict[str, Kernel] = {"none": fastest, "int8": int8, "nf4": Nf4}
 
