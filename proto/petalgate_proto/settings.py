@@ -144,6 +144,8 @@ class ModelSettings(ProcessOptions):
     """Type of weights and activations. auto is 16-bit on CUDA and float32 on CPU."""
     quantize: Literal["none", "int8", "nf4"] = "none"
     """How to hold the blocks' weights. nf4 needs bitsandbytes."""
+    kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
+    """How to hold the KV cache. auto is 16-bit for a quantised file, and otherwise follows --dtype."""
     threads: Count | None = None
     """CPU threads per process. Default: the cores that no other Petalgate process is using."""
     max_memory: Size | None = None

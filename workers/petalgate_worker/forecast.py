@@ -14,7 +14,7 @@ from petalgate_proto.values import format_size
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import choose_dtype, kv_budget_bytes, list_devices
 from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.sizing import WEIGHT_SHARE
 
 
@@ -68,7 +68,7 @@ class _Form:
 
 
 def forecast(settings: PlanSettings) -> None:
-    model = Architecture(Checkpoint(settings.model, settings.revision))
+    model = Architecture(open_source(settings.model, settings.revision))
     # The machines in question may have GPUs where this one has none.
     device = list_devices("auto")[0] if settings.device == "auto" else torch.device(settings.device)
     forms = [_Form(settings, model, device, *choice) for choice in _choices(settings, device)]

@@ -14,7 +14,7 @@ from petalgate_proto.tasks import race
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.compute import Compute
 from petalgate_worker.model.device import Placement, kv_budget_bytes, usable_bytes
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.swarm.announcer import Announcer
 from petalgate_worker.swarm.identity import Identity
@@ -36,7 +36,7 @@ _HEADROOM = 0.3
 
 async def serve(settings: NodeSettings) -> None:
     placement = Placement.choose(settings)
-    architecture = Architecture(Checkpoint(settings.model, settings.revision, settings.model_folder))
+    architecture = Architecture(open_source(settings.model, settings.revision, settings.model_folder))
     num_blocks = _count_blocks(settings, architecture, placement)
     weight_bytes = architecture.block_bytes(range(num_blocks), placement.dtype, placement.quantize)
     kv_bytes = kv_budget_bytes(settings, placement.device, weight_bytes)

@@ -6,7 +6,7 @@ from petalgate_proto.shelf import read_manifest
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import free_bytes, list_devices
 from petalgate_worker.model.layers.quantized import nf4_kernels
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.sizing import WEIGHT_SHARE, Sizing
 from petalgate_worker.supply import Supply
 
@@ -17,7 +17,7 @@ def prepare(order: Order) -> Plan:
     free = {device: free_bytes(device) for name in sorted(asked) for device in list_devices(name)}
     if "nf4" in {wish.quantize or order.quantize for wish in wishes}:
         nf4_kernels()
-    draft = Architecture(Checkpoint(order.draft_model)) if order.draft_model and order.workers else None
+    draft = Architecture(open_source(order.draft_model)) if order.draft_model and order.workers else None
 
     if order.enrolment:
         architecture, supply = _open_shelf(order, order.enrolment)
@@ -27,7 +27,7 @@ def prepare(order: Order) -> Plan:
         shards = [architecture.block_shards(range(*span)) for span in spans]
         supply.get(set().union(*shards, architecture.ends_shards() if order.workers else ()))
     else:
-        architecture = Architecture(Checkpoint(order.model, order.revision, order.model_folder))
+        architecture = Architecture(open_source(order.model, order.revision, order.model_folder))
         plan = Sizing(order, architecture, free, draft).share_out(range(architecture.num_blocks))
         _get_whole(architecture)
         # Once here, rather than in every process at the same time.
@@ -50,8 +50,8 @@ def _open_shelf(order: Order, enrolment: Enrolment) -> tuple[Architecture, Suppl
         supply = Supply(shelf, enrolment, order.cluster_secret())
         supply.adopt(order.model_folder)
         supply.get(shelf.manifest().texts)
-        return Architecture(Checkpoint(order.model, folder=shelf.folder)), supply
-    checkpoint = Checkpoint(order.model, order.revision, order.model_folder)
+        return Architecture(open_source(order.model, folder=shelf.folder)), supply
+    checkpoint = open_source(order.model, order.revision, order.model_folder)
     architecture = Architecture(checkpoint)
     architecture.require_own_blocks()
     shelf.dedicate(checkpoint.describe(architecture.num_blocks, read_manifest(shelf.folder)))

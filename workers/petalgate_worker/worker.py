@@ -32,7 +32,7 @@ from petalgate_worker.model.device import (
     usable_bytes,
 )
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.rpc.registration import stay_registered
 from petalgate_worker.rpc.requests import sampling_defaults
@@ -69,7 +69,11 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
     # LoadModel may ask for another device or type; the process keeps its one share of the cores.
     device = list_devices(settings.device)[0]
     placement = dataclasses.replace(
-        placement, device=device, dtype=choose_dtype(settings.dtype, device), quantize=settings.quantize
+        placement,
+        device=device,
+        dtype=choose_dtype(settings.dtype, device),
+        quantize=settings.quantize,
+        kv_dtype=settings.kv_dtype,
     )
     compute = Compute(placement.cores, settings.step_timeout)
     # Off the event loop, since LocalAI checks our health while a download runs.
@@ -107,7 +111,7 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
             max_window=min(architecture.window, settings.max_context or architecture.window),
             max_active=settings.max_active,
             local=settings.local,
-            defaults=sampling_defaults(checkpoint.read_json("generation_config.json")),
+            defaults=sampling_defaults(checkpoint.generation_config()),
         )
 
         async def run() -> None:
@@ -123,7 +127,7 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
 
 
 def _describe(model: str, revision: str | None = None, folder: Path | None = None) -> Architecture:
-    return Architecture(Checkpoint(model, revision, folder))
+    return Architecture(open_source(model, revision, folder))
 
 
 async def _drain(slot: Slot, shutdown: Shutdown, grace_seconds: float) -> None:

@@ -48,7 +48,7 @@ class DraftModel:
             architecture,
             span,
             placement,
-            KV_TOKENS * architecture.kv_bytes_per_token(len(span), placement.dtype),
+            KV_TOKENS * architecture.kv_bytes_per_token(len(span), placement.dtype, placement.kv_dtype),
         )
         self._sampler = Sampler(len(tokenizer.bytes), placement.device)
         self._caches: dict[Choice, _Cache] = {}

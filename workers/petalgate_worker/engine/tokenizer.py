@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 import tokenizers
-import transformers
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from petalgate_proto.process import StartupError
@@ -16,7 +15,7 @@ from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.alternation import alternate
 from petalgate_worker.engine.errors import InvalidRequestError, TooLongError
 from petalgate_worker.engine.vocabulary import token_bytes
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.source import WeightSource
 
 _MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
 _CALL_FORMATS = {
@@ -28,12 +27,10 @@ _CALL_FORMATS = {
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int, chat_template: str | None = None) -> None:
+    def __init__(self, checkpoint: WeightSource, vocab_size: int, chat_template: str | None = None) -> None:
         checkpoint.fetch_tokenizer()
         try:
-            self._templates = transformers.AutoTokenizer.from_pretrained(
-                checkpoint.folder, local_files_only=True, trust_remote_code=False
-            )
+            self._templates = checkpoint.load_tokenizer()
             self._backend = self._templates.backend_tokenizer
         except Exception as error:
             raise StartupError(f"cannot load the tokenizer of {checkpoint.name}: {error}") from error
@@ -55,9 +52,7 @@ class Tokenizer:
         self.text_bytes = [b"" if index in silent else piece for index, piece in enumerate(self.bytes)]
         self.silent_ids = {special[index].content: index for index in silent}
         self._longest_token = max(map(len, self.bytes))
-        ends = checkpoint.read_json("generation_config.json").get(
-            "eos_token_id", checkpoint.config.get("eos_token_id")
-        )
+        ends = checkpoint.generation_config().get("eos_token_id", checkpoint.config.get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), self._templates.eos_token_id]
         self.end_ids = frozenset(index for index in ends if index is not None and index < vocab_size)
 

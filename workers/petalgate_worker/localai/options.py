@@ -18,6 +18,7 @@ _OPTIONS = (
     "dht_prefix",
     "revision",
     "quantize",
+    "kv_dtype",
     "max_active",
     "max_memory",
     "kv_memory",

@@ -1,7 +1,8 @@
 """The shape of a model, from its config alone: which tensors each part needs, and how large they are."""
 
 import copy
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch import nn
 
 from petalgate_worker.model.attention import ATTENTION_NAME
 from petalgate_worker.model.families import identify, refusal
+from petalgate_worker.model.kv_cache.spec import KVCacheSpec, choose_kv_dtype
 from petalgate_worker.model.layers.experts import stacked_part, unstack_experts
 from petalgate_worker.model.layers.rotary import Rotary, table_switch
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
 
 HEAD = "lm_head"
 # nf4 adds a float32 scale to every 64 weights.
@@ -22,7 +24,7 @@ _BLOOM_WINDOW = 2048
 
 
 class Architecture:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: WeightSource) -> None:
         self.checkpoint = checkpoint
         self.family, self.config = identify(checkpoint)
         self.stock_only = self.family.stock_only
@@ -38,6 +40,7 @@ class Architecture:
         heads = self.config.num_attention_heads
         self.kv_heads: int = getattr(self.config, "num_key_value_heads", heads)
         self.head_dim: int = getattr(self.config, "head_dim", None) or self.hidden_size // heads
+        self._module_bytes = functools.cache(self._measure_module)
 
     def require_own_blocks(self) -> None:
         if self.stock_only:
@@ -65,6 +68,13 @@ class Architecture:
             found[stacked[0]] = stacked[1]
         return found
 
+    def tensor(self, name: str, shape: torch.Size) -> TensorSpec:
+        return TensorSpec(name, shape, self.spellings(name, shape[0]))
+
+    def linear_method(self, name: str, shape: torch.Size) -> LinearMethod | None:
+        """None for a vector, and for a matrix that the source does not keep packed."""
+        return self.checkpoint.linear_method(self.tensor(name, shape)) if len(shape) == 2 else None
+
     def block_names(self, blocks: range) -> list[str]:
         self.require_own_blocks()
         return [f"model.layers.{index}" for index in blocks]
@@ -76,29 +86,47 @@ class Architecture:
         return self._shards([*self.family.embedding, self.family.norm, HEAD])
 
     def block_bytes(self, blocks: range, dtype: torch.dtype, quantize: str = "none") -> int:
-        def size(module: nn.Module) -> float:
-            each = (
-                _QUANTIZED_BYTES.get(quantize, dtype.itemsize)
-                if type(module) is nn.Linear
-                else dtype.itemsize
-            )
-            return each * sum(parameter.numel() for parameter in module.parameters(recurse=False))
-
-        layers = map(self._skeleton.get_submodule, self.block_names(blocks))
-        return int(sum(size(module) for layer in layers for module in layer.modules()))
+        """The memory that the weights of these blocks take."""
+        return int(sum(self._module_bytes(name, dtype, quantize) for name in self.block_names(blocks)))
 
     def ends_bytes(self, dtype: torch.dtype) -> int:
-        return 2 * self.vocab_size * self.hidden_size * dtype.itemsize
+        """The memory that the embedding and the head take."""
+        shape = torch.Size((self.vocab_size, self.hidden_size))
+        methods = [self.linear_method(f"{name}.weight", shape) for name in (self.family.embedding[0], HEAD)]
+        packed = {method.stored_name: method.memory_bytes for method in methods if method}
+        return sum(packed.values()) + methods.count(None) * shape.numel() * dtype.itemsize
 
-    def kv_bytes_per_token(self, num_blocks: int, dtype: torch.dtype) -> int:
-        return num_blocks * 2 * self.kv_heads * self.head_dim * dtype.itemsize
+    def cache_spec(self, dtype: torch.dtype, kv_dtype: str = "auto") -> KVCacheSpec:
+        """What each layer keeps, when the model computes in `dtype`."""
+        held = choose_kv_dtype(kv_dtype, dtype, quantized=self.checkpoint.quantized)
+        return KVCacheSpec(self.kv_heads, self.head_dim, held)
+
+    def kv_bytes_per_token(self, num_blocks: int, dtype: torch.dtype, kv_dtype: str = "auto") -> int:
+        return num_blocks * self.cache_spec(dtype, kv_dtype).bytes_per_token
+
+    def _measure_module(self, module: str, dtype: torch.dtype, quantize: str) -> float:
+        total = 0.0
+        for owner, name, shape in self._tensors(module):
+            if method := self.linear_method(name, shape):
+                total += method.memory_bytes
+            elif type(owner) is nn.Linear:
+                total += shape.numel() * _QUANTIZED_BYTES.get(quantize, dtype.itemsize)
+            else:
+                total += shape.numel() * dtype.itemsize
+        return total
+
+    def _tensors(self, module: str) -> Iterator[tuple[nn.Module, str, torch.Size]]:
+        for path, owner in self._skeleton.get_submodule(module).named_modules(prefix=module):
+            for name, parameter in owner.named_parameters(path, recurse=False):
+                yield owner, name, parameter.shape
 
     def _shards(self, modules: Iterable[str]) -> set[str]:
-        return {
-            self.checkpoint.shard_of(*self.spellings(f"{module}.{name}", len(empty)))
-            for module in modules
-            for name, empty in self._skeleton.get_submodule(module).state_dict().items()
-        }
+        shards: set[str] = set()
+        for module in modules:
+            for _, name, shape in self._tensors(module):
+                method = self.linear_method(name, shape)
+                shards |= method.shards if method else {self.checkpoint.shard_for(self.tensor(name, shape))}
+        return shards
 
 
 def _build_skeleton(config: Any, stock_only: bool) -> Any:

@@ -28,6 +28,7 @@ class Placement:
     dtype: torch.dtype
     cores: Cores | None = None
     quantize: str = "none"
+    kv_dtype: str = "auto"
 
     @classmethod
     def choose(cls, settings: ModelSettings) -> Self:
@@ -35,7 +36,7 @@ class Placement:
         if settings.threads:
             torch.set_num_threads(settings.threads)
         cores = Cores() if device.type == "cpu" and not settings.threads else None
-        return cls(device, choose_dtype(settings.dtype, device), cores, settings.quantize)
+        return cls(device, choose_dtype(settings.dtype, device), cores, settings.quantize, settings.kv_dtype)
 
     def __str__(self) -> str:
         return f"{self.device}, {str(self.dtype).removeprefix('torch.')}, quantize {self.quantize}"

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from petalgate_proto.process import StartupError
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.source import WeightSource
 
 # `dynamic` makes a new table for every length, so a cached key would depend on how its prompt was cut.
 # transformers', MLX's, and that of early compressed-tensors.
@@ -69,7 +69,7 @@ FAMILIES = {
 }
 
 
-def refusal(checkpoint: Checkpoint, reason: str) -> StartupError:
+def refusal(checkpoint: WeightSource, reason: str) -> StartupError:
     ours = ", ".join(name for name, family in FAMILIES.items() if not family.stock_only)
     stock = " and ".join(name for name, family in FAMILIES.items() if family.stock_only)
     return StartupError(
@@ -78,7 +78,7 @@ def refusal(checkpoint: Checkpoint, reason: str) -> StartupError:
     )
 
 
-def identify(checkpoint: Checkpoint) -> tuple[Family, Any]:
+def identify(checkpoint: WeightSource) -> tuple[Family, Any]:
     """The family and transformers' config of the text model, from config.json alone."""
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:

@@ -109,7 +109,7 @@ class Announcer:
             return 0
         tokens = self._blocks.capacity_tokens - self._blocks.occupancy.used_tokens
         return tokens * self._architecture.kv_bytes_per_token(
-            len(self._blocks.span), self._blocks.placement.dtype
+            len(self._blocks.span), self._blocks.placement.dtype, self._blocks.placement.kv_dtype
         )
 
     async def wait_until_needed_elsewhere(self, gap_seconds: float) -> None:

@@ -26,6 +26,22 @@ class Experts(nn.ModuleList):
         return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
 
 
+class PackedRouter(nn.Module):
+    """Mixtral's and Qwen3-MoE's router, with a product that gives a row the same bits in any batch."""
+
+    def __init__(self, plain: Any, product: nn.Module) -> None:
+        super().__init__()
+        self._product = product
+        self._top_k = plain.top_k
+        # Mixtral always normalises.
+        self._normalize = getattr(plain, "norm_topk_prob", True)
+
+    def forward(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        logits = self._product(hidden.flatten(0, -2))
+        weights, chosen = logits.float().softmax(-1).topk(self._top_k)
+        return logits, weights / weights.sum(-1, keepdim=True) if self._normalize else weights, chosen
+
+
 def unstack_experts(layers: nn.ModuleList, config: Any) -> None:
     """For layers without weights, which are only ever copied, and so can share one set of experts."""
     mixtures: list[Any] = [layer.mlp for layer in layers if hasattr(layer.mlp, "experts")]

@@ -14,6 +14,7 @@ from torch import nn
 
 from petalgate_worker.model.attention import PackedStep, Tables
 from petalgate_worker.model.kernels.native import kernels_for
+from petalgate_worker.model.layers.packed import PackedLinear
 
 Kernel = Callable[[nn.Linear], nn.Module]
 
@@ -48,8 +49,8 @@ class _Attention(nn.Module):
         # Qwen2 sets a window per layer and Mistral one for all; Llama takes none, whatever its config says.
         shared = None if config.model_type == "llama" else getattr(config, "sliding_window", None)
         self._window = getattr(plain, "sliding_window", shared)
-        self._project = kernel(_take(plain, "q_proj", "k_proj", "v_proj")).forward
-        self._mix = kernel(_take(plain, "o_proj")).forward
+        self._project = _join(kernel, plain, "q_proj", "k_proj", "v_proj").forward
+        self._mix = _join(kernel, plain, "o_proj").forward
 
     def forward(
         self, hidden_states: torch.Tensor, position_embeddings: Tables, packed_step: PackedStep, **_: object
@@ -66,16 +67,16 @@ class _Mlp(nn.Module):
         super().__init__()
         self._activate = plain.act_fn.forward
         silu = type(plain.act_fn).__name__ in ("SiLU", "SiLUActivation")
-        self._kernels = kernels_for(plain.down_proj.weight) if silu else None
-        self._expand = kernel(_take(plain, "gate_proj", "up_proj")).forward
-        self._contract = kernel(_take(plain, "down_proj")).forward
+        self._silu = silu
+        self._expand = _join(kernel, plain, "gate_proj", "up_proj").forward
+        self._contract = _join(kernel, plain, "down_proj").forward
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         expanded = self._expand(hidden)
-        if self._kernels:
+        if self._silu and (kernels := kernels_for(expanded)):
             *lines, size = expanded.shape
             gated = expanded.new_empty(*lines, size // 2)
-            self._kernels.silu_gate(expanded.data_ptr(), gated.data_ptr(), math.prod(lines), size // 2)
+            kernels.silu_gate(expanded.data_ptr(), gated.data_ptr(), math.prod(lines), size // 2)
         else:
             gate, up = expanded.chunk(2, -1)
             gated = self._activate(gate).mul_(up)
@@ -104,12 +105,16 @@ class _Norm(nn.Module):
     __call__ = forward
 
 
-def _take(owner: nn.Module, *names: str) -> nn.Linear:
+def _join(kernel: Kernel, owner: nn.Module, *names: str) -> nn.Module:
     """These projections as one. They leave their owner, so that their memory is freed as soon as it can be."""
     parts: list[Any] = [owner._modules.pop(name) for name in names]
+    if isinstance(parts[0], PackedLinear):
+        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+        return PackedLinear([weight for part in parts for weight in part.weights], bias)
     joined: nn.Linear = parts[0]
     if len(parts) > 1:
         joined.weight = nn.Parameter(torch.cat([part.weight.data for part in parts]), requires_grad=False)
         if joined.bias is not None:
             joined.bias = nn.Parameter(torch.cat([part.bias.data for part in parts]), requires_grad=False)
-    return joined
+    del parts
+    return kernel(joined)

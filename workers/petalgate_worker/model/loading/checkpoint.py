@@ -1,7 +1,6 @@
-"""A model's files, in a folder or on the hub. A file is downloaded only when it is asked for."""
+"""A safetensors model, in a folder or on the hub. A file is downloaded only when it is asked for."""
 
 import functools
-import hashlib
 import json
 from collections.abc import Iterable
 from functools import cached_property
@@ -9,23 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+import torch
 from huggingface_hub import errors as hub_errors
 from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
 
 from petalgate_proto.process import StartupError
 from petalgate_proto.shelf import Content, Manifest, read_manifest
 from petalgate_worker.model.loading.digests import SHA256, file_digest, hub_content
+from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 # transformers reads these too, where a folder has them.
 _OLD_TOKENIZER_FILES = ("tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt")
-# Saving a model again rewrites these and changes nothing about it.
-_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 
 
-class Checkpoint:
+class Checkpoint(WeightSource):
     def __init__(self, model: str, revision: str | None = None, folder: Path | None = None) -> None:
         """With a `folder`, `model` is only a name."""
         if folder and not folder.is_dir():
@@ -93,12 +93,51 @@ class Checkpoint:
     def lacks(self, tensor: str) -> StartupError:
         return StartupError(f"{self.name} lacks the tensor {tensor}; its weights do not fit its config.json")
 
-    @cached_property
-    def config_fingerprint(self) -> str:
-        return _hash({key: value for key, value in self.config.items() if key not in _INCIDENTAL_KEYS})
+    @property
+    def quantized(self) -> bool:
+        return False
 
-    def fingerprint(self) -> str:
-        return _hash([self.config_fingerprint, self.digests()])
+    def generation_config(self) -> dict[str, Any]:
+        return self.read_json("generation_config.json")
+
+    def load_tokenizer(self) -> Any:
+        import transformers
+
+        return transformers.AutoTokenizer.from_pretrained(
+            self.folder, local_files_only=True, trust_remote_code=False
+        )
+
+    def linear_method(self, matrix: TensorSpec) -> LinearMethod | None:
+        return None
+
+    def shard_for(self, tensor: TensorSpec) -> str:
+        return self.shard_of(*tensor.spellings)
+
+    def read(self, tensor: TensorSpec) -> torch.Tensor:
+        name, shape, spellings = tensor
+        path = self.require(self.shard_for(tensor))
+        try:
+            # The file is mapped anew for each tensor, so the pages that were read do not pile up.
+            with safe_open(path, framework="pt") as file:
+                stored = min(spellings.keys() & file.keys(), key=list(spellings).index, default=None)
+                if stored is None:
+                    raise self.lacks(name)
+                part = spellings[stored]
+                found: torch.Tensor = file.get_slice(stored)[part] if part else file.get_tensor(stored)
+        except (SafetensorError, OSError) as error:
+            raise StartupError(
+                f"cannot read {name} from {path}: {error}; get a fresh copy of the file"
+            ) from error
+        if not found.is_floating_point() or found.itemsize < 2:
+            raise StartupError(
+                f"cannot run {self.name}: its weights are already quantised ({stored} is {found.dtype}), "
+                "and its config.json does not say how"
+            )
+        if found.shape != shape:
+            raise StartupError(
+                f"{name} in {path} has the shape {list(found.shape)}, but config.json implies {list(shape)}"
+            )
+        return found
 
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
         """The SHA-256 of these shards, or of all, without those that are neither here nor on the hub."""
@@ -197,7 +236,3 @@ def _read_content(path: Path) -> Content:
     blob = path.resolve()
     named = blob.parent.name == "blobs" and SHA256.fullmatch(blob.name)
     return Content(sha256=blob.name if named else file_digest(blob), size=blob.stat().st_size)
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,40 +1,33 @@
-"""Fills transformers' modules from safetensors files, one tensor at a time."""
+"""Fills transformers' modules from a weight source, one tensor at a time."""
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from petalgate_proto.process import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.families import refusal
 from petalgate_worker.model.layers.dense import fastest
-from petalgate_worker.model.layers.experts import Experts
+from petalgate_worker.model.layers.experts import Experts, PackedRouter
 from petalgate_worker.model.layers.fusion import Kernel, fuse
+from petalgate_worker.model.layers.packed import PackedEmbedding, PackedLinear, PackedWeight
 from petalgate_worker.model.layers.quantized import Nf4, int8
 
 _KERNELS: dict[str, Kernel] = {"none": fastest, "int8": int8, "nf4": Nf4}
 
 
 def load_module(architecture: Architecture, name: str, placement: Placement) -> nn.Module:
-    def fill(module: nn.Module, name: str) -> nn.Module:
-        state = {
-            key: read_tensor(architecture, f"{name}.{key}", empty.shape, placement)
-            for key, empty in module.state_dict().items()
-        }
-        module.load_state_dict(state, assign=True)
-        state.clear()
-        return fuse(module.requires_grad_(False), _KERNELS[placement.quantize])
+    def load(module: nn.Module, name: str) -> nn.Module:
+        return fuse(_fill(architecture, module, name, placement), _KERNELS[placement.quantize])
 
     module = architecture.empty(name)
     mixtures = {path: part for path, part in module.named_modules() if isinstance(part, Experts)}
     for path in mixtures:
         module.set_submodule(path, Experts())
-    module = fill(module, name)
+    module = load(module, name)
     # One expert at a time, so that a block never has to fit in memory before it is quantised.
     for path, experts in mixtures.items():
         module.set_submodule(
-            path, Experts(fill(part, f"{name}.{path}.{i}") for i, part in enumerate(experts))
+            path, Experts(load(part, f"{name}.{path}.{i}") for i, part in enumerate(experts))
         )
     return module
 
@@ -42,26 +35,38 @@ def load_module(architecture: Architecture, name: str, placement: Placement) -> 
 def read_tensor(
     architecture: Architecture, name: str, shape: torch.Size, placement: Placement
 ) -> torch.Tensor:
-    checkpoint = architecture.checkpoint
-    spellings = architecture.spellings(name, shape[0])
-    path = checkpoint.require(checkpoint.shard_of(*spellings))
-    try:
-        # The file is mapped anew for each tensor, so the pages that were read do not pile up.
-        with safe_open(path, framework="pt") as file:
-            stored = min(spellings.keys() & file.keys(), key=list(spellings).index, default=None)
-            if stored is None:
-                raise checkpoint.lacks(name)
-            part = spellings[stored]
-            tensor: torch.Tensor = file.get_slice(stored)[part] if part else file.get_tensor(stored)
-            if not tensor.is_floating_point() or tensor.itemsize < 2:
-                raise refusal(checkpoint, f"its weights are already quantised ({stored} is {tensor.dtype})")
-            tensor = tensor.to(placement.device, placement.dtype, copy=True)
-    except (SafetensorError, OSError) as error:
+    stored = architecture.checkpoint.read(architecture.tensor(name, shape))
+    return stored.to(placement.device, placement.dtype, copy=True)
+
+
+def read_packed(
+    architecture: Architecture, name: str, shape: torch.Size, placement: Placement
+) -> PackedWeight | None:
+    """None for a tensor that the source does not keep packed."""
+    method = architecture.linear_method(name, shape)
+    if method and placement.quantize != "none":
         raise StartupError(
-            f"cannot read {name} from {path}: {error}; get a fresh copy of the file"
-        ) from error
-    if tensor.shape != shape:
-        raise StartupError(
-            f"{name} in {path} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+            f"--quantize is for unquantised safetensors files, and the weights of {architecture.checkpoint.name} "
+            "stay as they are stored; leave it out"
         )
-    return tensor
+    return method.load().to(placement.device) if method else None
+
+
+def _fill(architecture: Architecture, module: nn.Module, name: str, placement: Placement) -> nn.Module:
+    """The module with its weights, or what stands in for it where its matrix stays packed."""
+    packed = None
+    for key, empty in list(module.named_parameters(recurse=False)):
+        if weight := read_packed(architecture, f"{name}.{key}", empty.shape, placement):
+            packed = weight
+        else:
+            tensor = read_tensor(architecture, f"{name}.{key}", empty.shape, placement)
+            setattr(module, key, nn.Parameter(tensor, requires_grad=False))
+    for key, child in list(module.named_children()):
+        setattr(module, key, _fill(architecture, child, f"{name}.{key}", placement))
+    if packed is None:
+        return module
+    if isinstance(module, nn.Linear):
+        return PackedLinear([packed], None if module.bias is None else module.bias.data)
+    if isinstance(module, nn.Embedding):
+        return PackedEmbedding(packed, placement.dtype)
+    return PackedRouter(module, PackedLinear([packed]))

@@ -1,0 +1,33 @@
+"""What one layer keeps in the cache. Memory is computed from these specs, and tensors are made from them."""
+
+from dataclasses import dataclass
+
+import torch
+
+# In an int8 cache, each head's key and value is followed by its float32 scale.
+INT8_SCALE_BYTES = 4
+
+
+@dataclass(frozen=True)
+class KVCacheSpec:
+    """A key and a value for every token."""
+
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def token_shape(self) -> tuple[int, int, int]:
+        return 2, self.kv_heads, self.head_dim + (INT8_SCALE_BYTES if self.dtype == torch.int8 else 0)
+
+    @property
+    def bytes_per_token(self) -> int:
+        return torch.Size(self.token_shape).numel() * self.dtype.itemsize
+
+
+def choose_kv_dtype(asked: str, dtype: torch.dtype, *, quantized: bool) -> torch.dtype:
+    """What --kv-dtype means for a model that computes in `dtype`."""
+    if asked != "auto":
+        chosen: torch.dtype = getattr(torch, asked)
+        return chosen
+    return torch.float16 if quantized and dtype == torch.float32 else dtype

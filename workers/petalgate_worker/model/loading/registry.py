@@ -1,0 +1,11 @@
+"""Chooses the weight source for what --model names."""
+
+from pathlib import Path
+
+from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.source import WeightSource
+
+
+def open_source(model: str, revision: str | None = None, folder: Path | None = None) -> WeightSource:
+    """With a `folder`, `model` is only a name."""
+    return Checkpoint(model, revision, folder)

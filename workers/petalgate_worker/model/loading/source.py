@@ -1,0 +1,117 @@
+"""The two interfaces between a model's files and its modules: the weight source and the linear method."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from petalgate_proto.shelf import Manifest
+from petalgate_worker.model.layers.packed import PackedWeight
+
+# Saving a model again rewrites these and changes nothing about it.
+_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
+
+
+class TensorSpec(NamedTuple):
+    """A tensor that the model needs, as transformers names and shapes it. Each expert has tensors of its own."""
+
+    name: str
+    shape: torch.Size
+    # The names that safetensors files may give it, best first, each with the part of a stacked tensor meant.
+    spellings: Mapping[str, tuple[int, slice] | None]
+
+
+class LinearMethod(ABC):
+    """How one matrix is stored and stays packed. Only `load` reads weights."""
+
+    # Equal for two matrices that are one in memory, such as an embedding and its tied head.
+    stored_name: str
+
+    @property
+    @abstractmethod
+    def shards(self) -> set[str]:
+        """The shards that hold its codes and scales."""
+
+    @property
+    @abstractmethod
+    def memory_bytes(self) -> int: ...
+
+    @abstractmethod
+    def load(self) -> PackedWeight:
+        """On the CPU. It has the shape of its `TensorSpec`, or a `StartupError` says why not."""
+
+
+class WeightSource(ABC):
+    """A model's config, tokenizer and tensors. A *shard* is the unit in which weights are fetched and hashed.
+
+    Opening a source reads no weights. Any thread may call it, one at a time.
+    """
+
+    # What --model says.
+    name: str
+    # The commit on the hub; None for a local model.
+    revision: str | None
+    folder: Path
+    # As transformers' config.json has it.
+    config: dict[str, Any]
+
+    @property
+    @abstractmethod
+    def quantized(self) -> bool:
+        """Whether some matrices are stored in fewer than 16 bits a weight."""
+
+    @abstractmethod
+    def generation_config(self) -> dict[str, Any]:
+        """As transformers' generation_config.json has it: the end tokens and the default sampling."""
+
+    @abstractmethod
+    def fetch_tokenizer(self) -> list[str]:
+        """Makes sure that the tokenizer is on this machine, and gives the names of its files."""
+
+    @abstractmethod
+    def load_tokenizer(self) -> Any:
+        """A tokenizer of transformers, with a `backend_tokenizer` and the chat template."""
+
+    @abstractmethod
+    def linear_method(self, matrix: TensorSpec) -> LinearMethod | None:
+        """None for a matrix that `read` gives, and that is then held as --dtype and --quantize say."""
+
+    @abstractmethod
+    def read(self, tensor: TensorSpec) -> torch.Tensor:
+        """In floats, on the CPU, with the shape asked for. The caller copies it."""
+
+    @abstractmethod
+    def shard_for(self, tensor: TensorSpec) -> str:
+        """The shard that `read` takes this tensor from."""
+
+    @property
+    @abstractmethod
+    def shards(self) -> list[str]: ...
+
+    @abstractmethod
+    def require(self, name: str) -> Path:
+        """Makes sure that a shard is on this machine, and gives the file that holds it."""
+
+    @abstractmethod
+    def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
+        """The SHA-256 of these shards, or of all, without those whose hash cannot be had."""
+
+    @abstractmethod
+    def describe(self, num_blocks: int, earlier: Manifest | None) -> Manifest:
+        """Lists the model's files for other machines. An `earlier` list of the same commit spares asking the hub."""
+
+    @cached_property
+    def config_fingerprint(self) -> str:
+        return _hash({key: value for key, value in self.config.items() if key not in _INCIDENTAL_KEYS})
+
+    def fingerprint(self) -> str:
+        return _hash([self.config_fingerprint, self.digests()])
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
