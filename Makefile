@@ -93,15 +93,15 @@ stubs: $(READY)
 	.venv-stock/bin/python -m pip install --quiet --no-deps -r benchmarks/stock/overridden.txt
 	@touch $@
 
-.venv-llama/bin/llama-server:
-	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-llama --channel conda-forge 'llama.cpp=9222=cpu*'
+.venv-llama/build/bin/llama-server:
+	PYTHON=$(PYTHON) sh scripts/build_llama_cpp.sh .venv-llama
 
 .venv-peers/.installed: benchmarks/peers/requirements.txt
 	test -x .venv-peers/bin/pip || $(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet -r benchmarks/peers/requirements.txt
 	@touch $@
 
-bench: $(READY) .venv-stock/.installed .venv-peers/.installed .venv-llama/bin/llama-server
+bench: $(READY) .venv-stock/.installed .venv-peers/.installed .venv-llama/build/bin/llama-server
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(READY)

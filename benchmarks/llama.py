@@ -1,47 +1,83 @@
-"""llama.cpp's server, unsplit, on the same weights."""
+"""llama.cpp as a peer: built for this processor, on files that its own tools wrote."""
 
-import json
+import re
 import subprocess
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-import gguf
 import httpx
-import torch
-from safetensors.torch import load_file
+import psutil
 
 from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.loading.checkpoint import Checkpoint
 from tests.support.cluster import Launcher
 from tests.support.processes import ROOT, free_port, wait_for
 
-_BIN = ROOT / ".venv-llama/bin"
+STANDARD_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_HOME = ROOT / ".venv-llama"
+_BIN = _HOME / "build/bin"
+_THREADS = psutil.cpu_count(logical=False)
+# The processor's flags in /proc/cpuinfo, and their names in llama.cpp's `system_info` line.
+_INSTRUCTIONS = {
+    "avx2": "AVX2",
+    "fma": "FMA",
+    "f16c": "F16C",
+    "avx_vnni": "AVX_VNNI",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "asimd": "NEON",
+    "asimddp": "DOTPROD",
+    "i8mm": "MATMUL_INT8",
+}
 
 
-def serve(launcher: Launcher, model: str, kind: str) -> str:
-    """The URL of a server with 16 slots. `kind` is F32 or Q8_0."""
-    path = launcher.folder / "F32.gguf"
+def standard_gguf() -> Path:
+    return gguf_file(STANDARD_MODEL, "Q4_K_M")
+
+
+def gguf_file(model: str, kind: str) -> Path:
+    """Made once, by `convert_hf_to_gguf.py` and `llama-quantize`."""
+    path = _HOME / "gguf" / f"{Path(model).name}-{kind}.gguf"
     if not path.exists():
-        _convert(Checkpoint(model), path)
-    if kind != "F32":
-        source, path = path, launcher.folder / f"{kind}.gguf"
-        subprocess.run([_BIN / "llama-quantize", source, path, kind], check=True, capture_output=True)
+        path.parent.mkdir(exist_ok=True)
+        draft = path.with_suffix(".part")
+        if kind in ("F32", "F16"):
+            checkpoint = Checkpoint(model)
+            for name in [*checkpoint.fetch_tokenizer(), *checkpoint.shards]:
+                checkpoint.require(name)
+            command = [sys.executable, _HOME / "convert_hf_to_gguf.py", checkpoint.folder]
+            command += ["--outtype", kind.lower(), "--outfile", draft]
+        else:
+            command = [_BIN / "llama-quantize", gguf_file(model, "F16"), draft, kind]
+        subprocess.run(command, check=True, capture_output=True)
+        draft.rename(path)
+    return path
+
+
+def require_instructions(log: str, cpuinfo: str) -> None:
+    """A build that leaves out some of the processor's instructions is up to ten times slower."""
+    info = re.search(r"system_info:.*", log)
+    if not info:
+        raise RuntimeError("llama.cpp printed no system_info line, so its build cannot be checked")
+    flags = set(cpuinfo.split())
+    if unused := [
+        name for flag, name in _INSTRUCTIONS.items() if flag in flags and f" {name} = 1" not in info[0]
+    ]:
+        raise RuntimeError(
+            f"this llama.cpp was built without {', '.join(unused)}, which the processor has; "
+            f"delete {_HOME.name} and run make bench again"
+        )
+
+
+def serve(launcher: Launcher, path: Path, slots: int, context: int, options: Sequence[object] = ()) -> str:
+    """The URL of a server whose slots each have a cache of `context` tokens."""
     port = free_port()
-    options = [
-        "--parallel",
-        16,
-        "--ctx-size",
-        16 * 256,
-        "--threads",
-        torch.get_num_threads(),
-        "--offline",
-        "--no-webui",
-    ]
-    # Plain sampling, as ours does.
-    options += ["--top-k", 0, "--top-p", 1, "--min-p", 0]
-    launcher.run(
-        [_BIN / "llama-server", "--model", path, "--host", "127.0.0.1", "--port", port, *options],
-        name="llama",
-    )
+    command = [_BIN / "llama-server", "--model", path, "--host", "127.0.0.1", "--port", port, *options]
+    command += ["--parallel", slots, "--ctx-size", slots * context, "--threads", _THREADS]
+    # Plain sampling, as ours does. No prompt is sent twice, so saving caches would only cost it time.
+    command += ["--top-k", 0, "--top-p", 1, "--min-p", 0, "--cache-ram", 0, "--offline", "--no-webui"]
+    process = launcher.run([*command, "--log-verbosity", 4], name="llama")
 
     def ready() -> bool:
         try:
@@ -50,7 +86,26 @@ def serve(launcher: Launcher, model: str, kind: str) -> str:
             return False
 
     wait_for(ready, "llama-server")
+    require_instructions(process.log, Path("/proc/cpuinfo").read_text())
     return f"http://127.0.0.1:{port}"
+
+
+def rpc_servers(launcher: Launcher, count: int) -> list[object]:
+    """Starts them, and gives the options that split a server's blocks among them."""
+    ports = [free_port() for _ in range(count)]
+    for port in ports:
+        command = [_BIN / "ggml-rpc-server", "--host", "127.0.0.1", "--port", port, "--threads", _THREADS]
+        server = psutil.Process(launcher.run(command, name="llama-rpc").pid)
+        wait_for(server.net_connections, "ggml-rpc-server")
+    return ["--rpc", ",".join(f"127.0.0.1:{port}" for port in ports), "--n-gpu-layers", 999]
+
+
+def perplexity(path: Path, text: Path, context: int, chunks: int) -> float:
+    """`llama-perplexity` cuts the text into chunks of `context` tokens, and scores the second half of each."""
+    command = [_BIN / "llama-perplexity", "--model", path, "--file", text, "--no-escape"]
+    command += ["--ctx-size", context, "--chunks", chunks, "--threads", _THREADS]
+    run = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", run.stdout + run.stderr)[1])
 
 
 def whole_characters(model: str) -> dict[str, object]:
@@ -62,41 +117,3 @@ def whole_characters(model: str) -> dict[str, object]:
             [token, False] for token, piece in pieces if piece.decode(errors="ignore").encode() != piece
         ]
     }
-
-
-def _convert(checkpoint: Checkpoint, path: Path) -> None:
-    """For SmolLM2: the packaged llama.cpp has no converter."""
-    config = checkpoint.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-
-    tokenizer = json.loads(checkpoint.require("tokenizer.json").read_text())
-    vocabulary, controls = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
-    kinds = gguf.TokenType
-    writer.add_token_types([kinds.CONTROL if i in controls else kinds.NORMAL for i in range(len(vocabulary))])
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
-    writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    head_dim = config["hidden_size"] // config["num_attention_heads"]
-    for name, stored in load_file(checkpoint.require("model.safetensors")).items():
-        weight = stored.float()
-        if "q_proj" in name or "k_proj" in name:
-            # llama.cpp rotates neighbours, where transformers rotates halves.
-            weight = weight.view(-1, 2, head_dim // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

@@ -1,13 +1,13 @@
-"""Tokens per second on the standard load, beside stock Petals and llama.cpp."""
+"""Tokens per second on the small model, beside stock Petals, and with --quantize."""
 
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import psutil
 
-from benchmarks import llama, load
+from benchmarks import load
 from benchmarks.report import Row, medians
 from benchmarks.stock import swarm as stock
 from petalgate_worker.model.loading.checkpoint import Checkpoint
@@ -28,14 +28,11 @@ def run(launcher: Launcher) -> Iterator[Row]:
     contenders = {
         "ours": partial(load.tokens_per_second, ours.url),
         "stock": stock.Client(launcher, peer=peer, **options).tokens_per_second,
-        **_llama(launcher, "F32"),
     }
-    for clients, each, over_stock, over_llama in [(1, 2, 1.8, 0.8), (16, 1, 8, 1.25)]:
+    for clients, each, over_stock in [(1, 2, 1.8), (16, 1, 8)]:
         rates = medians({name: partial(rate, clients, each) for name, rate in contenders.items()})
         row = partial(Row, f"tokens/s, {load.clients(clients)}", rates["ours"])
         yield row("stock Petals", rates["stock"], at_least=over_stock)
-        if "llama" in rates:
-            yield row("llama.cpp F32", rates["llama"], at_least=over_llama)
         yield _beside_plain(f"tokens/s, {load.clients(clients)}", clients, ours, plain)
 
 
@@ -44,14 +41,6 @@ def _beside_plain(measure: str, clients: int, ours: Gateway, plain: Gateway) -> 
     contenders = {name: partial(load.tokens_per_second, url, clients, 1) for name, url in urls.items()}
     rates = medians(contenders, _SPECULATION_ROUNDS)
     return Row(measure, rates["ours"], "without speculation", rates["plain"], at_least=0.95)
-
-
-def _llama(launcher: Launcher, kind: str) -> dict[str, Callable[[int, int], float]]:
-    """Its build is for the CPU, and its converter for the standard model."""
-    if (launcher.device, load.MODEL) != ("cpu", load.STANDARD_MODEL):
-        return {}
-    url = llama.serve(launcher, load.MODEL, kind)
-    return {"llama": partial(load.tokens_per_second, url, **llama.whole_characters(load.MODEL))}
 
 
 def quantized(launcher: Launcher) -> Iterator[Row]:
@@ -63,11 +52,7 @@ def quantized(launcher: Launcher) -> Iterator[Row]:
         )
     plain = launcher.up(**_STANDARD, quantize="int8", speculate=0)
     contenders = {kind: partial(load.tokens_per_second, swarms[kind].url) for kind in ("int8", "none")}
-    rates = medians(
-        {name: partial(rate, 16, 1) for name, rate in (contenders | _llama(launcher, "Q8_0")).items()}
-    )
-    if "llama" in rates:
-        yield Row("tokens/s, int8, 16 clients", rates["int8"], "llama.cpp Q8_0", rates["llama"], at_least=2)
+    rates = medians({name: partial(rate, 16, 1) for name, rate in contenders.items()})
     yield Row("tokens/s, int8, 16 clients", rates["int8"], "unquantised", rates["none"])
     yield _beside_plain("tokens/s, int8, 16 clients", 16, swarms["int8"], plain)
     exact = _perplexity(swarms["none"])
