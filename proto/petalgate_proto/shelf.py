@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from petalgate_proto.process import StartupError
 from petalgate_proto.stored import Stored, read_stored, write_private
@@ -16,6 +16,8 @@ _MANIFEST = ".manifest.json"
 
 # Not a path, and not one of the shelf's own hidden files.
 FileName = Annotated[str, Field(pattern=r"^[^./\x00-\x1f][^/\x00-\x1f]*$", max_length=200)]
+# Each is a start and a stop.
+ByteRanges = tuple[tuple[NonNegativeInt, NonNegativeInt], ...]
 
 
 class Content(BaseModel):
@@ -38,6 +40,14 @@ class Manifest(Stored):
     @property
     def files(self) -> dict[str, Content | None]:
         return {**self.texts, **self.shards}
+
+
+class Slice(Stored):
+    """A shard that is some byte ranges of a larger file on the shelf."""
+
+    content: Content
+    file: FileName
+    ranges: ByteRanges
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -67,7 +77,18 @@ class Shelf(BaseModel):
         with contextlib.suppress(OSError, ValueError):
             link = self.folder / name
             return Content(sha256=link.readlink().name, size=link.stat().st_size)
-        return None
+        return found.content if (found := self._slice(name)) else None
+
+    def locate(self, name: str) -> tuple[Path, ByteRanges]:
+        """The file and the ranges of it that make up something held."""
+        if found := self._slice(name):
+            return self.folder / found.file, found.ranges
+        return self.folder / name, ((0, (self.folder / name).stat().st_size),)
+
+    def put_slice(self, name: str, shard: Slice) -> None:
+        if self._slice(name) != shard:
+            self.drop(name)
+            write_private(self._slice_path(name), shard.model_dump_json())
 
     def put(self, name: str, sha256: str, source: Path) -> None:
         """`source` is known to have that hash, and stays where it is."""
@@ -78,6 +99,16 @@ class Shelf(BaseModel):
 
     def drop(self, name: str) -> None:
         (self.folder / name).unlink(missing_ok=True)
+        self._slice_path(name).unlink(missing_ok=True)
+
+    def _slice(self, name: str) -> Slice | None:
+        with contextlib.suppress(StartupError, OSError):
+            found = read_stored(self._slice_path(name), Slice)
+            return found if found and (self.folder / found.file).is_file() else None
+        return None
+
+    def _slice_path(self, name: str) -> Path:
+        return self.folder / f".{name}.slice.json"
 
 
 def _link(path: Path, target: Path) -> None:

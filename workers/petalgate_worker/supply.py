@@ -20,8 +20,13 @@ from petalgate_proto.reaching import explain
 from petalgate_proto.rendezvous import Rendezvous, read_refusal
 from petalgate_proto.secret import Secret
 from petalgate_proto.shelf import Content, Shelf
+from petalgate_proto.stored import read_stored, write_private
 from petalgate_proto.values import format_size, join_address
-from petalgate_worker.model.loading.digests import file_digest
+from petalgate_worker.gguf_copies import gguf_files_at, shelve_whole
+from petalgate_worker.model.loading.digests import file_digest, remember_digest
+from petalgate_worker.model.loading.gguf.download import HubFile
+from petalgate_worker.model.loading.gguf.layout import INDEX, Index, Part
+from petalgate_worker.model.loading.gguf.variants import split_variant
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +35,9 @@ _T = TypeVar("_T")
 _SILENCE_SECONDS = 30
 _RETRY_SECONDS = 1
 _MAX_RETRY_SECONDS = 8
+_REPORT_POLL_SECONDS = 0.25
 _CHUNK_BYTES = 2**20
+_PAST_THE_END = 2**59
 
 
 class _NotThereError(Exception):
@@ -48,6 +55,7 @@ class Supply:
         """Without an enrolment, no other machine is asked."""
         self._shelf = shelf
         self._manifest = shelf.manifest()
+        self._repo = split_variant(self._manifest.model)[0]
         self._enrolment = enrolment
         self._gateway = (
             Rendezvous(enrolment.gateway, secret, enrolment.tls_ca)
@@ -59,6 +67,9 @@ class Supply:
 
     def adopt(self, copy: Path | None) -> None:
         """Shelves what a folder has. Without one, the folder that the model's name stands for is tried."""
+        if INDEX in self._manifest.texts:
+            self._adopt_gguf(copy)
+            return
         if copy and not copy.is_dir():
             raise StartupError(f"there is no folder {copy}; check --model-folder")
         folder = copy or Path(self._manifest.model).expanduser()
@@ -73,6 +84,11 @@ class Supply:
                 if copy and not fits and name in self._manifest.shards:
                     raise self._other_weights(copy, f"{name} has another SHA-256")
 
+    def put_index(self, index: Index) -> None:
+        """The index of a GGUF model is made by the gateway's machine, and is in no folder or repository."""
+        blob = self._shelf.blobs / self._manifest.texts[INDEX].sha256
+        write_private(blob, index.model_dump_json())
+
     def get(self, names: Iterable[str]) -> None:
         for name in sorted(set(names) - self._checked):
             self._persist(lambda: self._get(name))  # noqa: B023
@@ -83,6 +99,38 @@ class Supply:
         assert gateway and self._enrolment
         claim = Claim(machine=self._enrolment.machine, num_blocks=num_blocks)
         return range(*self._persist(lambda: gateway.ask("POST", "/cluster/claims", Grant, claim)).blocks)
+
+    def _adopt_gguf(self, copy: Path | None) -> None:
+        if copy and not copy.exists():
+            raise StartupError(f"there is no file or folder {copy}; check --model-folder")
+        self.get([INDEX])
+        index = read_stored(self._shelf.folder / INDEX, Index)
+        assert index
+        offered = gguf_files_at(copy or Path(self._repo).expanduser())
+        used = False
+        for part in index.parts:
+            cached = self._hub_file(part).cached_whole() if self._manifest.revision else None
+            others = [(self._shelf.folder / part.file_key).resolve(), *filter(None, [cached])]
+            try:
+                found = shelve_whole(self._shelf, part, [*offered, *others])
+            except OSError as error:
+                raise StartupError(f"cannot take {part.name} into {self._shelf.folder}: {error}") from error
+            if found:
+                self._checked.update(part.shards)
+            used |= found in offered
+        if copy and offered and not used:
+            raise self._other_weights(copy, f"no file there has the SHA-256 of {index.parts[0].name}")
+
+    def _gguf_part(self, name: str) -> Part | None:
+        """The file that has this shard, if the model is a GGUF one."""
+        if name == INDEX or INDEX not in self._manifest.texts:
+            return None
+        index = read_stored(self._shelf.folder / INDEX, Index)
+        return index.part_with(name) if index else None
+
+    def _hub_file(self, part: Part) -> HubFile:
+        assert self._manifest.revision
+        return HubFile(self._repo, self._manifest.revision, part)
 
     def _get(self, name: str) -> None:
         content = self._manifest.files[name] or self._shelf.held(name)
@@ -105,6 +153,8 @@ class Supply:
             try:
                 if source is None:
                     return self._from_hub(name, content)
+                if not content and self._gguf_part(name):
+                    content = self._await_hash(source, name)
                 if content:
                     return self._from_machine(source, name, content)
             except _NotThereError as error:
@@ -119,28 +169,54 @@ class Supply:
     def _in_hub_cache(self, name: str) -> Path | None:
         if not self._manifest.revision:
             return None
-        path = hub.try_to_load_from_cache(self._manifest.model, name, revision=self._manifest.revision)
+        if part := self._gguf_part(name):
+            return shard if (shard := self._hub_file(part).folder / name).is_file() else None
+        path = hub.try_to_load_from_cache(self._repo, name, revision=self._manifest.revision)
         return Path(path) if isinstance(path, str) else None
 
     def _from_hub(self, name: str, content: Content | None) -> None:
+        if name == INDEX:
+            raise _NotThereError("it is not on the hub")
         if not self._hub_failure:
-            _log.info("getting %s from the hub", name)
+            part = self._gguf_part(name)
+            # A cached copy has already failed its check.
+            rejected = self._in_hub_cache(name) if content else None
             try:
-                path = hub.hf_hub_download(
-                    self._manifest.model,
-                    name,
-                    revision=self._manifest.revision,
-                    # A cached copy has already failed its check.
-                    force_download=bool(content and self._in_hub_cache(name)),
-                )
+                if part:
+                    if rejected:
+                        rejected.unlink()
+                    path = self._hub_file(part).download(name, part.shards[name])
+                else:
+                    _log.info("getting %s from the hub", name)
+                    revision, force = self._manifest.revision, bool(rejected)
+                    path = Path(
+                        hub.hf_hub_download(self._repo, name, revision=revision, force_download=force)
+                    )
             except Exception as error:
                 # Remembered, since a machine without internet would wait out a timeout for every file.
-                self._hub_failure = f"the hub did not give it ({type(error).__name__})"
+                known = isinstance(error, StartupError)
+                self._hub_failure = (
+                    str(error) if known else f"the hub did not give it ({type(error).__name__})"
+                )
             else:
-                if self._shelve(name, Path(path), content):
+                if self._shelve(name, path, content):
                     return
+                if part:
+                    path.unlink()
                 raise _NotThereError("the hub's copy has another SHA-256")
         raise _NotThereError(self._hub_failure)
+
+    def _await_hash(self, machine: Machine, name: str) -> Content:
+        """The hub has no hash of a GGUF shard, so the machine that gets it from there reports one."""
+        assert self._gateway
+        address = join_address(*self._gateway.locate(machine.endpoints[FILES]))
+        while not (content := _vouched(name, machines := self._machines())):
+            if machine.id not in {other.id for other in machines}:
+                raise _NotThereError(f"{address} has left the cluster")
+            # No bytes are read; the request only makes it fetch the shard.
+            list(self._chunks(address, name, _PAST_THE_END, _PAST_THE_END))
+            time.sleep(_REPORT_POLL_SECONDS)
+        return content
 
     def _from_machine(self, machine: Machine, name: str, content: Content) -> None:
         assert self._gateway
@@ -160,6 +236,7 @@ class Supply:
                     part.unlink()
                     raise _NotThereError(f"what {address} sent has another SHA-256")
                 part.replace(blob)
+                remember_digest(blob.resolve(), content.sha256)
                 self._shelf.put(name, content.sha256, blob)
         except OSError as error:
             raise StartupError(

@@ -142,11 +142,14 @@ class _Handler(BaseHTTPRequestHandler):
             self.connection.shutdown(socket.SHUT_RDWR)
 
     def _send(self, name: str, start: int, length: int) -> None:
-        with (self.server.shelf.folder / name).open("rb") as file:
+        path, ranges = self.server.shelf.locate(name)
+        with path.open("rb") as file:
             self._begin(HTTPStatus.OK, length)
             self.connection.settimeout(_STALL_SECONDS)
-            if length:
-                self.connection.sendfile(file, start, length)
+            for first, stop in ranges:
+                if first + start < stop:
+                    self.connection.sendfile(file, first + start, stop - first - start)
+                start = max(start - (stop - first), 0)
 
     def _answer(self, status: HTTPStatus, message: str) -> None:
         body = json.dumps({"error": {"code": status.name.lower(), "message": message}}).encode()

@@ -206,4 +206,4 @@ class Follower:
 
     def _local_copy(self) -> Path | None:
         folder = Path(self._settings.model).expanduser()
-        return folder if self._settings.model and folder.is_dir() else None
+        return folder if self._settings.model and folder.exists() else None

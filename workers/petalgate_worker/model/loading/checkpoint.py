@@ -16,6 +16,8 @@ from safetensors import SafetensorError, safe_open
 from petalgate_proto.process import StartupError
 from petalgate_proto.shelf import Content, Manifest, read_manifest
 from petalgate_worker.model.loading.digests import SHA256, file_digest, hub_content
+from petalgate_worker.model.loading.gguf.download import offer_repo_variants
+from petalgate_worker.model.loading.hub import http_status, hub_failure, is_absent, note_absent, noted_absent
 from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
 
 _SINGLE_FILE = "model.safetensors"
@@ -23,6 +25,10 @@ _INDEX = "model.safetensors.index.json"
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 # transformers reads these too, where a folder has them.
 _OLD_TOKENIZER_FILES = ("tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt")
+
+
+class NoConfigError(StartupError):
+    """The hub says that the repository has no config.json. It may hold GGUF files."""
 
 
 class Checkpoint(WeightSource):
@@ -49,26 +55,37 @@ class Checkpoint(WeightSource):
         path = self.folder / name
         if path.is_file():
             return path
-        # The cache also notes what a commit lacks. Asking again would wait out the retries of a hub that is down.
-        if (
-            not self._on_hub
-            or hub.try_to_load_from_cache(self.name, name, revision=self.revision) is hub._CACHED_NO_EXIST
-        ):
+        if not self._on_hub:
+            return None
+        assert self.revision
+        # Asking again would wait out the retries of a hub that is down.
+        if noted_absent(self.name, self.revision, name):
             return None
         try:
             return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
-        except hub_errors.EntryNotFoundError:
-            # Also the answer when the hub is out of reach; the cache then stands for the model.
-            return None
         except Exception as error:
-            raise self._explain(error) from error
+            if is_absent(error):
+                note_absent(self.name, self.revision, name)
+                return None
+            if not isinstance(error, hub_errors.LocalEntryNotFoundError):
+                raise hub_failure(self.name, self.revision, error) from error
+            # With HF_HUB_OFFLINE, the user has said that the cache is the whole model.
+            if hub.constants.HF_HUB_OFFLINE:
+                return None
+            cause = f"answered {status}" if (status := http_status(error)) else "is out of reach"
+            raise StartupError(
+                f"cannot get {name} of {self.name}: the hub {cause}; try again later, or set "
+                "HF_HUB_OFFLINE=1 if the cache holds all of the model"
+            ) from error
 
     def require(self, name: str) -> Path:
         path = self.find(name)
         if path is None:
             advice = "check that the hub is in reach" if self._on_hub else "give the folder of a whole model"
-            if name == _SINGLE_FILE:
-                advice += "; weights in other formats, such as .bin and GGUF, are not read"
+            if self._on_hub and (variants := offer_repo_variants(self.name, self.revision)):
+                advice = f"it has GGUF files: {variants}"
+            elif name == _SINGLE_FILE:
+                advice += "; weights in formats other than safetensors and GGUF, such as .bin, are not read"
             raise StartupError(f"{self.name} has no {name}; {advice}")
         return path
 
@@ -200,25 +217,8 @@ class Checkpoint(WeightSource):
         try:
             return Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
         except Exception as error:
-            raise self._explain(error) from error
-
-    def _explain(self, error: Exception) -> StartupError:
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if isinstance(error, hub_errors.GatedRepoError):
-            advice = f"it is gated; accept its terms at https://huggingface.co/{self.name} and set HF_TOKEN"
-        elif isinstance(error, hub_errors.RevisionNotFoundError):
-            advice = f"it has no revision {self.revision}; check --revision"
-        elif isinstance(error, hub_errors.HFValidationError):
-            advice = "it is neither a folder nor a hub id such as org/name; check --model"
-        elif isinstance(error, hub_errors.RemoteEntryNotFoundError):
-            advice = "it has no config.json; choose a model in the transformers format"
-        elif getattr(response, "status_code", None) in (401, 403, 404):
-            advice = "no such folder or hub model; check the name, and set HF_TOKEN if it is private"
-        elif isinstance(error, hub_errors.LocalEntryNotFoundError):
-            advice = "it is not in the cache and the hub is out of reach; connect, or give --model a folder"
-        else:
-            advice = f"{error}; check the network and the free space in the hub's cache"
-        return StartupError(f"cannot get the model {self.name}: {advice}")
+            failure = hub_failure(self.name, self.revision, error)
+            raise (NoConfigError(str(failure)) if is_absent(error) else failure) from error
 
     @staticmethod
     def _parse(path: Path) -> dict[str, Any]:

@@ -4,40 +4,74 @@ import contextlib
 import hashlib
 import logging
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import filelock
 import huggingface_hub as hub
 from platformdirs import user_cache_path
 
+from petalgate_proto.process import StartupError
 from petalgate_proto.shelf import Content
+from petalgate_proto.stored import write_private
+from petalgate_worker.model.loading.hub import assets_folder
 
 _log = logging.getLogger(__name__)
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
-_REMEMBER_ABOVE_BYTES = 64 * 2**20
+_REMEMBER_ABOVE_BYTES = 2**20
 
 
 def file_digest(path: Path) -> str:
-    stat = path.stat()
-    if stat.st_size <= _REMEMBER_ABOVE_BYTES:
-        return _compute(path)
-    identity = repr((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    note = user_cache_path("petalgate") / "digests" / hashlib.sha256(identity.encode()).hexdigest()
-    with contextlib.suppress(OSError):
-        # Another process may be halfway through writing it.
-        if len(digest := note.read_text()) == 64:
-            return digest
-    _log.info("hashing %s", path)
-    digest = _compute(path)
-    with contextlib.suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(digest)
-    return digest
+    return remembered([path], lambda: _compute(path))
+
+
+def remember_digest(path: Path, digest: str) -> None:
+    """For a file that was hashed under another name."""
+    if note := _note_path([path]):
+        with contextlib.suppress(StartupError):
+            write_private(note, digest)
+
+
+def remembered(paths: Sequence[Path], compute: Callable[[], str], *key: object) -> str:
+    """What `compute` makes of these files. Of processes that ask together, one computes and the others wait."""
+    if not (note := _note_path(paths, *key)):
+        return compute()
+    if known := _read_note(note):
+        return known
+    with contextlib.ExitStack() as held:
+        # The cache may be read-only.
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(note.with_suffix(".lock")))
+        if known := _read_note(note):
+            return known
+        _log.info("hashing %s", paths[0] if len(paths) == 1 else f"{len(paths)} shards in {paths[0].parent}")
+        result = compute()
+        with contextlib.suppress(StartupError):
+            write_private(note, result)
+        return result
+
+
+def _note_path(paths: Sequence[Path], *key: object) -> Path | None:
+    """Any change to a file leads to another note. Small files get none."""
+    stats = {str(path): path.stat() for path in paths}
+    if sum(stat.st_size for stat in stats.values()) <= _REMEMBER_ABOVE_BYTES:
+        return None
+    files = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+    identity = "".join(map(repr, [*files, *key]))
+    return user_cache_path("petalgate") / "digests" / hashlib.sha256(identity.encode()).hexdigest()
+
+
+def _read_note(note: Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        return note.read_text()
+    return None
 
 
 def hub_content(model: str, commit: str, name: str) -> Content | None:
     """Of a file that is not downloaded. It is noted beside the hub's cache, for a start without the hub."""
-    note = Path(hub.constants.HF_ASSETS_CACHE, "petalgate", model.replace("/", "--"), commit, f"{name}.json")
+    note = assets_folder(model) / commit / f"{name}.json"
     with contextlib.suppress(OSError, ValueError):
         return Content.model_validate_json(note.read_bytes())
     try:

@@ -1,71 +1,264 @@
-"""The files of a GGUF model: their headers, and each tensor's bytes."""
+"""The files of a GGUF model: which ones --model names, and each tensor's bytes and hash."""
 
+import contextlib
+import hashlib
 import mmap
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.shelf import Manifest
-from petalgate_worker.model.loading.digests import file_digest
-from petalgate_worker.model.loading.gguf.header import TensorInfo, parse_header
+from pydantic import ValidationError
 
-__all__ = ["GgufFiles", "TensorInfo", "open_gguf"]
+from petalgate_proto.process import StartupError
+from petalgate_proto.shelf import Content, Manifest, read_manifest
+from petalgate_proto.stored import read_stored
+from petalgate_worker.model.loading.digests import file_digest
+from petalgate_worker.model.loading.gguf.download import cached_snapshot, list_repo, noted_listing
+from petalgate_worker.model.loading.gguf.header import TensorInfo
+from petalgate_worker.model.loading.gguf.layout import INDEX, ROPE_SHARD, Index, Part, hash_part
+from petalgate_worker.model.loading.gguf.parts import (
+    OpenPart,
+    check_parts,
+    open_hub_part,
+    open_local_part,
+    open_shelved_part,
+)
+from petalgate_worker.model.loading.gguf.variants import (
+    choose_variant,
+    find_variants,
+    gguf_sizes,
+    is_gguf_name,
+    part_names,
+    split_variant,
+)
+
+__all__ = ["GgufFiles", "TensorInfo", "open_gguf", "open_gguf_repo"]
 
 
 class GgufFiles:
-    def __init__(self, name: str, paths: list[Path]) -> None:
+    """A model's headers, and its tensors mapped read-only from whole files or from shards.
+
+    A shard of a hub model is downloaded when it is first asked for. Any thread may call it, one at a time.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parts: Sequence[OpenPart],
+        revision: str | None = None,
+        manifest: Manifest | None = None,
+    ) -> None:
+        """A `manifest` has the hashes that the cluster expects."""
+        check_parts(parts)
         self.name = name
-        self.revision: str | None = None
-        self.folder = paths[0].parent
-        self.tensors: dict[str, TensorInfo] = {}
-        self._paths = {path.name: path for path in paths}
-        self._views: dict[str, memoryview] = {}
-        self._shards: dict[str, str] = {}
-        for path in reversed(paths):
-            try:
-                with path.open("rb") as file:
-                    view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            except (OSError, ValueError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
-            header = parse_header(
-                str(path), lambda at, size, view=view: bytes(view[at : at + size]), len(view)
-            )  # type: ignore[misc]
-            self.metadata = header.metadata
-            self.tensors = header.tensors | self.tensors
-            self._views[path.name] = view
-            self._shards |= dict.fromkeys(header.tensors, path.name)
+        self.revision = revision
+        self.folder = parts[0].folder
+        # The first part of a model that is not from the hub.
+        self.path = None if revision else parts[0].whole
+        self.metadata = parts[0].header.metadata
+        self.tensors = {key: tensor for part in parts for key, tensor in part.header.tensors.items()}
+        self._parts = parts
+        self._listed = {
+            key: each.sha256 for key, each in (manifest.files if manifest else {}).items() if each
+        }
+        self._shard_of = {key: part.layout.shard_for(key) for part in parts for key in part.header.tensors}
+        self._part_of = {key: part for part in parts for key in (part.layout.file_key, *part.layout.shards)}
+        self._views: dict[Path, memoryview] = {}
 
     def buffer(self, tensor_name: str) -> memoryview:
-        tensor = self.tensors[tensor_name]
-        return self._views[self.shard_of(tensor_name)][tensor.offset : tensor.offset + tensor.size]
+        tensor, shard = self.tensors[tensor_name], self.shard_of(tensor_name)
+        part, path = self._part_of[shard], self.require(shard)
+        if path not in self._views:
+            self._views[path] = _map(path, part.layout.size if part.whole else part.layout.shard_size(shard))
+        start = tensor.offset if part.whole else part.layout.offset_in(shard, tensor.offset)
+        return self._views[path][start : start + tensor.size]
 
     def shard_of(self, tensor_name: str) -> str:
-        return self._shards[tensor_name]
+        return self._shard_of[tensor_name]
 
     def header_files(self) -> list[str]:
-        return self.shards[:1]
+        return [part.layout.header_shard for part in self._parts]
 
     @property
     def shards(self) -> list[str]:
-        return list(self._paths)
+        """Those that hold tensors, and a name for each whole file, under which `digests` gives its hash."""
+        headers = self.header_files()
+        return [name for name in self._part_of if name not in headers]
 
     def require(self, name: str) -> Path:
-        return self._paths[name]
+        """The file that holds a shard. For the name of a whole file, that which holds its header."""
+        part = self._part_of[name]
+        shard = part.layout.header_shard if name == part.layout.file_key else name
+        if part.whole:
+            return part.whole
+        if part.hub_file:
+            return part.hub_file.download(shard, part.layout.shards[shard])
+        if not (part.folder / shard).is_file():
+            raise StartupError(f"this machine does not hold {shard} of {self.name}; restart Petalgate here")
+        return part.folder / shard
 
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
-        return {name: file_digest(self._paths[name]) for name in shards or self.shards}
+        """The SHA-256 of these shards, or of all, and of the files that they are from.
+
+        It leaves out a shard that is not here and whose hash no machine with the whole file has supplied.
+        """
+        wanted = set(shards or self.shards)
+        found = {}
+        for part in self._parts:
+            if names := [name for name in (part.layout.file_key, *part.layout.shards) if name in wanted]:
+                known = self._listed | self._hashes(part, names)
+                found |= {name: known[name] for name in (part.layout.file_key, *names) if name in known}
+        return found
+
+    def file_digests(self) -> dict[str, str]:
+        """The SHA-256 of each whole file. Unlike `digests`, it is the same whichever shards a machine holds."""
+        return {part.file_key: part.sha256 or "" for part in self.index().parts}
+
+    def index(self) -> Index:
+        def hashed(part: OpenPart) -> Part:
+            sha256 = part.layout.sha256 or self._hashes(part, [])[part.layout.file_key]
+            return part.layout.model_copy(update={"sha256": sha256})
+
+        return Index(parts=tuple(map(hashed, self._parts)))
 
     def describe(self, num_blocks: int, earlier: Manifest | None) -> Manifest:
-        raise StartupError(f"cannot share {self.name} with other machines")
+        """Lists the shards for other machines, with their hashes where this machine has all of the file."""
+        index = self.index().model_dump_json().encode()
+        texts = {INDEX: Content(sha256=hashlib.sha256(index).hexdigest(), size=len(index))}
+        shards: dict[str, Content | None] = {}
+        for part in self._parts:
+            layout = part.layout
+            shared = [n for n in layout.shards if n == layout.header_shard or n.startswith(ROPE_SHARD)]
+            for name in shared:
+                self.require(name)
+            known = {
+                name: Content(sha256=digest, size=layout.shard_size(name))
+                for name, digest in self._hashes(part, shared).items()
+                if name != layout.file_key
+            }
+            texts |= {name: known[name] for name in shared}
+            shards |= {name: known.get(name) for name in layout.shards if name not in shared}
+        # Another list would make every machine of the cluster join anew.
+        if earlier and (earlier.model, earlier.revision, earlier.texts) == (self.name, self.revision, texts):
+            shards = earlier.shards
+        try:
+            return Manifest(
+                model=self.name, revision=self.revision, num_blocks=num_blocks, texts=texts, shards=shards
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise StartupError(f"cannot share {self.name}: {problem['loc'][:2]}: {problem['msg']}") from error
+
+    def _hashes(self, part: OpenPart, shards: Iterable[str]) -> dict[str, str]:
+        """Of the file, and of those of `shards` that are here. With all of the file here, of every shard."""
+        layout = part.layout
+        held = {name: path for name in layout.shards if (path := part.folder / name).is_file()}
+        if part.whole or len(held) == len(layout.shards):
+            found = hash_part(layout, part.whole or part.folder)
+        else:
+            found = {name: file_digest(held[name].resolve()) for name in shards if name in held}
+        for name, digest in found.items():
+            if self._listed.get(name, digest) != digest:
+                path = part.whole or held[name].resolve()
+                raise StartupError(f"{path} has changed since the start; restart Petalgate here")
+        if layout.sha256 and found.setdefault(layout.file_key, layout.sha256) != layout.sha256:
+            if part.whole:
+                raise StartupError(f"{part.whole} does not have the SHA-256 of {part.label}; delete it")
+            # The hash of the file cannot tell which shard is wrong.
+            for path in held.values():
+                with contextlib.suppress(OSError):
+                    path.resolve().unlink()
+            raise StartupError(
+                f"what was downloaded does not have the SHA-256 of {part.label}; start again to download it anew"
+            )
+        return found
 
 
 def open_gguf(model: str, revision: str | None = None, folder: Path | None = None) -> GgufFiles | None:
-    """None if --model does not name a GGUF model."""
-    path = folder or Path(model).expanduser()
-    if path.suffix != ".gguf":
+    """None if --model does not name a GGUF model, as far as can be told without delaying a safetensors model.
+
+    With a `folder`, which may also be a GGUF file, `model` is only a name and a choice of variant.
+    """
+    base, variant = split_variant(model)
+    path = folder or Path(base).expanduser()
+    if path.is_dir():
+        return _open_folder(model, path, variant)
+    if path.is_file():
+        return _open_file(model, path) if is_gguf_name(path.name) or _has_magic(path) else None
+    if folder or base.startswith(("/", ".", "~")) or base.count("/") != 1 or path.parent.is_dir():
+        if is_gguf_name(path.name):
+            raise StartupError(f"there is no file {path}; check {'--model-folder' if folder else '--model'}")
+        if folder or base.startswith(("/", ".", "~")):
+            return None
+    if variant:
+        return open_gguf_repo(model, revision)
+    noted, snapshot = noted_listing(base, revision), cached_snapshot(base, revision)
+    if noted.has_safetensors if noted else snapshot and any(snapshot.glob("*.safetensors*")):
         return None
-    if split := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name):
-        names = [f"{split[1]}-{n:05}-of-{split[2]}.gguf" for n in range(1, int(split[2]) + 1)]
-        return GgufFiles(model, [path.with_name(name) for name in names])
-    return GgufFiles(model, [path])
+    # Many GGUF repositories have a config.json. Those with another name are found by its absence.
+    return open_gguf_repo(model, revision) if noted or "gguf" in base.lower() else None
+
+
+def open_gguf_repo(model: str, revision: str | None) -> GgufFiles | None:
+    """Asks the hub. Without a choice of variant, None unless it lists a GGUF model and no safetensors."""
+    repo, variant = split_variant(model)
+    try:
+        listing = list_repo(repo, revision)
+    except StartupError:
+        snapshot = cached_snapshot(repo, revision)
+        if snapshot and (files := _open_folder(model, snapshot, variant)):
+            return files
+        if variant:
+            raise
+        return None
+    if not variant and (listing.has_safetensors or not find_variants(listing.sizes)):
+        return None
+    parts = (
+        Part(number=number, name=name, **dict(listing.files[name]))
+        for number, name in enumerate(choose_variant(repo, listing.sizes, variant), 1)
+    )
+    return GgufFiles(model, [open_hub_part(repo, listing.commit, part) for part in parts], listing.commit)
+
+
+def _open_folder(model: str, folder: Path, variant: str | None) -> GgufFiles | None:
+    if manifest := read_manifest(folder):
+        if INDEX not in manifest.texts:
+            return None
+        if not (index := read_stored(folder / INDEX, Index)):
+            raise StartupError(f"{folder} has lost its {INDEX}; start again")
+        return GgufFiles(model, [open_shelved_part(part, folder) for part in index.parts], manifest=manifest)
+    # A folder of safetensors may hold only some shards, or none of them.
+    if not variant and (folder / "config.json").exists() and any(folder.glob("*.safetensors*")):
+        return None
+    sizes = gguf_sizes(folder)
+    if not sizes or (not variant and (folder / "config.json").exists() and not find_variants(sizes)):
+        return None
+    return _open_file(model, folder / choose_variant(str(folder), sizes, variant)[0])
+
+
+def _open_file(model: str, path: Path) -> GgufFiles:
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    if path != paths[0]:
+        raise StartupError(f"{path} is a later part of a split file; give the first, {paths[0].name}")
+    if missing := [each for each in paths if not each.is_file()]:
+        raise StartupError(f"there is no file {missing[0]}, one of the {len(paths)} parts of {path.name}")
+    return GgufFiles(model, [open_local_part(number, each) for number, each in enumerate(paths, 1)])
+
+
+def _has_magic(path: Path) -> bool:
+    """Some tools name a model's file by its hash."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
+
+
+def _map(path: Path, size: int) -> memoryview:
+    try:
+        with path.open("rb") as file:
+            view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    if len(view) != size:
+        raise StartupError(
+            f"{path} has {len(view):,} bytes, and should have {size:,}; get a fresh copy of it"
+        )
+    return view

@@ -3,7 +3,6 @@
 The gguf package's reader needs the whole file, trusts its sizes, and takes seconds over a large vocabulary.
 """
 
-import itertools
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +21,7 @@ _MAX_ENTRIES = 2**16
 _MAX_ARRAY_LENGTH = 2**22
 _MAX_NAME_BYTES = 2**10
 _MAX_DIMENSIONS = 4
+_MAX_ALIGNMENT = 2**21
 _READ_BYTES = 2**18
 _LAZY_ABOVE_BYTES = 2**12
 
@@ -183,22 +183,25 @@ def parse_header(name: str, read: ReadAt, file_size: int) -> Header:
             cursor.offset = start
             values[key] = cursor.value(kind)
     alignment = values.get("general.alignment", 32)
-    if type(alignment) is not int or alignment < 8 or alignment.bit_count() != 1:
-        raise cursor.corrupt("general.alignment is not a power of two from 8 up")
+    if type(alignment) is not int or not 8 <= alignment <= _MAX_ALIGNMENT or alignment.bit_count() != 1:
+        raise cursor.corrupt(f"general.alignment is not a power of two from 8 to {_MAX_ALIGNMENT:,}")
     listed = [_tensor(name, cursor) for _ in range(num_tensors)]
     data_start = -(-cursor.offset // alignment) * alignment
     tensors = {each.name: each._replace(offset=data_start + each.offset) for each in listed}
     if len(tensors) < len(listed):
         raise cursor.corrupt("two of its tensors have the same name")
-    in_order = sorted(tensors.values(), key=lambda tensor: tensor.offset)
-    for first, second in itertools.pairwise(in_order):
-        if first.offset + first.size > second.offset:
-            raise cursor.corrupt(f"the tensors {first.name} and {second.name} overlap")
-    for tensor in in_order:
-        if tensor.offset % alignment:
-            raise cursor.corrupt(f"the tensor {tensor.name} is not aligned to {alignment} bytes")
-    if in_order and (needed := in_order[-1].offset + in_order[-1].size) > file_size:
-        raise _cut(name, f"it has {file_size:,} bytes, and its header describes {needed:,}")
+    end = cursor.offset
+    for tensor in sorted(tensors.values(), key=lambda tensor: tensor.offset):
+        # As in llama.cpp, only padding may lie between tensors.
+        if tensor.offset != (expected := -(-end // alignment) * alignment):
+            raise cursor.corrupt(
+                f"the tensor {tensor.name} starts at byte {tensor.offset:,}, not {expected:,}"
+            )
+        end = tensor.offset + tensor.size
+    if end > file_size:
+        raise _cut(name, f"it has {file_size:,} bytes, and its header describes {end:,}")
+    if file_size - end > _MAX_ALIGNMENT:
+        raise cursor.corrupt(f"it has {file_size:,} bytes, and its header describes only {end:,}")
     return Header(_Metadata(values, lambda at: _Cursor(name, read, file_size, at)), tensors, cursor.offset)
 
 

@@ -1,0 +1,212 @@
+"""Gets a GGUF model from the hub: the list of a repository's files, and byte ranges of them."""
+
+import contextlib
+import logging
+import os
+import re
+import time
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
+from pydantic import Field
+
+from petalgate_proto.process import StartupError
+from petalgate_proto.shelf import Content
+from petalgate_proto.stored import Stored, read_stored, write_private
+from petalgate_proto.values import format_size
+from petalgate_worker.model.loading.gguf.layout import Part
+from petalgate_worker.model.loading.gguf.variants import find_variants, is_gguf_name, offer_variants
+from petalgate_worker.model.loading.hub import assets_folder, http_status, hub_failure
+
+_log = logging.getLogger(__name__)
+
+_COMMIT = r"[0-9a-f]{40}"
+_SAFETENSORS_MODEL = ("model.safetensors", "model.safetensors.index.json")
+_LISTING_SECONDS = 10
+_SILENCE_SECONDS = 30
+# Attempts in a row that may bring no byte.
+_ATTEMPTS = 4
+_RETRY_SECONDS = 0.5
+
+
+class RepoListing(Stored):
+    commit: str = Field(pattern=f"^{_COMMIT}$")
+    # Its GGUF files, by path.
+    files: dict[str, Content]
+    has_safetensors: bool
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: content.size for name, content in self.files.items()}
+
+
+def noted_listing(repo: str, revision: str | None) -> RepoListing | None:
+    """What the hub answered last time."""
+    return read_stored(_listing_path(repo, revision), RepoListing)
+
+
+def list_repo(repo: str, revision: str | None) -> RepoListing:
+    """A commit is listed once. For a branch, the last answer stands in while the hub gives none."""
+    try:
+        validate_repo_id(repo)
+    except hub_errors.HFValidationError as error:
+        raise hub_failure(repo, revision, error) from error
+    noted = noted_listing(repo, revision)
+    if noted and noted.commit == revision:
+        return noted
+    try:
+        info = hub.HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS)
+        siblings = info.siblings or []
+        listing = RepoListing(
+            commit=info.sha or "",
+            files={
+                file.rfilename: Content(sha256=file.lfs.sha256, size=file.lfs.size)
+                for file in siblings
+                if file.lfs and is_gguf_name(file.rfilename)
+            },
+            has_safetensors=any(file.rfilename in _SAFETENSORS_MODEL for file in siblings),
+        )
+    except Exception as error:
+        if noted:
+            return noted
+        if http_status(error):
+            raise hub_failure(repo, revision, error) from error
+        raise hub_failure(repo, revision, hub_errors.LocalEntryNotFoundError("")) from error
+    if listing != noted:
+        with contextlib.suppress(StartupError):
+            for name in (listing.commit, revision):
+                write_private(_listing_path(repo, name), listing.model_dump_json())
+    return listing
+
+
+def offer_repo_variants(repo: str, revision: str | None) -> str | None:
+    """Advice for a repository that turned out not to hold a whole safetensors model."""
+    with contextlib.suppress(StartupError):
+        sizes = list_repo(repo, revision).sizes
+        return offer_variants(repo, variants, sizes) if (variants := find_variants(sizes)) else None
+    return None
+
+
+def cached_snapshot(repo: str, revision: str | None) -> Path | None:
+    """The folder in which `hf download` has left files of this revision."""
+    folder, commit = _cache_folder(repo), revision or "main"
+    with contextlib.suppress(OSError, ValueError):
+        commit = (folder / "refs" / commit).read_text()
+    snapshot = folder / "snapshots" / commit
+    return snapshot if re.fullmatch(_COMMIT, commit) and snapshot.is_dir() else None
+
+
+class HubFile:
+    """One part of a model at one commit. Its shards are kept by the file's hash, so they outlast the commit."""
+
+    def __init__(self, repo: str, commit: str, part: Part) -> None:
+        assert part.sha256
+        self.folder = assets_folder(repo) / "gguf" / part.sha256
+        self.label = f"{part.name} of {repo}"
+        self._repo = repo
+        self._commit = commit
+        self._part = part
+
+    def cached_whole(self) -> Path | None:
+        """The file, if another tool has downloaded it into the hub's cache."""
+        cache = _cache_folder(self._repo)
+        paths = (cache / "blobs" / self.folder.name, cache / "snapshots" / self._commit / self._part.name)
+        return next((path for path in paths if path.is_file()), None)
+
+    def download(self, shard: str, ranges: tuple[tuple[int, int], ...], start_bytes: bytes = b"") -> Path:
+        """Goes on from what an earlier attempt left, or from `start_bytes`, with which the shard begins."""
+        path, size = self.folder / shard, sum(stop - start for start, stop in ranges)
+        unfinished = self.folder / f"{shard}-unfinished"
+
+        def complete() -> bool:
+            return path.is_file() and path.stat().st_size == size
+
+        try:
+            if complete():
+                return path
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # Another process on this machine may be after the same shard.
+            with filelock.FileLock(self.folder / f"{shard}-lock"):
+                if complete():
+                    return path
+                _log.info("getting %s (%s) of %s from the hub", shard, format_size(size), self._part.name)
+                if start_bytes or (unfinished.exists() and unfinished.stat().st_size > size):
+                    unfinished.write_bytes(start_bytes[:size])
+                with unfinished.open("ab") as file:
+                    done = file.tell()
+                    for start, stop in ranges:
+                        file.writelines(self.read(start + done, stop))
+                        done = max(done - (stop - start), 0)
+                    file.flush()
+                    os.fsync(file.fileno())
+                unfinished.replace(path)
+        except OSError as error:
+            raise StartupError(
+                f"cannot write {path}: {error.strerror}; make room, or change HF_HOME"
+            ) from error
+        return path
+
+    def read(self, start: int, stop: int) -> Iterator[bytes]:
+        """A transfer that breaks off is taken up where it ended."""
+        failures, answered = 0, False
+        while start < stop:
+            try:
+                with self._request(start, stop) as response:
+                    answered = True
+                    self._check(response, start, stop)
+                    for chunk in response.iter_raw():
+                        if len(chunk) > stop - start:
+                            raise self._refusal("it sent more bytes than were asked for")
+                        start, failures = start + len(chunk), 0
+                        yield chunk
+                if start < stop:
+                    raise ConnectionError("it sent only some of the bytes")
+            except StartupError:
+                raise
+            except Exception as error:
+                failures, status = failures + 1, http_status(error)
+                if status in (401, 403):
+                    raise hub_failure(self._repo, self._commit, error) from error
+                passing = status == 429 or status >= 500 if status else answered
+                if not passing or failures == _ATTEMPTS:
+                    cause = f"it answered {status}" if status else str(error) or type(error).__name__
+                    raise self._refusal(f"{cause}; start again, and the download goes on") from error
+                time.sleep(_RETRY_SECONDS * (2 ** (failures - 1) - 1))
+
+    def _request(self, start: int, stop: int) -> contextlib.AbstractContextManager[Any]:
+        # The client drops the token when a redirect leads to another host.
+        return hub.get_session().stream(
+            "GET",
+            hub.hf_hub_url(self._repo, self._part.name, revision=self._commit),
+            headers=build_hf_headers()
+            | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"},
+            timeout=_SILENCE_SECONDS,
+            follow_redirects=True,
+        )
+
+    def _check(self, response: Any, start: int, stop: int) -> None:
+        hf_raise_for_status(response)
+        named = {each.headers.get("X-Linked-Etag", "").strip('"') for each in (*response.history, response)}
+        if named - {"", self._part.sha256}:
+            raise self._refusal("it offers a file with another SHA-256 than it listed")
+        if response.status_code != 206:
+            raise self._refusal("it does not serve byte ranges; get the file with `hf download` first")
+        if response.headers.get("Content-Range") != f"bytes {start}-{stop - 1}/{self._part.size}":
+            raise self._refusal("it sent another byte range than was asked for, or a file of another size")
+
+    def _refusal(self, cause: str) -> StartupError:
+        return StartupError(f"cannot get {self.label} from the hub: {cause}")
+
+
+def _cache_folder(repo: str) -> Path:
+    return Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+
+
+def _listing_path(repo: str, revision: str | None) -> Path:
+    return assets_folder(repo) / "gguf" / f"listing-{urllib.parse.quote(revision or 'main', safe='')}.json"
