@@ -136,10 +136,7 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file(folder):
         ({"model_type": "gpt2"}, "its type is gpt2"),
         ({"model_type": ["llama"]}, "its type is"),
         ({"model_type": "bloom"}, "cannot hold the blocks of a bloom model"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
-        ({"quantization": {"bits": 4}}, "already quantised"),
-        ({"compression_config": {"format": "int-quantized"}}, "already quantised"),
-        ({"text_config": {"quantization_config": {"bits": 4}}}, "already quantised"),
+        ({"model_type": "bloom", "quantization_config": {"quant_method": "awq"}}, "already quantised"),
         (
             {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"] * 2},
             "layers differ in their window",

@@ -11,8 +11,6 @@ from petalgate_proto.process import StartupError
 from petalgate_worker.model.loading.source import WeightSource
 
 # `dynamic` makes a new table for every length, so a cached key would depend on how its prompt was cut.
-# transformers', MLX's, and that of early compressed-tensors.
-_QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 _ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 
 
@@ -73,7 +71,7 @@ def refusal(checkpoint: WeightSource, reason: str) -> StartupError:
     ours = ", ".join(name for name, family in FAMILIES.items() if not family.stock_only)
     stock = " and ".join(name for name, family in FAMILIES.items() if family.stock_only)
     return StartupError(
-        f"cannot run {checkpoint.name}: {reason}; choose an unquantised model of one of these types: "
+        f"cannot run {checkpoint.name}: {reason}; choose a model of one of these types: "
         f"{ours}; {stock} work only with a worker whose --peer is a stock Petals server"
     )
 
@@ -83,11 +81,11 @@ def identify(checkpoint: WeightSource) -> tuple[Family, Any]:
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise refusal(checkpoint, f"its type is {kind}")
-    parts = [
-        part for part in (checkpoint.config, checkpoint.config.get("text_config")) if isinstance(part, dict)
-    ]
-    if any(part.get(key) for part in parts for key in _QUANTIZATION_KEYS):
-        raise refusal(checkpoint, "its weights are already quantised")
+    # This also refuses a quantisation that we cannot read.
+    if checkpoint.quantized and FAMILIES[kind].stock_only:
+        raise refusal(
+            checkpoint, "its weights are already quantised, and stock Petals servers cannot read them"
+        )
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(checkpoint.config))
     except Exception as error:

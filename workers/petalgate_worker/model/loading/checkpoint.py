@@ -18,6 +18,7 @@ from petalgate_proto.shelf import Content, Manifest, read_manifest
 from petalgate_worker.model.loading.digests import SHA256, file_digest, hub_content
 from petalgate_worker.model.loading.gguf.download import offer_repo_variants
 from petalgate_worker.model.loading.hub import http_status, hub_failure, is_absent, note_absent, noted_absent
+from petalgate_worker.model.loading.quantization.registry import QuantizedWeights, read_quantization
 from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
 
 _SINGLE_FILE = "model.safetensors"
@@ -112,7 +113,12 @@ class Checkpoint(WeightSource):
 
     @property
     def quantized(self) -> bool:
-        return False
+        return self._quantized_weights is not None
+
+    @cached_property
+    def _quantized_weights(self) -> QuantizedWeights | None:
+        config = read_quantization(self.name, self.config)
+        return QuantizedWeights(self, config, self._index) if config else None
 
     def generation_config(self) -> dict[str, Any]:
         return self.read_json("generation_config.json")
@@ -125,7 +131,7 @@ class Checkpoint(WeightSource):
         )
 
     def linear_method(self, matrix: TensorSpec) -> LinearMethod | None:
-        return None
+        return self._quantized_weights.linear_method(matrix) if self._quantized_weights else None
 
     def shard_for(self, tensor: TensorSpec) -> str:
         return self.shard_of(*tensor.spellings)
