@@ -1,4 +1,4 @@
-"""`python -m petalgate_worker worker|node|prepare|fetch|plan`, which the `petalgate` command runs."""
+"""`python -m petalgate_worker worker|node|prepare|fetch|plan|forkserver`, which the `petalgate` command runs."""
 
 import contextlib
 import gc
@@ -8,9 +8,11 @@ from collections.abc import Iterator
 
 import uvloop
 
+from petalgate_proto.forking import FORK_SERVER_ROLE, ForkServerSettings
 from petalgate_proto.launching import Errand, Order, PlanSettings
 from petalgate_proto.process import SETTINGS_VARIABLE, StartupError, run_role
 from petalgate_proto.settings import NodeSettings, ProcessOptions, WorkerSettings
+from petalgate_worker.fork_server import serve_forks
 
 _ENVIRONMENT = {
     # OpenMP threads spin long enough to catch the next product of a step, and then leave the cores to
@@ -82,7 +84,10 @@ def set_environment() -> None:
 
 def main() -> None:
     set_environment()
-    settings = _KINDS[sys.argv[1]].model_validate_json(os.environ.pop(SETTINGS_VARIABLE))
+    role = sys.argv[1]
+    if role == FORK_SERVER_ROLE:
+        role = serve_forks(ForkServerSettings.model_validate_json(os.environ.pop(SETTINGS_VARIABLE)))
+    settings = _KINDS[role].model_validate_json(os.environ.pop(SETTINGS_VARIABLE))
     logs = settings if isinstance(settings, ProcessOptions) else ProcessOptions()
     run_role(lambda: _run(settings), logs.log_level, logs.log_format)
 

@@ -7,10 +7,11 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
-from petalgate.launch.roles import role_command, role_environment
+from petalgate.launch.spawner import Spawned, Spawner
 from petalgate.launch.voice import Voice
-from petalgate_proto.process import ERROR_PREFIX, SUPERVISED_VARIABLE, StartupError
+from petalgate_proto.process import ERROR_PREFIX, StartupError
 from petalgate_proto.settings import Settings
 
 MAX_CRASHES = 5
@@ -33,6 +34,7 @@ class Child:
         *,
         twinned: bool,
         remote: bool,
+        spawner: Spawner | None = None,
     ) -> None:
         """A `twinned` process has another that does the same work. A `remote` one is not on the gateway's machine."""
         self.name = name
@@ -42,14 +44,16 @@ class Child:
         self.serving_since: float | None = None
         self._twinned = twinned
         self._voice = voice
-        self._environment = {**role_environment(settings), SUPERVISED_VARIABLE: "remote" if remote else "1"}
-        self._process: asyncio.subprocess.Process | None = None
+        self._settings = settings
+        self._remote = remote
+        self._spawner = spawner or Spawner()
+        self._run: Spawned | None = None
         self._last_line = ""
         self._stopping = False
 
     @property
     def pid(self) -> int | None:
-        return self._process.pid if self._process and self._process.returncode is None else None
+        return self._run.process.pid if self._run and self._run.process.poll() is None else None
 
     async def supervise(self, may_restart: Callable[[], bool]) -> None:
         """Keeps the process running until `stop`. Raises when it cannot."""
@@ -65,7 +69,7 @@ class Child:
             if explained and not may_restart():
                 raise StartupError(cause)
             served = None if self.serving_since is None else time.monotonic() - self.serving_since
-            clean = self._process is not None and self._process.returncode == 0
+            clean = self._run is not None and self._run.process.returncode == 0
             crashes = 1 if served is not None and (clean or served > _STABLE_SECONDS) else crashes + 1
             self.serving_since = None
             if crashes >= MAX_CRASHES:
@@ -78,44 +82,39 @@ class Child:
 
     def stop(self) -> None:
         self._stopping = True
-        if self.pid:
+        if pid := self.pid:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGTERM)
+                os.kill(pid, signal.SIGTERM)
                 # A stopped process would not act on it.
-                os.kill(self.pid, signal.SIGCONT)
+                os.kill(pid, signal.SIGCONT)
 
     def kill(self) -> None:
         self._stopping = True
-        if self.pid:
-            _kill_group(self.pid)
+        if pid := self.pid:
+            _kill_group(pid)
 
     async def _run_once(self) -> str:
         # Its own group keeps the terminal's Ctrl-C from it, so that roles stop in order, and holds its p2pd.
-        self._process = process = await asyncio.create_subprocess_exec(
-            *role_command(self.role),
-            env=self._environment,
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-            process_group=0,
+        self._run = process, stdin, stdout = self._spawner.spawn(
+            self.role, self._settings, remote=self._remote
         )
-        assert process.stdin and process.stdout
         self._last_line = ""
-        if self._stopping:
-            self.kill()
-        relay = asyncio.create_task(self._relay(process.stdout))
+        relay = asyncio.create_task(self._relay(stdout))
         try:
-            # Not `wait`, which also waits for whoever inherited the pipes.
-            while process.returncode is None:  # noqa: ASYNC110
+            while (code := process.poll()) is None:  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
         finally:
             _kill_group(process.pid)
-            process.stdin.close()
+            stdin.close()
             await asyncio.wait([relay], timeout=1)
-        code = process.returncode
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
 
-    async def _relay(self, output: asyncio.StreamReader) -> None:
+    async def _relay(self, stdout: BinaryIO) -> None:
+        output = asyncio.StreamReader()
+        # The transport closes the pipe at its end.
+        await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(output), stdout
+        )
         while True:
             try:
                 line = await output.readline()

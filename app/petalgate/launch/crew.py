@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import hashlib
+import os
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -16,12 +16,14 @@ from petalgate.launch.child import Child
 from petalgate.launch.home import Home
 from petalgate.launch.ports import swarm_berth
 from petalgate.launch.reporter import own_nodes
-from petalgate.launch.roles import derive, role_command, role_environment
+from petalgate.launch.roles import derive
 from petalgate.launch.seats import Layout, Seat, is_wildcard
+from petalgate.launch.spawner import Spawner
 from petalgate.launch.supervisor import supervise
 from petalgate.launch.voice import Voice
+from petalgate_proto.forking import ForkServerSettings
 from petalgate_proto.launching import Enrolment, MachineOptions, Order, Plan, Share
-from petalgate_proto.process import SUPERVISED_VARIABLE, StartupError
+from petalgate_proto.process import StartupError
 from petalgate_proto.rendezvous import Rendezvous
 from petalgate_proto.settings import GatewaySettings, NodeSettings, Settings, WorkerSettings
 from petalgate_proto.values import join_address
@@ -94,6 +96,11 @@ class Crew:
         self._logdir = logdir
         self._home = home
         self._ports = ports or {}
+        self._spawner = Spawner()
+
+    def close(self) -> None:
+        """Ends the fork server that `prepare` started."""
+        self._spawner.close()
 
     def prepare(self, enrolment: Enrolment | None = None) -> Plan:
         """Sizes the processes and gets their weights. A machine of a cluster keeps the blocks that it chose."""
@@ -111,7 +118,8 @@ class Crew:
         if home and enrolment and home.record.chosen_for == sizing:
             enrolment = enrolment.model_copy(update={"chosen": home.record.chosen})
         self._voice.say(f"getting {order.model}")
-        plan = _run_prepare(order.model_copy(update={"enrolment": enrolment}))
+        self._spawner.start_server(derive(ForkServerSettings, self._settings, modules=self._modules()))
+        plan = _run_prepare(order.model_copy(update={"enrolment": enrolment}), self._spawner)
         if home and plan.spans and not layout.blocks and not layout.nodes[0].wish.blocks:
             home.remember(chosen=((plan.spans[0][0], plan.spans[-1][1]), plan.num_blocks), chosen_for=sizing)
         return plan
@@ -142,6 +150,17 @@ class Crew:
 
         return asyncio.run(supervise(children, watch, self._settings.grace, self._voice))
 
+    def _modules(self) -> list[str]:
+        """What this machine's processes import."""
+        workers, swarm = bool(self._layout.workers), not self._local
+        needed = {
+            "prepare": True,
+            "worker": workers,
+            "swarm.router": workers and swarm,
+            "node": bool(self._layout.nodes) and swarm,
+        }
+        return [f"petalgate_worker.{module}" for module, used in needed.items() if used]
+
     def _serves(self, child: Child, status: Status) -> bool:
         # In a cluster, the blocks that a worker lacks may be another machine's.
         workers = [
@@ -164,8 +183,16 @@ class Crew:
         layout = self._layout
 
         def child(name: str, role: str, settings: Settings, *, twinned: bool = False) -> Child:
-            remote = not self._gateway.own
-            return Child(name, role, settings, self._logdir, self._voice, twinned=twinned, remote=remote)
+            return Child(
+                name,
+                role,
+                settings,
+                self._logdir,
+                self._voice,
+                twinned=twinned,
+                remote=not self._gateway.own,
+                spawner=self._spawner,
+            )
 
         children = []
         if self._gateway.own:
@@ -237,26 +264,20 @@ def name_blocks(spans: Sequence[tuple[int, int]]) -> str:
     )
 
 
-def _run_prepare(order: Order) -> Plan:
-    """In a process of its own, so that the supervisor never holds torch."""
-    with subprocess.Popen(
-        role_command("prepare"),
-        env={**role_environment(order), SUPERVISED_VARIABLE: "1"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        start_new_session=True,
-    ) as process:
-        assert process.stdout
+def _run_prepare(order: Order, spawner: Spawner) -> Plan:
+    """In a process of its own, so that the supervisor never holds torch, and the fork server no device."""
+    process, stdin, stdout = spawner.spawn("prepare", order)
+    with stdin, stdout:
         try:
-            output = process.stdout.read()
-            process.wait()
+            output = stdout.read()
+            code = process.wait()
         finally:
-            process.kill()
-    if process.returncode < 0:
-        raise StartupError(
-            f"the download was killed by {signal.Signals(-process.returncode).name}; try again"
-        )
-    if process.returncode:
+            if process.poll() is None:
+                os.kill(process.pid, signal.SIGKILL)
+                process.wait()
+    if code < 0:
+        raise StartupError(f"the download was killed by {signal.Signals(-code).name}; try again")
+    if code:
         # It has said why.
-        raise SystemExit(process.returncode)
+        raise SystemExit(code)
     return Plan.model_validate_json(output.splitlines()[-1])

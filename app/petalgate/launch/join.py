@@ -163,7 +163,11 @@ class Follower:
         reporter.spans = (
             tuple(filter(None, [layout.blocks, *(seat.wish.blocks for seat in layout.nodes)])) or None
         )
-        with run_depot(ports.sockets[FILES], home.shelf, gateway.secret), reporter.running():
+        with (
+            run_depot(ports.sockets[FILES], home.shelf, gateway.secret),
+            reporter.running(),
+            contextlib.closing(crew),
+        ):
             try:
                 plan = crew.prepare(enrolment)
             except SystemExit:

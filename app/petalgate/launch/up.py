@@ -66,8 +66,6 @@ def _run_alone(settings: UpSettings, layout: Layout, voice: Voice) -> None:
         crew = Crew(
             settings, layout, gateway, voice, local=not settings.nodes, scratch=scratch, logdir=logdir
         )
-        plan = crew.prepare()
-        reserved.close()
         unsaid = [welcome.ready(settings.model, gateway.url, keyed=keyed)]
 
         def look(_: Status | None, started: bool) -> bool:
@@ -75,7 +73,10 @@ def _run_alone(settings: UpSettings, layout: Layout, voice: Voice) -> None:
                 print(unsaid.pop(), flush=True)
             return True
 
-        crew.run(plan, look)
+        with contextlib.closing(crew):
+            plan = crew.prepare()
+            reserved.close()
+            crew.run(plan, look)
 
 
 def lead(settings: _Settings, layout: Layout, voice: Voice, *, local: bool) -> None:
@@ -106,6 +107,7 @@ def lead(settings: _Settings, layout: Layout, voice: Voice, *, local: bool) -> N
             home=home,
             ports=ports.numbers,
         )
+        stack.callback(crew.close)
         template = _read_template(settings)
         plan = crew.prepare(Enrolment(machine=home.record.id, shelf=home.shelf))
         if not local:
