@@ -7,24 +7,34 @@ import torch
 from torch import nn
 
 from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.attention import cpu_backend
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.kernels import native
+from petalgate_worker.model.kernels import build, loader, native
 from petalgate_worker.model.layers import dense, quantized
 from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.model.rows import Row
 from petalgate_worker.model.runner import Job, ModelRunner
 
 
+def forget_kernels():
+    for cached in (loader.load, native._kernels, cpu_backend._library):
+        cached.cache_clear()
+
+
 @pytest.fixture
-def lose_compiler(monkeypatch):
+def lose_compiler(monkeypatch, tmp_path):
+    """And every library that was built before."""
+
     def lose():
         monkeypatch.setenv("CC", "no-such-compiler")
-        native._kernels.cache_clear()
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        monkeypatch.setattr(build, "PREBUILT", tmp_path)
+        forget_kernels()
         assert native.kernels_for(torch.ones(1)) is None
 
     assert native.kernels_for(torch.ones(1)) is not None
     yield lose
-    native._kernels.cache_clear()
+    forget_kernels()
 
 
 @pytest.mark.parametrize("head_dim", [24, 64, 128])

@@ -40,7 +40,8 @@ class Occupancy(NamedTuple):
 
 class ModelRunner:
     def __init__(self, architecture: Architecture, span: range, placement: Placement, kv_bytes: int) -> None:
-        page_bytes = PAGE_TOKENS * architecture.kv_bytes_per_token(len(span), placement.dtype)
+        spec = architecture.cache_spec(placement.dtype, placement.kv_dtype)
+        page_bytes = PAGE_TOKENS * len(span) * spec.bytes_per_token
         pages = kv_bytes // page_bytes
         if not pages:
             raise StartupError(
@@ -59,7 +60,7 @@ class ModelRunner:
         }
         self._rotary = architecture.rotary(placement.device)
         self._table = KVCacheManager(pages)
-        self._store = KvStore(len(span), architecture.kv_heads, architecture.head_dim, pages, placement)
+        self._store = KvStore(len(span), spec.kv_heads, spec.head_dim, pages, placement, spec.dtype)
         # Converting and quantising the weights frees more than is kept.
         return_freed_memory()
 
@@ -114,7 +115,9 @@ class ModelRunner:
         scratch = sample.new_zeros(PAGE_TOKENS, *sample.shape[1:])
         rows = [Row(0, 0, 1, 1)]
         step = PackedStep(rows, [[0]], dict.fromkeys(self.span, scratch), self.placement)
-        self._forward(sample.new_ones(1, self.hidden_size), step, rows, self.span).cpu()
+        self._forward(
+            sample.new_ones(1, self.hidden_size, dtype=self.placement.dtype), step, rows, self.span
+        ).cpu()
         return time.perf_counter() - started
 
     def _forward(

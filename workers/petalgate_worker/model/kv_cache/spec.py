@@ -1,6 +1,7 @@
 """What one layer keeps in the cache. Memory is computed from these specs, and tensors are made from them."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 
@@ -15,6 +16,12 @@ class KVCacheSpec:
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
+
+    @classmethod
+    def of(cls, cache: torch.Tensor) -> Self:
+        """The spec of a layer's cache, which is [slots, *token_shape]."""
+        _, _, kv_heads, width = cache.shape
+        return cls(kv_heads, width - (INT8_SCALE_BYTES if cache.dtype == torch.int8 else 0), cache.dtype)
 
     @property
     def token_shape(self) -> tuple[int, int, int]:

@@ -7,20 +7,28 @@ import torch
 
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
+from petalgate_worker.model.kv_cache.spec import KVCacheSpec
 
 _MIN_PAGES = 16
 
 
 class KvStore:
     def __init__(
-        self, layers: int, kv_heads: int, head_dim: int, max_pages: int, placement: Placement
+        self,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        max_pages: int,
+        placement: Placement,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        spec = KVCacheSpec(kv_heads, head_dim, dtype or placement.dtype)
         self._max_pages = max_pages
         self._device = placement.device
         self._pages = 0
-        # Each is [slots, key or value, heads, head_dim]; a token's slot is page * PAGE_TOKENS + offset.
+        # Each is [slots, *token_shape], with PAGE_TOKENS slots to a page. The attention back end lays out a page.
         self.layers = [
-            torch.empty(0, 2, kv_heads, head_dim, device=placement.device, dtype=placement.dtype)
+            torch.empty(0, *spec.token_shape, device=placement.device, dtype=spec.dtype)
             for _ in range(layers)
         ]
 

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 
@@ -18,6 +19,8 @@ class BlockFormat:
     block_bytes: int
     # From uint8 [blocks, block_bytes] to float32 [blocks, block_size], on any device.
     decode: Callable[[torch.Tensor], torch.Tensor] = field(compare=False, repr=False)
+    # The codebook that the CPU kernel needs, if any.
+    table: torch.Tensor | None = field(default=None, compare=False, repr=False)
 
     def row_bytes(self, columns: int) -> int:
         return columns // self.block_size * self.block_bytes
@@ -71,11 +74,17 @@ def ggml_formats() -> dict[int, BlockFormat]:
     import gguf
 
     def decode(kind: gguf.GGMLQuantizationType, blocks: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(gguf.dequantize(blocks.cpu().numpy(), kind)).to(blocks.device)
+        # A scale that is not finite gives weights that are not, which a step then reports.
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(gguf.dequantize(blocks.cpu().numpy(), kind)).to(blocks.device)
 
+    levels = (torch.tensor(gguf.quants.IQ4_NL.kvalues) + 128).to(torch.uint8)
+    tables = {"IQ4_NL": levels, "IQ4_XS": levels}
     floats = {gguf.GGMLQuantizationType[each.name].value: each for each in FLOAT_FORMATS.values()}
     packaged = {
-        kind.value: BlockFormat(kind.name, *gguf.GGML_QUANT_SIZES[kind], functools.partial(decode, kind))
+        kind.value: BlockFormat(
+            kind.name, *gguf.GGML_QUANT_SIZES[kind], functools.partial(decode, kind), tables.get(kind.name)
+        )
         for kind in gguf.quants._type_traits
     }
     return packaged | floats | _NEWER_GGML_FORMATS
@@ -123,7 +132,7 @@ def fp8_groups(group_size: int) -> BlockFormat:
     return BlockFormat("FP8", group_size, 4 + group_size, decode)
 
 
-# The 16 values of NormalFloat (Dettmers et al., QLoRA). kernels/csrc/matmul_float.c has them too.
+# The 16 values of NormalFloat (Dettmers et al., QLoRA).
 NF4_LEVELS = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
     *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
@@ -139,4 +148,6 @@ def nf4_groups(group_size: int) -> BlockFormat:
         levels = torch.tensor(NF4_LEVELS, device=blocks.device)
         return _field(blocks, 0, torch.float32) * levels[_unpack_nibbles(blocks[:, 4:]).int()]
 
-    return BlockFormat("NF4", group_size, 4 + group_size // 2, decode)
+    return BlockFormat(
+        "NF4", group_size, 4 + group_size // 2, decode, torch.tensor(NF4_LEVELS, dtype=torch.float32)
+    )

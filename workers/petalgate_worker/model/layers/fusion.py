@@ -14,7 +14,7 @@ from torch import nn
 
 from petalgate_worker.model.attention import PackedStep, Tables
 from petalgate_worker.model.kernels.native import kernels_for
-from petalgate_worker.model.layers.packed import PackedLinear
+from petalgate_worker.model.layers.packed import PackedLinear, PackedWeight
 
 Kernel = Callable[[nn.Linear], nn.Module]
 
@@ -23,6 +23,9 @@ _PLAIN_MLP = {"LlamaMLP", "MistralMLP", "Olmo2MLP", "Qwen2MLP", "Qwen3MLP", "Qwe
 _PLAIN_NORM = {
     f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe")
 }
+# Activations, and their kernels in elementwise.c.
+_SILU_GATES = dict.fromkeys(("SiLU", "SiLUActivation"), "silu_gate")
+_GATES = _SILU_GATES | dict.fromkeys(("GELUTanh", "PytorchGELUTanh", "NewGELUActivation"), "gelu_gate")
 
 
 def fuse(module: nn.Module, kernel: Kernel) -> nn.Module:
@@ -33,7 +36,9 @@ def fuse(module: nn.Module, kernel: Kernel) -> nn.Module:
     if kind in _PLAIN_ATTENTION:
         return _Attention(module, kernel)
     if kind in _PLAIN_MLP:
-        return _Mlp(module, kernel)
+        return _Mlp(module, kernel, "gate_proj", "up_proj")
+    if kind == "Phi3MLP" and isinstance(module.gate_up_proj, PackedLinear):
+        return _Mlp(module, kernel, "gate_up_proj")
     if kind in _PLAIN_NORM:
         return _Norm(module)
     for name in list(module._modules):
@@ -63,20 +68,23 @@ class _Attention(nn.Module):
 
 
 class _Mlp(nn.Module):
-    def __init__(self, plain: Any, kernel: Kernel) -> None:
+    def __init__(self, plain: Any, kernel: Kernel, *expanding: str) -> None:
         super().__init__()
-        self._activate = plain.act_fn.forward
-        silu = type(plain.act_fn).__name__ in ("SiLU", "SiLUActivation")
-        self._silu = silu
-        self._expand = _join(kernel, plain, "gate_proj", "up_proj").forward
+        activation = getattr(plain, "act_fn", None) or plain.activation_fn
+        self._activate = activation.forward
+        expand = _join(kernel, plain, *expanding)
+        self._expand = expand.forward
+        # torch's last bits depend on the batch. That matters only before a packed product, which rounds them.
+        gates = _GATES if isinstance(expand, PackedLinear) else _SILU_GATES
+        self._gate = gates.get(type(activation).__name__)
         self._contract = _join(kernel, plain, "down_proj").forward
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         expanded = self._expand(hidden)
-        if self._silu and (kernels := kernels_for(expanded)):
+        if self._gate and (kernels := kernels_for(expanded)):
             *lines, size = expanded.shape
             gated = expanded.new_empty(*lines, size // 2)
-            kernels.silu_gate(expanded.data_ptr(), gated.data_ptr(), math.prod(lines), size // 2)
+            getattr(kernels, self._gate)(expanded.data_ptr(), gated.data_ptr(), math.prod(lines), size // 2)
         else:
             gate, up = expanded.chunk(2, -1)
             gated = self._activate(gate).mul_(up)
@@ -108,9 +116,13 @@ class _Norm(nn.Module):
 def _join(kernel: Kernel, owner: nn.Module, *names: str) -> nn.Module:
     """These projections as one. They leave their owner, so that their memory is freed as soon as it can be."""
     parts: list[Any] = [owner._modules.pop(name) for name in names]
-    if isinstance(parts[0], PackedLinear):
-        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
-        return PackedLinear([weight for part in parts for weight in part.weights], bias)
+    if any(isinstance(part, PackedLinear) for part in parts):
+        bias = None if parts[0].bias is None else torch.cat([part.bias.data for part in parts])
+        weights = [
+            part.weights[0] if isinstance(part, PackedLinear) else PackedWeight.from_floats(part.weight.data)
+            for part in parts
+        ]
+        return PackedLinear(weights, bias)
     joined: nn.Linear = parts[0]
     if len(parts) > 1:
         joined.weight = nn.Parameter(torch.cat([part.weight.data for part in parts]), requires_grad=False)

@@ -1,13 +1,15 @@
 """Matrices that stay in their block format: the weight, its product and its use as an embedding."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import nn
 
+from petalgate_worker.model.kernels.matmul import Matrix, matmul_for
 from petalgate_worker.model.layers.formats import FLOAT_FORMATS, BlockFormat
 
 # The plain form dequantises this many weights at a time.
@@ -59,10 +61,23 @@ class PackedLinear(nn.Module):
     def __init__(self, weights: Sequence[PackedWeight], bias: torch.Tensor | None = None) -> None:
         super().__init__()
         self.weights, self.bias = list(weights), bias
+        self._product = _fast_product(weights, bias) or functools.partial(_one_by_one, self.weights, bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        result = torch.cat([plain_product(weight, x) for weight in self.weights], -1)
-        return result if self.bias is None else result.add_(self.bias)
+        return self._product(x)
+
+
+def _fast_product(
+    weights: Sequence[PackedWeight], bias: torch.Tensor | None = None
+) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    return matmul_for([Matrix(w.format, w.data, w.row_order, w.column_order) for w in weights], bias)
+
+
+def _one_by_one(weights: Sequence[PackedWeight], bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+    result = torch.cat(
+        [fast(x) if (fast := _fast_product([w])) else plain_product(w, x) for w in weights], -1
+    )
+    return result if bias is None else result.add_(bias)
 
 
 def plain_product(weight: PackedWeight, x: torch.Tensor) -> torch.Tensor:
@@ -70,8 +85,14 @@ def plain_product(weight: PackedWeight, x: torch.Tensor) -> torch.Tensor:
     if weight.column_order is not None:
         x = x.index_select(-1, weight.column_order)
     tiles = weight.data.split(max(_TILE_WEIGHTS // weight.shape[1], 1))
-    result = torch.cat([nn.functional.linear(x, weight.format.dequantize(t).to(x.dtype)) for t in tiles], -1)
+    result = torch.cat([_float_product(weight.format.dequantize(tile), x) for tile in tiles], -1)
     return result if weight.row_order is None else result.index_select(-1, weight.row_order.argsort())
+
+
+def _float_product(matrix: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    # torch's last bits depend on the batch, and a later layer may round them to another integer.
+    fast = _fast_product([PackedWeight.from_floats(matrix)])
+    return fast(x) if fast else nn.functional.linear(x, matrix.to(x.dtype))
 
 
 class PackedEmbedding(nn.Module):

@@ -1,0 +1,89 @@
+"""Attention by csrc/attention.c, which reads the pages in place."""
+
+import ctypes
+import functools
+import itertools
+
+import numpy as np
+import torch
+
+from petalgate_worker.model.attention.backend import AttentionBackend, AttentionMetadata, Tables
+from petalgate_worker.model.attention.torch_backend import TorchBackend
+from petalgate_worker.model.device import Placement
+from petalgate_worker.model.kernels.loader import load_checked
+from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
+from petalgate_worker.model.kv_cache.spec import KVCacheSpec
+from petalgate_worker.model.rows import Row
+
+# As in attention.c.
+_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
+_MAX_HEAD_DIM = 512
+
+
+class CpuBackend(AttentionBackend):
+    def __init__(self, library: ctypes.CDLL, metadata: AttentionMetadata, spec: KVCacheSpec) -> None:
+        self._kernel, self._spec, self._type = library.attend, spec, _TYPES.index(spec.dtype)
+        lengths = np.diff(metadata.offsets)
+        firsts = np.cumsum([0, *map(len, metadata.pages)])[:-1]
+        places = np.arange(len(metadata.positions)) - metadata.offsets[:-1].repeat(lengths)
+        columns = (metadata.positions, firsts.repeat(lengths), places, lengths.repeat(lengths))
+        # See `attend` in attention.c.
+        self._plan = torch.from_numpy(np.stack(columns, 1, dtype=np.int64))
+        self._pages = torch.from_numpy(np.fromiter(itertools.chain.from_iterable(metadata.pages), np.int64))
+        self._rotation: list[torch.Tensor] = []
+
+    def attend(
+        self,
+        cache: torch.Tensor,
+        projected: torch.Tensor,
+        tables: Tables | None,
+        scale: float | None,
+        window: int | None,
+    ) -> torch.Tensor:
+        kv_heads, dim = self._spec.kv_heads, self._spec.head_dim
+        _, tokens, size = projected.shape
+        heads = size // dim - 2 * kv_heads
+        if tables and not self._rotation:
+            self._rotation = [table.view(tokens, dim).float().contiguous() for table in tables]
+        cos, sin = (table.data_ptr() for table in self._rotation) if tables else (None, None)
+        result = projected.new_empty(1, tokens, heads * dim)
+        self._kernel(
+            *(projected.data_ptr(), cos, sin, cache.data_ptr()),
+            *(result.data_ptr(), self._plan.data_ptr(), self._pages.data_ptr()),
+            *(tokens, heads, kv_heads, dim, window or 0, self._type, dim**-0.5 if scale is None else scale),
+        )
+        return result
+
+
+def library_for(spec: KVCacheSpec, placement: Placement) -> ctypes.CDLL | None:
+    """None where the kernel cannot serve."""
+    fits = (
+        placement.device.type == "cpu" and placement.dtype == torch.float32 and spec.head_dim <= _MAX_HEAD_DIM
+    )
+    return _library(spec.head_dim, spec.dtype) if fits and not spec.head_dim % 8 else None
+
+
+@functools.cache
+def _library(head_dim: int, dtype: torch.dtype) -> ctypes.CDLL | None:
+    check = functools.partial(random_case, KVCacheSpec(2, head_dim, dtype))
+    # A rotated key may round the other way in a narrow type.
+    return load_checked("attention", "attention", check, 1e-4 if dtype == torch.float32 else 1e-2)
+
+
+def random_case(spec: KVCacheSpec, library: ctypes.CDLL) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two sequences in scattered pages, with a window, by the kernel and by torch."""
+    generator = torch.Generator().manual_seed(0)
+    metadata = AttentionMetadata([Row(0, 0, 75, 75), Row(1, 0, 3, 3)], [[4, 1, 5, 0, 3], [2]])
+    projected = torch.randn(
+        1, 78, 5 * spec.kv_heads * spec.head_dim, generator=generator, dtype=torch.float32
+    )
+    angles = torch.randn(1, 78, spec.head_dim // 2, generator=generator, dtype=torch.float32).repeat(1, 1, 2)
+    placement = Placement(torch.device("cpu"), torch.float32)
+    fast, plain = (
+        backend.attend(
+            torch.zeros(6 * PAGE_TOKENS, *spec.token_shape, dtype=spec.dtype),
+            *(projected.clone(), (angles.cos(), angles.sin()), None, 70),
+        )
+        for backend in (CpuBackend(library, metadata, spec), TorchBackend(metadata, spec, placement))
+    )
+    return fast, plain

@@ -1,0 +1,101 @@
+// Float32 kernels for what lies between a block's matrix products. kernels/native.py loads them.
+// Every array is dense, and no line's result depends on another line.
+#include <math.h>
+#include <stdint.h>
+
+#define LANES 8
+// Below this many values, waking a second thread costs more than it saves.
+#define PARALLEL_FROM 16384
+
+typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));
+
+#ifdef __clang__
+#define SHUFFLE(v, ...) __builtin_shufflevector(v, v, __VA_ARGS__)
+#else
+// GCC has the other one only from version 12.
+#define SHUFFLE(v, ...) __builtin_shuffle(v, (int32_t __attribute__((vector_size(4 * LANES)))){__VA_ARGS__})
+#endif
+
+// For x <= 0, within an ulp. libm's would not vectorise. A NaN stays one.
+static inline float exp_negative(float x) {
+  x = x < -87.0f ? -87.0f : x;
+  union { float value; uint32_t bits; } whole = {x * 1.44269504f + 12582912.0f};
+  float n = whole.value - 12582912.0f;
+  float r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  float series = 1 / 5040.0f;
+  series = series * r + 1 / 720.0f;
+  series = series * r + 1 / 120.0f;
+  series = series * r + 1 / 24.0f;
+  series = series * r + 1 / 6.0f;
+  series = series * r + 0.5f;
+  whole.bits = (whole.bits + 127) << 23;
+  return ((series * r + 1) * r + 1) * whole.value;
+}
+
+void rms_norm(const float *x, const float *weight, float *out, int64_t lines, int64_t size, float epsilon) {
+#pragma omp parallel for if (lines * size > PARALLEL_FROM)
+  for (int64_t line = 0; line < lines; line++) {
+    const float *values = x + line * size;
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t i = 0; i < size; i++) squares += values[i] * values[i];
+    float scale = 1 / sqrtf(squares / size + epsilon);
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) out[line * size + i] = values[i] * scale * weight[i];
+  }
+}
+
+// Each line of x is a gate and then what it scales.
+void silu_gate(const float *x, float *out, int64_t lines, int64_t size) {
+#pragma omp parallel for if (lines * size > PARALLEL_FROM)
+  for (int64_t line = 0; line < lines; line++) {
+    const float *gate = x + 2 * line * size;
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) {
+      float small = exp_negative(-fabsf(gate[i]));
+      out[line * size + i] = gate[i] * (gate[i] < 0 ? small : 1) / (1 + small) * gate[size + i];
+    }
+  }
+}
+
+// The same with GELU's tanh form, which is x * sigmoid(z).
+void gelu_gate(const float *x, float *out, int64_t lines, int64_t size) {
+#pragma omp parallel for if (lines * size > PARALLEL_FROM)
+  for (int64_t line = 0; line < lines; line++) {
+    const float *gate = x + 2 * line * size;
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) {
+      float z = 1.5957691216f * gate[i] * (1 + 0.044715f * gate[i] * gate[i]), small = exp_negative(-fabsf(z));
+      out[line * size + i] = gate[i] * (z < 0 ? small : 1) / (1 + small) * gate[size + i];
+    }
+  }
+}
+
+// Turns each run of `block` values by a Hadamard matrix, and scales each line to a peak of 1.
+void spread(const float *x, float *out, float *peaks, int64_t lines, int64_t size, int64_t block) {
+#pragma omp parallel for if (lines * size > PARALLEL_FROM)
+  for (int64_t line = 0; line < lines; line++) {
+    float *values = out + line * size, peak = 1e-12f;
+    for (int64_t i = 0; i < size; i += LANES) {
+      lanes v = *(const lanes *)(x + line * size + i);
+      v = v * (lanes){1, -1, 1, -1, 1, -1, 1, -1} + SHUFFLE(v, 1, 0, 3, 2, 5, 4, 7, 6);
+      v = v * (lanes){1, 1, -1, -1, 1, 1, -1, -1} + SHUFFLE(v, 2, 3, 0, 1, 6, 7, 4, 5);
+      v = v * (lanes){1, 1, 1, 1, -1, -1, -1, -1} + SHUFFLE(v, 4, 5, 6, 7, 0, 1, 2, 3);
+      *(lanes *)(values + i) = v;
+    }
+    for (int64_t half = LANES; half < block; half *= 2)
+      for (int64_t i = 0; i < size; i += LANES)
+        if (!(i & half)) {
+          lanes *low = (lanes *)(values + i), *high = (lanes *)(values + i + half), sum = *low + *high;
+          *high = *low - *high;
+          *low = sum;
+        }
+#pragma omp simd reduction(max : peak)
+    for (int64_t i = 0; i < size; i++) peak = fabsf(values[i]) > peak ? fabsf(values[i]) : peak;
+    float scale = 1 / peak, poison = 0;
+#pragma omp simd reduction(+ : poison)
+    for (int64_t i = 0; i < size; i++) poison += 0 * (values[i] *= scale);
+    // Rounding to integers would hide a NaN.
+    peaks[line] = peak / sqrtf(block) + poison;
+  }
+}

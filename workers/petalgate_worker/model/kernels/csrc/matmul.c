@@ -1,0 +1,252 @@
+// Products of float32 activations with matrices that stay in their block format. kernels/matmul.py calls it.
+//
+// A tile of the matrix is unpacked once, with one row in each lane, and multiplied with every token. For integer
+// formats the activations are rounded to 8 bits as ggml rounds them: with a scale for each 256 columns beside
+// super-blocks, and for each 32 otherwise. Integer sums are exact and float sums run in column order, so a token's
+// result has the same bits in any batch and with any number of threads.
+#include <stdlib.h>
+
+#include "unpack.h"
+
+// Tokens that share the loads of a tile's codes.
+#define TOKEN_TILE 4
+// The most tokens that share the unpacking of a tile, and the bytes of activations that should stay in the L2 cache.
+#define MAX_TOKENS 128
+#define ACTIVATION_BYTES (400 << 10)
+// Below this many multiplications, waking a second thread costs more than it saves.
+#define PARALLEL_FROM (1 << 17)
+
+typedef enum { SUPER_BLOCKS, BLOCKS, FLOATS } Rounding;
+
+// One token's activations for the columns of one tile.
+typedef union {
+  struct {
+    int8_t q[CODE_COLUMNS];
+    union {
+      struct { int16_t sums_16[16], sums_32[8]; float scale; };
+      struct { float scales[8], scaled_sums[8]; };
+    };
+  };
+  float x[FLOAT_COLUMNS];
+} Activations;
+
+typedef void Multiply(const Tile *tile, int columns, const Activations *x, int tokens, floats *sums);
+
+// Gives the scale, which is not finite if a value is not.
+INLINE float round_to_bytes(const float *x, int8_t *q, int count) {
+  int32_t peak_bits = 0;
+#pragma omp simd reduction(max : peak_bits)
+  for (int i = 0; i < count; i++) {
+    int32_t size = LOAD(int32_t, x + i) & INT32_MAX;
+    peak_bits = size > peak_bits ? size : peak_bits;
+  }
+  float peak = LOAD(float, &peak_bits), inverse = peak > 1e-30f ? 127 / peak : 0;
+#pragma omp simd
+  for (int i = 0; i < count; i++) {
+    // Adding 1.5 * 2^23 leaves the nearest integer in the lowest bits.
+    union { float value; int32_t bits; } rounded = {x[i] * inverse + 12582912.0f};
+    q[i] = (int8_t)rounded.bits;
+  }
+  return peak / 127;
+}
+
+INLINE int16_t sum_bytes(const int8_t *q, int count) {
+  int16_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int i = 0; i < count; i++) sum += q[i];
+  return sum;
+}
+
+static void prepare(Rounding rounding, const float *x, int columns, Activations *out) {
+  if (rounding == FLOATS) {
+    memcpy(out->x, x, columns * sizeof *x);
+  } else if (rounding == SUPER_BLOCKS) {
+    out->scale = round_to_bytes(x, out->q, CODE_COLUMNS);
+    for (int i = 0; i < 16; i++) out->sums_16[i] = sum_bytes(out->q + 16 * i, 16);
+    for (int i = 0; i < 8; i++) out->sums_32[i] = out->sums_16[2 * i] + out->sums_16[2 * i + 1];
+  } else {
+    for (int i = 0; i < columns / 32; i++) {
+      out->scales[i] = round_to_bytes(x + 32 * i, out->q + 32 * i, 32);
+      out->scaled_sums[i] = out->scales[i] * sum_bytes(out->q + 32 * i, 32);
+    }
+  }
+}
+
+INLINE ints dot_group(const Tile *tile, const int8_t *q, int group, int size, int bits, words scale) {
+  const words *low = tile->codes[0] + group * size / 4, *high = tile->codes[1] + group * size / 4;
+  if (bits <= DOT_BITS) return dot_bytes(low, q + group * size, size / 4, bits, scale);
+  return dot_bytes(low, q + group * size, size / 4, 4, scale) + 16 * dot_bytes(high, q + group * size, size / 4, 4, scale);
+}
+
+INLINE void multiply_tile(const Tile *tile, int columns, const Activations *x, floats *sums, int tokens,
+                          Rounding rounding, int bits, int size) {
+  floats held[TOKEN_TILE];
+  EACH(t, tokens) held[t] = sums[t];
+  if (rounding == SUPER_BLOCKS) {
+    ints dots[TOKEN_TILE] = {0}, mins[TOKEN_TILE] = {0};
+    for (int group = 0; group < CODE_COLUMNS / size; group++)
+      EACH(t, tokens) dots[t] += dot_group(tile, x[t].q, group, size, bits, tile->scales[group]);
+    EACH(i, CODE_COLUMNS / size / 2) EACH(t, tokens)
+      mins[t] += dot_shorts(tile->mins[i], splat_word((size == 16 ? x[t].sums_16 : x[t].sums_32) + 2 * i));
+    EACH(t, tokens) {
+      floats block = fused(tile->d[0], to_floats(dots[t]), -tile->dmin[0] * to_floats(mins[t]));
+      held[t] = fused(block, splat(x[t].scale), held[t]);
+    }
+  } else if (rounding == BLOCKS) {
+    for (int run = 0; run < columns / 32; run++) EACH(t, tokens) {
+      floats dot = to_floats(dot_group(tile, x[t].q, run, 32, bits, multiplier(1 + (ints){0})));
+      held[t] = fused(tile->d[run] * x[t].scales[run], dot, held[t]);
+      held[t] = fused(-tile->dmin[run], splat(x[t].scaled_sums[run]), held[t]);
+    }
+  } else {
+    // Two sums for each token, so that a multiply-add need not wait for the one before.
+    floats partial[2][TOKEN_TILE] = {0};
+    for (int column = 0; column < columns; column += 4) EACH(i, 4) EACH(t, tokens)
+      partial[i % 2][t] = fused(tile->weights[column + i], splat(x[t].x[column + i]), partial[i % 2][t]);
+    EACH(t, tokens) held[t] += partial[0][t] + partial[1][t];
+  }
+  EACH(t, tokens) sums[t] = held[t];
+}
+
+#define MULTIPLY(rounding, bits, size)                                                                             \
+  static void multiply_##rounding##_##bits##_##size(const Tile *tile, int columns, const Activations *x, int tokens, \
+                                                    floats *sums) {                                                \
+    int t = 0;                                                                                                     \
+    for (; t + TOKEN_TILE <= tokens; t += TOKEN_TILE)                                                              \
+      multiply_tile(tile, columns, x + t, sums + t, TOKEN_TILE, rounding, bits, size);                             \
+    for (; t < tokens; t++) multiply_tile(tile, columns, x + t, sums + t, 1, rounding, bits, size);                \
+  }
+
+MULTIPLY(SUPER_BLOCKS, 4, 16)
+MULTIPLY(SUPER_BLOCKS, 6, 16)
+MULTIPLY(SUPER_BLOCKS, 4, 32)
+MULTIPLY(SUPER_BLOCKS, 5, 32)
+MULTIPLY(SUPER_BLOCKS, 8, 32)
+MULTIPLY(BLOCKS, 4, 32)
+MULTIPLY(BLOCKS, 5, 32)
+MULTIPLY(BLOCKS, 8, 32)
+MULTIPLY(FLOATS, 32, 1)
+
+typedef struct {
+  const char *name;
+  Rounding rounding;
+  Unpack *unpack;
+  Multiply *multiply;
+} Format;
+
+// With the bits of an unpacked code, and the columns that share a scale.
+#define FORMAT(name, rounding, bits, size) {#name, rounding, unpack_##name, multiply_##rounding##_##bits##_##size}
+
+static const Format formats[] = {
+    FORMAT(F32, FLOATS, 32, 1),        FORMAT(F16, FLOATS, 32, 1),        FORMAT(BF16, FLOATS, 32, 1),
+    FORMAT(FP8, FLOATS, 32, 1),        FORMAT(NF4, FLOATS, 32, 1),        FORMAT(Q4_0, BLOCKS, 4, 32),
+    FORMAT(Q4_1, BLOCKS, 4, 32),       FORMAT(Q5_0, BLOCKS, 5, 32),       FORMAT(Q5_1, BLOCKS, 5, 32),
+    FORMAT(Q8_0, BLOCKS, 8, 32),       FORMAT(IQ4_NL, BLOCKS, 8, 32),     FORMAT(MXFP4, BLOCKS, 5, 32),
+    FORMAT(INT4, BLOCKS, 4, 32),       FORMAT(INT8, BLOCKS, 8, 32),       FORMAT(Q2_K, SUPER_BLOCKS, 4, 16),
+    FORMAT(Q3_K, SUPER_BLOCKS, 4, 16), FORMAT(Q4_K, SUPER_BLOCKS, 4, 32), FORMAT(Q5_K, SUPER_BLOCKS, 5, 32),
+    FORMAT(Q6_K, SUPER_BLOCKS, 6, 16), FORMAT(IQ4_XS, SUPER_BLOCKS, 8, 32),
+};
+
+// NULL for a format that has no kernel.
+const Format *find_format(const char *name) {
+  for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
+    if (!strcmp(formats[i].name, name)) return formats + i;
+  return NULL;
+}
+
+// `PackedWeight` in layers/packed.py. Either order may be NULL.
+typedef struct {
+  const Format *format;
+  const uint8_t *data;
+  const void *table;
+  const int32_t *row_order, *column_order;
+  int64_t rows, row_bytes, block_size, block_bytes;
+} Matrix;
+
+INLINE int64_t tile_columns(const Matrix *matrix) {
+  return matrix->format->rounding == FLOATS ? FLOAT_COLUMNS : CODE_COLUMNS;
+}
+
+// The results of LANES rows, or of the last few, which are first copied to `padding`.
+static void multiply_rows(const Matrix *matrix, int64_t first_row, int64_t columns, const Activations *x, int tokens,
+                          const float *bias, float *out, int64_t out_stride, uint8_t *padding) {
+  int64_t rows = MIN(LANES, matrix->rows - first_row), width = tile_columns(matrix);
+  Source source = {matrix->data + first_row * matrix->row_bytes, matrix->row_bytes, matrix->block_size,
+                   matrix->block_bytes, matrix->table, 0, 0};
+  const uint8_t *ahead = source.rows + LANES * matrix->row_bytes;
+  int64_t lines = (LANES * matrix->row_bytes * width / columns + CACHE_LINE - 1) / CACHE_LINE;
+  if (rows < LANES) {
+    memset(padding, 0, LANES * matrix->row_bytes);
+    source.rows = memcpy(padding, source.rows, rows * matrix->row_bytes);
+  }
+  Tile tile;
+  floats sums[MAX_TOKENS];
+  memset(sums, 0, tokens * sizeof *sums);
+  for (; source.first_column < columns; source.first_column += width, x += tokens) {
+    // The processor's own prefetcher cannot follow LANES short rows.
+    for (int64_t i = 0; i < lines; i++, ahead += CACHE_LINE) prefetch(ahead);
+    source.columns = MIN(width, columns - source.first_column);
+    matrix->format->unpack(&source, &tile);
+    matrix->format->multiply(&tile, source.columns, x, tokens, sums);
+  }
+  for (int t = 0; t < tokens; t++, out += out_stride) {
+    if (rows == LANES && !matrix->row_order) {
+      store(out + first_row, bias ? sums[t] + LOAD(floats, bias + first_row) : sums[t]);
+      continue;
+    }
+    for (int i = 0; i < rows; i++) {
+      int64_t row = matrix->row_order ? matrix->row_order[first_row + i] : first_row + i;
+      out[row] = bias ? sums[t][i] + bias[row] : sums[t][i];
+    }
+  }
+}
+
+// Every thread calls it. `out` is [tiles, tokens].
+static void prepare_all(const Matrix *matrix, const float *x, int64_t columns, int tokens, Activations *out) {
+  int64_t width = tile_columns(matrix), tiles = (columns + width - 1) / width;
+#pragma omp for collapse(2)
+  for (int t = 0; t < tokens; t++)
+    for (int64_t tile = 0; tile < tiles; tile++) {
+      const float *token = x + t * columns;
+      int64_t first = tile * width, count = MIN(width, columns - first);
+      float ordered[CODE_COLUMNS];
+      for (int i = 0; matrix->column_order && i < count; i++) ordered[i] = token[matrix->column_order[first + i]];
+      prepare(matrix->format->rounding, matrix->column_order ? ordered : token + first, count, out + tile * tokens + t);
+    }
+}
+
+// out = x @ the matrices, side by side, + bias. The bias may be NULL. Gives 0 if there is no memory to work in.
+int matmul(const Matrix *matrices, int64_t count, const float *bias, int64_t columns, const float *x, float *out,
+           int64_t tokens) {
+  int64_t all_rows = 0, tiles = 1, padding_bytes = 0;
+  for (const Matrix *matrix = matrices; matrix < matrices + count; matrix++) {
+    int64_t own = (columns + tile_columns(matrix) - 1) / tile_columns(matrix);
+    all_rows += matrix->rows, tiles = own > tiles ? own : tiles;
+    padding_bytes += matrix->rows % LANES ? LANES * matrix->row_bytes : 0;
+  }
+  int64_t chunk = ACTIVATION_BYTES / (tiles * sizeof(Activations)) / 16 * 16;
+  chunk = MIN(tokens, chunk < 32 ? 32 : MIN(chunk, MAX_TOKENS));
+  Activations *prepared = malloc(chunk * tiles * sizeof *prepared + padding_bytes + 1);
+  if (!prepared) return 0;
+#pragma omp parallel if (all_rows * columns * tokens > PARALLEL_FROM)
+  for (int64_t token = 0; token < tokens; token += chunk) {
+    int64_t offset = 0, some = MIN(chunk, tokens - token);
+    uint8_t *padding = (uint8_t *)(prepared + chunk * tiles);
+    for (const Matrix *matrix = matrices; matrix < matrices + count; offset += matrix++->rows) {
+      if (matrix == matrices || matrix->format->rounding != matrix[-1].format->rounding ||
+          matrix->column_order != matrix[-1].column_order) {
+        if (token || matrix != matrices) {
+#pragma omp barrier
+        }
+        prepare_all(matrix, x + token * columns, columns, some, prepared);
+      }
+#pragma omp for schedule(guided, 2) nowait
+      for (int64_t row = 0; row < matrix->rows; row += LANES)
+        multiply_rows(matrix, row, columns, prepared, some, bias ? bias + offset : NULL,
+                      out + token * all_rows + offset, all_rows, padding);
+      padding += matrix->rows % LANES ? LANES * matrix->row_bytes : 0;
+    }
+  }
+  free(prepared);
+  return 1;
+}

@@ -1,0 +1,134 @@
+"""Products with packed matrices on a CPU, through csrc/matmul.c."""
+
+import ctypes
+import functools
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from petalgate_worker.model.kernels.loader import load, load_checked, runnable
+from petalgate_worker.model.layers.formats import BlockFormat
+
+_log = logging.getLogger(__name__)
+
+# The kernel reads 16 bytes of a row at a time, and rounds activations in runs of 32.
+_READ_BYTES = 16
+_RUN = 32
+# Two tiles and a part of one, in each direction, for the widest vectors.
+_CHECK_ROWS, _CHECK_COLUMNS, _CHECK_TOKENS = 35, 544, 5
+
+
+class Matrix(NamedTuple):
+    """The fields of a `PackedWeight`."""
+
+    format: BlockFormat
+    data: torch.Tensor
+    row_order: torch.Tensor | None = None
+    column_order: torch.Tensor | None = None
+
+
+class _CMatrix(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_void_p) for name in ("format", "data", "table", "row_order", "column_order")),
+        *((name, ctypes.c_int64) for name in ("rows", "row_bytes", "block_size", "block_bytes")),
+    ]
+
+
+class Matmul:
+    """x @ some matrices side by side, plus a bias. It keeps their tensors alive, and any thread may call it."""
+
+    def __init__(
+        self, library: ctypes.CDLL, matrices: Sequence[Matrix], bias: torch.Tensor | None = None
+    ) -> None:
+        self._matrices = [
+            Matrix(m.format, m.data.contiguous(), *(o if o is None else o.int().contiguous() for o in m[2:]))
+            for m in matrices
+        ]
+        self._bias = None if bias is None else bias.float().contiguous()
+        self._structures = (_CMatrix * len(matrices))(
+            *(
+                _CMatrix(
+                    library.find_format(block.name.encode()),
+                    *map(_address, (data, block.table, *orders)),
+                    *(*data.shape, block.block_size, block.block_bytes),
+                )
+                for block, data, *orders in self._matrices
+            )
+        )
+        block, data = matrices[0][:2]
+        self._rows = sum(len(matrix.data) for matrix in matrices)
+        self._columns = data.shape[1] // block.block_bytes * block.block_size
+        self._call = functools.partial(
+            library.matmul,
+            ctypes.addressof(self._structures),
+            len(matrices),
+            _address(self._bias),
+            self._columns,
+        )
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        *lines, columns = x.shape
+        if columns != self._columns:
+            raise ValueError(f"a matrix of {self._columns} columns cannot multiply {columns} values")
+        dense = x.float().contiguous()
+        result = dense.new_empty(*lines, self._rows)
+        if not self._call(dense.data_ptr(), result.data_ptr(), dense.numel() // columns):
+            raise MemoryError("no memory for the activations of a matrix product")
+        return result if x.dtype == torch.float32 else result.to(x.dtype)
+
+
+def matmul_for(matrices: Sequence[Matrix], bias: torch.Tensor | None = None) -> Matmul | None:
+    """None unless one library serves all these matrices."""
+    if not all(matrix.data.is_cpu and _fits(matrix) for matrix in matrices):
+        return None
+    library, *others = {_library_for(matrix.format) for matrix in matrices}
+    return Matmul(library, matrices, bias) if library and not others else None
+
+
+def _fits(matrix: Matrix) -> bool:
+    size = matrix.format.block_size
+    return not (matrix.data.shape[1] % _READ_BYTES if size == 1 else size % _RUN)
+
+
+def _address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+@functools.cache
+def _library_for(block_format: BlockFormat) -> ctypes.CDLL | None:
+    some = next(filter(None, map(load, runnable("matmul"))), None)
+    if some and not some.find_format(block_format.name.encode()):
+        _log.warning(
+            "%s has no CPU kernel: its weights are dequantised at each step, which is slow", block_format.name
+        )
+        return None
+    return load_checked("matmul", block_format.name, functools.partial(random_case, block_format), 1e-4)
+
+
+def random_case(block_format: BlockFormat, library: ctypes.CDLL) -> tuple[torch.Tensor, torch.Tensor]:
+    """A product by the kernel and by the plain form, each row of the matrix on its own scale."""
+    generator = torch.Generator().manual_seed(0)
+    blocks = -(-_CHECK_COLUMNS // block_format.block_size)
+    data = random_blocks(block_format, _CHECK_ROWS * blocks, generator).view(_CHECK_ROWS, -1)
+    weights = block_format.dequantize(data)
+    # Rounding to 8 bits leaves these as they are.
+    x = torch.randint(-127, 128, (_CHECK_TOKENS, weights.shape[1]), generator=generator).float()
+    x[:, ::_RUN] = 127
+    scales = weights.abs().amax(1)
+    return Matmul(library, [Matrix(block_format, data)])(x) / scales, x @ weights.T / scales
+
+
+def random_blocks(block_format: BlockFormat, count: int, generator: torch.Generator) -> torch.Tensor:
+    """Random bytes, less the blocks whose scales are not finite or are extreme."""
+    found = torch.empty(0, block_format.block_bytes, dtype=torch.uint8)
+    while len(found) < count:
+        blocks = torch.randint(
+            256, (2 * count, block_format.block_bytes), generator=generator, dtype=torch.uint8
+        )
+        # E4M3's two NaNs would spoil nearly every long block.
+        blocks.masked_fill_((blocks | 128) == 255, 0)
+        peaks = block_format.dequantize(blocks).abs().amax(1)
+        found = torch.cat((found, blocks[(peaks > 1e-12) & (peaks < 1e12)]))
+    return found[:count]
