@@ -12,6 +12,8 @@ from tests.support.cluster import Launcher
 
 # Imported only when they run, so that each needs only its own peers.
 BENCHMARKS = {
+    "standard": "standard:run",
+    "perplexity": "standard:perplexity",
     "throughput": "throughput:run",
     "transformers": "unsplit:run",
     "quantized": "throughput:quantized",
@@ -28,7 +30,7 @@ BENCHMARKS = {
 
 
 # These read the host's memory, or are about the standard model's own weights.
-_STANDARD_ONLY = ("interop", "slow-link", "memory", "growth")
+_STANDARD_ONLY = ("standard", "perplexity", "interop", "slow-link", "memory", "growth")
 
 
 def main() -> None:

@@ -16,7 +16,9 @@ FROM base AS requirements
 COPY pyproject.toml docker/requirements.py /src/
 RUN cd /src && python requirements.py >gateway.txt && python requirements.py worker nf4 >worker.txt
 
+# The package is built with its CPU kernels, so that the images need no compiler for them.
 FROM base AS package
+RUN apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev >/dev/null
 COPY . /src
 RUN pip install --quiet --no-deps --no-warn-script-location --root /package /src \
  && cp /src/docker/health.py /src/docker/make_secrets.py /package/opt/petalgate/
@@ -49,19 +51,11 @@ RUN case "$TORCH" in \
       *) echo "TORCH is cpu or cuda, not $TORCH" >&2; exit 1 ;; \
     esac \
  && pip install --quiet -c /build/constraints.txt -r /build/worker.txt
+RUN mkdir -p /opt/cache/petalgate && ln -s /cache/digests /opt/cache/petalgate/digests
 ENV XDG_CACHE_HOME=/opt/cache
-
-# The CPU kernels, with and without vector instructions, so that the image needs no compiler for them.
-FROM worker-libraries AS kernels
-RUN apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev >/dev/null
-COPY --from=package /package/opt/petalgate /opt/petalgate
-RUN build='import torch, petalgate_worker.model.kernels.native as native; assert native.kernels_for(torch.ones(1))' \
- && python -c "$build" && ATEN_CPU_CAPABILITY=default python -c "$build" \
- && ln -s /cache/digests /opt/cache/petalgate/digests
 
 FROM worker-libraries AS worker
 COPY --from=package /package/opt/petalgate /opt/petalgate
-COPY --from=kernels /opt/cache/petalgate /opt/cache/petalgate
 USER 10001:10001
 ENV HF_HOME=/cache/huggingface PETALGATE_DATA_DIR=/swarm
 ENTRYPOINT ["petalgate"]

@@ -126,7 +126,7 @@ def test_the_images_hold_no_more_than_they_need(deployment):
     assert python("gateway", look) == ["10001", "False", "None"]
     assert python("node", look) == ["10001", "True", "None"]
     maps = deployment.compose("exec", "-T", "node", "sh", "-c", "cat /proc/[0-9]*/maps || true")
-    assert "/petalgate/kernels/" in maps
+    assert "/kernels/prebuilt/attention-" in maps
 
     secret = deployment.compose("exec", "-T", "node", "cat", "/secrets/cluster/secret").strip()
     shown = deployment.compose("logs") + deployment.docker(
