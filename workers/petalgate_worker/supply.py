@@ -248,8 +248,12 @@ class Supply:
         """Goes on from what an earlier attempt left in `part`."""
         with part.open("ab") as file:
             while (start := file.tell()) < content.size:
-                for chunk in self._chunks(address, name, start, content.size):
-                    file.write(chunk)
+                try:
+                    file.writelines(self._chunks(address, name, start, content.size))
+                except _NotThereError as error:
+                    # A connection that broke is opened again. After a silence, the next source is tried.
+                    if file.tell() == start or isinstance(error.__cause__, TimeoutError):
+                        raise
 
     def _chunks(self, address: str, name: str, start: int, stop: int) -> Iterable[bytes]:
         assert self._gateway

@@ -137,8 +137,13 @@ class GgufFiles:
             }
             texts |= {name: known[name] for name in shared}
             shards |= {name: known.get(name) for name in layout.shards if name not in shared}
-        # Another list would make every machine of the cluster join anew.
-        if earlier and (earlier.model, earlier.revision, earlier.texts) == (self.name, self.revision, texts):
+        # Another list makes every machine of the cluster join anew, which only the whole file is worth.
+        same = earlier and (earlier.model, earlier.revision, earlier.texts) == (
+            self.name,
+            self.revision,
+            texts,
+        )
+        if earlier and same and not any(part.whole for part in self._parts):
             shards = earlier.shards
         try:
             return Manifest(
