@@ -15,6 +15,7 @@ from petalgate_worker.model.layers.packed import PackedLinear, PackedWeight
 FAST = [
     *map(ggml_format, ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]),
     *map(ggml_format, ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]),
+    *map(ggml_format, ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]),
     *(formats.integer_groups(bits, size) for bits in (4, 8) for size in (32, 96, 128, 768)),
     *(make(size) for make in (formats.fp8_groups, formats.nf4_groups) for size in (32, 128, 768)),
 ]

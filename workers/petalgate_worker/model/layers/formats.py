@@ -7,6 +7,7 @@ used in place. The formats of safetensors files are rearranged into such rows, w
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -78,14 +79,23 @@ def ggml_formats() -> dict[int, BlockFormat]:
         with np.errstate(all="ignore"):
             return torch.from_numpy(gguf.dequantize(blocks.cpu().numpy(), kind)).to(blocks.device)
 
-    levels = (torch.tensor(gguf.quants.IQ4_NL.kvalues) + 128).to(torch.uint8)
-    tables = {"IQ4_NL": levels, "IQ4_XS": levels}
+    def table(plain: Any) -> torch.Tensor | None:
+        """In the form that kernels/csrc reads."""
+        plain.init_grid()
+        if plain.qtype.name.startswith("IQ4"):
+            return (torch.tensor(gguf.quants.IQ4_NL.kvalues) + 128).to(torch.uint8)
+        if plain.grid is None:
+            return None
+        return torch.from_numpy(
+            8 * plain.grid + 64 if plain.qtype.name.startswith("IQ1") else plain.grid
+        ).byte()
+
     floats = {gguf.GGMLQuantizationType[each.name].value: each for each in FLOAT_FORMATS.values()}
     packaged = {
         kind.value: BlockFormat(
-            kind.name, *gguf.GGML_QUANT_SIZES[kind], functools.partial(decode, kind), tables.get(kind.name)
+            kind.name, *gguf.GGML_QUANT_SIZES[kind], functools.partial(decode, kind), table(plain)
         )
-        for kind in gguf.quants._type_traits
+        for kind, plain in gguf.quants._type_traits.items()
     }
     return packaged | floats | _NEWER_GGML_FORMATS
 

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "unpack.h"
+#include "unpack_grids.h"
 
 // Tokens that share the loads of a tile's codes.
 #define TOKEN_TILE 4
@@ -119,6 +120,7 @@ INLINE void multiply_tile(const Tile *tile, int columns, const Activations *x, f
 
 MULTIPLY(SUPER_BLOCKS, 4, 16)
 MULTIPLY(SUPER_BLOCKS, 6, 16)
+MULTIPLY(SUPER_BLOCKS, 7, 16)
 MULTIPLY(SUPER_BLOCKS, 4, 32)
 MULTIPLY(SUPER_BLOCKS, 5, 32)
 MULTIPLY(SUPER_BLOCKS, 8, 32)
@@ -138,13 +140,33 @@ typedef struct {
 #define FORMAT(name, rounding, bits, size) {#name, rounding, unpack_##name, multiply_##rounding##_##bits##_##size}
 
 static const Format formats[] = {
-    FORMAT(F32, FLOATS, 32, 1),        FORMAT(F16, FLOATS, 32, 1),        FORMAT(BF16, FLOATS, 32, 1),
-    FORMAT(FP8, FLOATS, 32, 1),        FORMAT(NF4, FLOATS, 32, 1),        FORMAT(Q4_0, BLOCKS, 4, 32),
-    FORMAT(Q4_1, BLOCKS, 4, 32),       FORMAT(Q5_0, BLOCKS, 5, 32),       FORMAT(Q5_1, BLOCKS, 5, 32),
-    FORMAT(Q8_0, BLOCKS, 8, 32),       FORMAT(IQ4_NL, BLOCKS, 8, 32),     FORMAT(MXFP4, BLOCKS, 5, 32),
-    FORMAT(INT4, BLOCKS, 4, 32),       FORMAT(INT8, BLOCKS, 8, 32),       FORMAT(Q2_K, SUPER_BLOCKS, 4, 16),
-    FORMAT(Q3_K, SUPER_BLOCKS, 4, 16), FORMAT(Q4_K, SUPER_BLOCKS, 4, 32), FORMAT(Q5_K, SUPER_BLOCKS, 5, 32),
-    FORMAT(Q6_K, SUPER_BLOCKS, 6, 16), FORMAT(IQ4_XS, SUPER_BLOCKS, 8, 32),
+    FORMAT(F32, FLOATS, 32, 1),
+    FORMAT(F16, FLOATS, 32, 1),
+    FORMAT(BF16, FLOATS, 32, 1),
+    FORMAT(FP8, FLOATS, 32, 1),
+    FORMAT(NF4, FLOATS, 32, 1),
+    FORMAT(Q4_0, BLOCKS, 4, 32),
+    FORMAT(Q4_1, BLOCKS, 4, 32),
+    FORMAT(INT4, BLOCKS, 4, 32),
+    FORMAT(Q5_0, BLOCKS, 5, 32),
+    FORMAT(Q5_1, BLOCKS, 5, 32),
+    FORMAT(MXFP4, BLOCKS, 5, 32),
+    FORMAT(Q8_0, BLOCKS, 8, 32),
+    FORMAT(IQ4_NL, BLOCKS, 8, 32),
+    FORMAT(INT8, BLOCKS, 8, 32),
+    FORMAT(Q2_K, SUPER_BLOCKS, 4, 16),
+    FORMAT(Q3_K, SUPER_BLOCKS, 4, 16),
+    FORMAT(Q4_K, SUPER_BLOCKS, 4, 32),
+    FORMAT(Q5_K, SUPER_BLOCKS, 5, 32),
+    FORMAT(Q6_K, SUPER_BLOCKS, 6, 16),
+    FORMAT(IQ4_XS, SUPER_BLOCKS, 8, 32),
+    FORMAT(IQ1_S, SUPER_BLOCKS, 7, 16),
+    FORMAT(IQ1_M, SUPER_BLOCKS, 7, 16),
+    FORMAT(IQ2_XXS, SUPER_BLOCKS, 7, 16),
+    FORMAT(IQ2_XS, SUPER_BLOCKS, 7, 16),
+    FORMAT(IQ2_S, SUPER_BLOCKS, 7, 16),
+    FORMAT(IQ3_XXS, SUPER_BLOCKS, 7, 16),
+    FORMAT(IQ3_S, SUPER_BLOCKS, 7, 16),
 };
 
 // NULL for a format that has no kernel.
