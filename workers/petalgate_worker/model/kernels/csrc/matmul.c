@@ -195,8 +195,6 @@ static void multiply_rows(const Matrix *matrix, int64_t first_row, int64_t colum
   int64_t rows = MIN(LANES, matrix->rows - first_row), width = tile_columns(matrix);
   Source source = {matrix->data + first_row * matrix->row_bytes, matrix->row_bytes, matrix->block_size,
                    matrix->block_bytes, matrix->table, 0, 0};
-  const uint8_t *ahead = source.rows + LANES * matrix->row_bytes;
-  int64_t lines = (LANES * matrix->row_bytes * width / columns + CACHE_LINE - 1) / CACHE_LINE;
   if (rows < LANES) {
     memset(padding, 0, LANES * matrix->row_bytes);
     source.rows = memcpy(padding, source.rows, rows * matrix->row_bytes);
@@ -205,8 +203,6 @@ static void multiply_rows(const Matrix *matrix, int64_t first_row, int64_t colum
   floats sums[MAX_TOKENS];
   memset(sums, 0, tokens * sizeof *sums);
   for (; source.first_column < columns; source.first_column += width, x += tokens) {
-    // The processor's own prefetcher cannot follow LANES short rows.
-    for (int64_t i = 0; i < lines; i++, ahead += CACHE_LINE) prefetch(ahead);
     source.columns = MIN(width, columns - source.first_column);
     matrix->format->unpack(&source, &tile);
     matrix->format->multiply(&tile, source.columns, x, tokens, sums);

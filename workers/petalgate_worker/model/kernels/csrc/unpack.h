@@ -31,7 +31,14 @@ typedef struct {
 
 typedef void Unpack(const Source *source, Tile *tile);
 
-#define READ(name, address) words name[4]; load_transposed(address, source->stride, name)
+// The processor's prefetcher cannot follow LANES short rows. So each read also asks for as many bytes of the next
+// LANES rows, in the order in which they lie in memory.
+INLINE void read_rows(const Source *source, const uint8_t *address, words out[4]) {
+  EACH(i, LANES * 16 / CACHE_LINE) prefetch(source->rows + LANES * (source->stride + (address - source->rows)) + CACHE_LINE * i);
+  load_transposed(address, source->stride, out);
+}
+
+#define READ(name, address) words name[4]; read_rows(source, address, name)
 
 INLINE ints byte_at(words v, int i) { return (ints)(v >> 8 * i & 255); }
 INLINE ints signed_byte_at(words v, int i) { return (ints)(v << (24 - 8 * i)) >> 24; }

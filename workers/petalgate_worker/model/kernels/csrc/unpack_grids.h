@@ -7,7 +7,7 @@
 
 // Reads `count` words of each row, and nothing past them.
 INLINE void read_words(const Source *source, const uint8_t *address, int count, words *out) {
-  for (int i = 0; i < count; i += 4) load_transposed(address + 4 * MIN(i, count - 4), source->stride, out + MIN(i, count - 4));
+  for (int i = 0; i < count; i += 4) read_rows(source, address + 4 * MIN(i, count - 4), out + MIN(i, count - 4));
 }
 
 // For a block that is a float16 and then `count` words.
