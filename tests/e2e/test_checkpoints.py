@@ -170,5 +170,5 @@ def test_weights_that_cannot_be_read_are_named(folder):
     with pytest.raises(StartupError, match=r"lacks the tensor lm_head\.weight"):
         load()
     path.rename(folder / "pytorch_model.bin")
-    with pytest.raises(StartupError, match=r"has no model\.safetensors.*\.bin and GGUF"):
+    with pytest.raises(StartupError, match=r"has no model\.safetensors.*such as \.bin"):
         load()

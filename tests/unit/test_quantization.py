@@ -149,6 +149,7 @@ def with_weights(**weights):
         GPTQ | {"damp_percent": 0.01, "true_sequential": True, "model_file_base_name": "model", "new": None},
         GPTQ | {"dataset": "c4", "exllama_config": {"version": 1}, "use_exllama": True, "batch_size": 1},
         GPTQ | {"meta": {"quantizer": ["gptqmodel:2.2.0"]}, "pack_dtype": "int32", "dynamic": None},
+        GPTQ | {"autoround_version": "0.5.1", "iters": 200, "act_bits": 16, "act_sym": True},
         AWQ | {"bits": 4, "zero_point": True, "backend": "autoawq", "modules_to_not_convert": None},
         NF4 | {"_load_in_4bit": True, "load_in_8bit": False, "llm_int8_threshold": 6.0},
         FP8 | {"fmt": "e4m3", "activation_scheme": "dynamic", "modules_to_not_convert": ["lm_head"]},

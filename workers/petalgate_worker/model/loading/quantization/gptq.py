@@ -28,9 +28,11 @@ _CALIBRATION_KEYS = """
     damp_percent dataset enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input
     gradient_accumulate_steps hyb_act iters low_gpu_mem_usage lr meta method minmax_lr model_file_base_name
     model_name_or_path model_seqlen module_name_preceding_first_block mse nsamples pad_token_id provider
-    quant_block_list scale_dtype seqlen to_quant_block_names tokenizer train_bs true_sequential
+    quant_block_list scale_dtype seed seqlen to_quant_block_names tokenizer train_bs true_sequential
 """
 _KERNEL_KEYS = "backend disable_exllama exllama_config max_input_length pack_impl use_cuda_fp16 use_exllama"
+# AutoRound writes these even where `act_bits` is 16.
+_ACTIVATION_KEYS = "act_data_type act_dynamic act_group_size act_sym"
 
 
 def _pattern(rule: str) -> str:
@@ -55,10 +57,11 @@ class _Override(Options):
 class GroupedConfig(QuantizationConfig):
     """The keys that GPTQ and AWQ share, since GPTQModel and transformers write both from one class."""
 
-    ignored_keys: ClassVar = _Override.ignored_keys | set(_KERNEL_KEYS.split())
+    ignored_keys: ClassVar = _Override.ignored_keys | {*_KERNEL_KEYS.split(), *_ACTIVATION_KEYS.split()}
 
     bits: int
     group_size: GroupSize = 128
+    act_bits: Literal[16, 32] = 16
     sym: bool = False
     lm_head: bool = False
     data_type: Literal["int"] = "int"
