@@ -32,6 +32,8 @@ class Tokenizer:
         try:
             self._templates = checkpoint.load_tokenizer()
             self._backend = self._templates.backend_tokenizer
+        except StartupError:
+            raise
         except Exception as error:
             raise StartupError(f"cannot load the tokenizer of {checkpoint.name}: {error}") from error
         if chat_template is not None:
@@ -89,6 +91,8 @@ class Tokenizer:
                 raise InvalidRequestError(
                     f"the model's chat template refuses these messages: {error}"
                 ) from error
+        start = getattr(self._templates, "chat_start", "")
+        text = start + text.removeprefix(start)
         if not hidden:
             return self._encode(self._backend, text, max_tokens, add_special_tokens=False)
         # Swap roles: the template's controls get aliases, and the messages get their own text back.

@@ -24,6 +24,9 @@ def table_switch(config: Any) -> int | None:
 class Rotary:
     def __init__(self, module: Any, config: Any) -> None:
         self._module = module
+        # A GGUF file stores Llama 3's scaling so.
+        if divisors := getattr(config, "rope_frequency_divisors", None):
+            module.inv_freq = module.inv_freq / module.inv_freq.new_tensor(divisors)
         self._switch = table_switch(config)
         # Gemma 3 has a table for each type of layer.
         kinds = getattr(config, "layer_types", None) or ()

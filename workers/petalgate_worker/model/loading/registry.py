@@ -3,9 +3,13 @@
 from pathlib import Path
 
 from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.gguf.files import open_gguf
+from petalgate_worker.model.loading.gguf.source import GgufSource
 from petalgate_worker.model.loading.source import WeightSource
 
 
 def open_source(model: str, revision: str | None = None, folder: Path | None = None) -> WeightSource:
     """With a `folder`, `model` is only a name."""
+    if files := open_gguf(model, revision, folder):
+        return GgufSource(files)
     return Checkpoint(model, revision, folder)

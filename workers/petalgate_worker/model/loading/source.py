@@ -75,7 +75,7 @@ class WeightSource(ABC):
 
     @abstractmethod
     def load_tokenizer(self) -> Any:
-        """A tokenizer of transformers, with a `backend_tokenizer` and the chat template."""
+        """A tokenizer of transformers, or a `GgufTokenizer`: a `backend_tokenizer` and the chat template."""
 
     @abstractmethod
     def linear_method(self, matrix: TensorSpec) -> LinearMethod | None:
