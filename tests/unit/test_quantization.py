@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from petalgate_proto.launching import Order
 from petalgate_proto.process import StartupError
 from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.device import Placement
+from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.model.loading.quantization import method as repacking
 from petalgate_worker.model.loading.quantization.registry import read_quantization
@@ -128,11 +130,14 @@ def test_float32_scales_of_integers_keep_16_bits(tiny, tmp_path):
     torch.testing.assert_close(load_q(folder).dequantize(), meant, atol=0, rtol=1.02 * 2**-16)
 
 
-def test_a_quantised_embedding_is_also_its_tied_head(zoo, tmp_path):
+@pytest.mark.parametrize(("family", "head_bytes"), [("llama3", 0), ("mistral", 320 * 64 * 4)])
+def test_a_quantised_embedding_works_with_a_tied_head_and_a_dense_one(zoo, tmp_path, family, head_bytes):
     config = compressed((["Embedding"], {"num_bits": 8}))
     written_as = Format(config, {".*embed_tokens": partial(write_integers, bits=8, group=-1)})
-    folder, _ = quantize(family_model(zoo, "llama3"), tmp_path, written_as)
-    assert open_model(folder).ends_bytes(torch.float32) == 320 * (64 + 4)
+    folders = quantize(family_model(zoo, family), tmp_path, written_as)
+    assert open_model(folders[0]).ends_bytes(torch.float32) == 320 * (64 + 4) + head_bytes
+    ends = [EmbeddingAndHead(open_model(f), Placement(torch.device("cpu"), torch.float32)) for f in folders]
+    torch.testing.assert_close(*(end.logits(end.embed([5, 6])) for end in ends), atol=0.1, rtol=0)
 
 
 GPTQ, AWQ, NF4, FP8 = (FORMATS[name].config for name in ("gptq", "awq", "nf4", "fp8-blocks"))

@@ -39,9 +39,9 @@ class EmbeddingAndHead:
             return PackedLinear([method.load().to(placement.device)])
         head.weight = nn.Parameter(read_tensor(architecture, name, shape, placement), requires_grad=False)
         # The config alone cannot say so: a fine-tune may have trained a head and still call it tied.
-        shared = self._embedding[0].get_parameter("weight")
+        shared = self._embedding[0].weight
         # A tensor on `meta` has no values to compare.
-        if not shared.is_meta and torch.equal(head.weight, shared):
+        if isinstance(shared, nn.Parameter) and not shared.is_meta and torch.equal(head.weight, shared):
             head.weight = shared
         # nf4 would cost the head too much precision, and int8 pays only where it also computes in integers.
         quick = placement.quantize == "int8" and computes_in_integers(head)
