@@ -1,5 +1,7 @@
 """Where weights come from, and clusters of other kinds. These machines share loopback, and nothing else."""
 
+import contextlib
+import shutil
 import signal
 
 import pytest
@@ -7,6 +9,8 @@ import pytest
 from tests.machines.outcomes import assert_serves, shards_of
 from tests.support.certificates import issue
 from tests.support.cluster import Gateway, flags
+from tests.support.gguf import as_gguf
+from tests.support.hub import StandInHub
 from tests.support.processes import PETALGATE, free_port
 
 
@@ -51,6 +55,26 @@ def test_a_hub_model_reaches_a_machine_without_internet_under_tls(petalgate, lau
     gateway = Gateway(url, up, verify=False)
     with gateway.http:
         assert_serves(gateway, sharded)
+
+
+def test_each_machine_fetches_only_its_blocks_of_a_gguf_file_on_the_hub(petalgate, launch, tiny):
+    def shards(machine):
+        paths = (launch.folder / machine / "hf/assets").glob("*/*/gguf/*/blk.?")
+        return sorted(path.name for path in paths)
+
+    (repository := launch.folder / "hub/tiny").mkdir(parents=True)
+    shutil.copy(as_gguf(tiny), repository / "tiny-F32.gguf")
+    with contextlib.closing(StandInHub(repository.parent)) as hub:
+        env = {"HF_ENDPOINT": hub.url}
+        options = {"listen": "127.0.0.1", "port": 0, "nodes": 1, "workers": 1, "blocks": "0:1"}
+        up = petalgate("head", "up", model="org/tiny:F32", env=env, **options)
+        url, secret = up.wait_for_log(r"petalgate join (\S+) --secret (\S+)").groups()
+        petalgate("other", "join", url, secret=secret, blocks="1:4", env=env)
+        up.wait_for_log("Petalgate is ready")
+    assert (shards("head"), shards("other")) == (["blk.0"], ["blk.1", "blk.2", "blk.3"])
+    gateway = Gateway(url, up)
+    with gateway.http:
+        assert_serves(gateway, tiny)
 
 
 def test_whole_workers_join_a_cluster_without_nodes_and_follow_it_to_another_model(petalgate, sharded, tiny):

@@ -22,7 +22,7 @@ class StandInHub:
         self.sent_bytes = 0
         # By file name, the status to answer with in its place.
         self.statuses = {}
-        # A mirror's 404 has none of the hub's own headers.
+        # A mirror's 404 has none of the hub's own headers, and its listing has only names.
         self.mirror = False
         self.serves_ranges = True
         # The most bytes that one answer brings, and that all of them may still bring.
@@ -72,6 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(status, {})
         if not asked[3]:
             files = [_entry(repo, file) for file in repo.rglob("*") if file.is_file()]
+            files = [{"rfilename": file["rfilename"]} for file in files] if hub.mirror else files
             listing = {"id": f"org/{asked[1]}", "sha": hub.commit, "siblings": files}
             return self._answer(200, {}, json.dumps(listing).encode())
         headers = {"X-Repo-Commit": hub.commit}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 
 import huggingface_hub
 import pytest
@@ -10,6 +11,8 @@ from petalgate_proto.process import StartupError
 from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.model.loading.gguf import download
 from petalgate_worker.model.loading.gguf.files import open_gguf
+from petalgate_worker.model.loading.registry import open_source
+from tests.support.gguf import as_gguf
 from tests.support.hub import StandInHub
 from tests.support.raw_gguf import flipping, of_block, read_all, write_random_gguf
 
@@ -35,7 +38,9 @@ def size_of(tensors):
     return sum(-(-len(data) // 32) * 32 for data in tensors.values())
 
 
-def test_variants_are_listed_with_their_sizes_and_chosen_by_name(hub, tensors):
+@pytest.mark.parametrize("mirror", [False, True])
+def test_variants_are_listed_with_their_sizes_and_chosen_by_name(hub, tensors, mirror):
+    hub.mirror = mirror
     split = write_random_gguf(hub.root / "m-GGUF/Q4_K_M/m-Q4_K_M.gguf", 1, rows=256, split_max_tensors=4)
     write_random_gguf(hub.root / "m-GGUF/mmproj-m-F16.gguf", rows=1)
     (hub.root / "m-GGUF/config.json").write_text("{}")
@@ -143,6 +148,17 @@ def test_a_bad_file_on_the_hub_is_refused_by_its_header(hub, tensors):
     path.rename(path.with_name("m-Q8_0-00002-of-00002.gguf"))
     with pytest.raises(StartupError, match=r"lacks m-Q8_0-00001-of-00002\.gguf"):
         open_gguf(MODEL)
+
+
+def test_a_repository_without_a_config_is_found_to_hold_gguf(hub, tiny):
+    (hub.root / "bare").mkdir(parents=True)
+    path = shutil.copy(as_gguf(tiny), hub.root / "bare")
+    source = open_source("org/bare")
+    # Its fingerprint does not depend on which shards a machine holds.
+    assert source.fingerprint() == open_source(path).fingerprint()
+    assert source.digests() != open_source(path).digests()
+    hub.close()
+    assert open_source("org/bare").config == source.config
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from petalgate_proto.shelf import read_manifest
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import free_bytes, list_devices
 from petalgate_worker.model.layers.quantized import nf4_kernels
+from petalgate_worker.model.loading.gguf.source import GgufSource
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.sizing import WEIGHT_SHARE, Sizing
 from petalgate_worker.supply import Supply
@@ -26,6 +27,9 @@ def prepare(order: Order) -> Plan:
         spans = [(0, plan.num_blocks)] if order.local and order.workers else plan.spans
         shards = [architecture.block_shards(range(*span)) for span in spans]
         supply.get(set().union(*shards, architecture.ends_shards() if order.workers else ()))
+        if isinstance(architecture.checkpoint, GgufSource):
+            # A machine that now has every shard checks them against the hash of their file.
+            architecture.checkpoint.digests()
     else:
         architecture = Architecture(open_source(order.model, order.revision, order.model_folder))
         plan = Sizing(order, architecture, free, draft).share_out(range(architecture.num_blocks))
@@ -56,7 +60,10 @@ def _open_shelf(order: Order, enrolment: Enrolment) -> tuple[Architecture, Suppl
     architecture.require_own_blocks()
     shelf.dedicate(checkpoint.describe(architecture.num_blocks, read_manifest(shelf.folder)))
     supply = Supply(shelf)
-    if not checkpoint.revision:
+    if isinstance(checkpoint, GgufSource):
+        supply.put_index(checkpoint.files.index())
+        supply.adopt(checkpoint.files.path)
+    elif not checkpoint.revision:
         supply.adopt(checkpoint.folder)
     supply.get(shelf.manifest().texts)
     return architecture, supply

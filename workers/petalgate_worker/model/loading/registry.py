@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from petalgate_worker.model.loading.checkpoint import Checkpoint
-from petalgate_worker.model.loading.gguf.files import open_gguf
+from petalgate_worker.model.loading.checkpoint import Checkpoint, NoConfigError
+from petalgate_worker.model.loading.gguf.files import open_gguf, open_gguf_repo
 from petalgate_worker.model.loading.gguf.source import GgufSource
 from petalgate_worker.model.loading.source import WeightSource
 
@@ -12,4 +12,9 @@ def open_source(model: str, revision: str | None = None, folder: Path | None = N
     """With a `folder`, `model` is only a name."""
     if files := open_gguf(model, revision, folder):
         return GgufSource(files)
-    return Checkpoint(model, revision, folder)
+    try:
+        return Checkpoint(model, revision, folder)
+    except NoConfigError:
+        if files := open_gguf_repo(model, revision):
+            return GgufSource(files)
+        raise

@@ -110,7 +110,11 @@ class WeightSource(ABC):
         return _hash({key: value for key, value in self.config.items() if key not in _INCIDENTAL_KEYS})
 
     def fingerprint(self) -> str:
-        return _hash([self.config_fingerprint, self.digests()])
+        return _hash([self.config_fingerprint, self.file_digests()])
+
+    def file_digests(self) -> dict[str, str]:
+        """The SHA-256 of the files of weights, whichever of them this machine holds."""
+        return self.digests()
 
 
 def _hash(value: object) -> str:

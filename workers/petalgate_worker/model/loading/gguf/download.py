@@ -14,7 +14,7 @@ import filelock
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from petalgate_proto.process import StartupError
 from petalgate_proto.shelf import Content
@@ -66,15 +66,19 @@ def list_repo(repo: str, revision: str | None) -> RepoListing:
         listing = RepoListing(
             commit=info.sha or "",
             files={
-                file.rfilename: Content(sha256=file.lfs.sha256, size=file.lfs.size)
+                file.rfilename: _content(repo, info.sha, file)
                 for file in siblings
-                if file.lfs and is_gguf_name(file.rfilename)
+                if is_gguf_name(file.rfilename)
             },
             has_safetensors=any(file.rfilename in _SAFETENSORS_MODEL for file in siblings),
         )
     except Exception as error:
         if noted:
             return noted
+        if isinstance(error, ValidationError):
+            raise StartupError(
+                f"cannot get the model {repo}: the hub does not give its commit and its files' SHA-256"
+            ) from error
         if http_status(error):
             raise hub_failure(repo, revision, error) from error
         raise hub_failure(repo, revision, hub_errors.LocalEntryNotFoundError("")) from error
@@ -202,6 +206,15 @@ class HubFile:
 
     def _refusal(self, cause: str) -> StartupError:
         return StartupError(f"cannot get {self.label} from the hub: {cause}")
+
+
+def _content(repo: str, commit: str | None, file: Any) -> Content:
+    if file.lfs:
+        return Content(sha256=file.lfs.sha256, size=file.lfs.size)
+    # A mirror may list only the names.
+    url = hub.hf_hub_url(repo, file.rfilename, revision=commit)
+    found = hub.get_hf_file_metadata(url, timeout=_LISTING_SECONDS)
+    return Content.model_validate({"sha256": found.etag, "size": found.size})
 
 
 def _cache_folder(repo: str) -> Path:

@@ -60,7 +60,7 @@ class GgufSource(WeightSource):
     """Opening it checks every key and the table of tensors. Only the tokenizer reads the vocabulary."""
 
     def __init__(self, files: GgufFiles) -> None:
-        self._files = files
+        self.files = files
         self.name, self.revision, self.folder = files.name, files.revision, files.folder
         self._rope_tensors: set[str] = set()
         with self._refusing():
@@ -71,10 +71,10 @@ class GgufSource(WeightSource):
 
     @cached_property
     def quantized(self) -> bool:
-        return any(tensor.format.block_size > 1 for tensor in self._files.tensors.values())
+        return any(tensor.format.block_size > 1 for tensor in self.files.tensors.values())
 
     def generation_config(self) -> dict[str, Any]:
-        metadata = self._files.metadata
+        metadata = self.files.metadata
         sampling = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
         # The file has float32, in which 0.7 is 0.699999988.
         rounded = {
@@ -83,16 +83,16 @@ class GgufSource(WeightSource):
         return {"eos_token_id": self._end_ids, **rounded}
 
     def fetch_tokenizer(self) -> list[str]:
-        return self._files.header_files()
+        return self.files.header_files()
 
     def load_tokenizer(self) -> GgufTokenizer:
         with self._refusing():
-            tokenizer = build_tokenizer(self._files.metadata, self.config["vocab_size"])
+            tokenizer = build_tokenizer(self.files.metadata, self.config["vocab_size"])
         self._end_ids = tokenizer.end_ids
         return tokenizer
 
     def linear_method(self, matrix: TensorSpec) -> LinearMethod:
-        return GgufMatrix(self._files, self._locate(matrix), self.config["head_dim"])
+        return GgufMatrix(self.files, self._locate(matrix), self.config["head_dim"])
 
     def read(self, tensor: TensorSpec) -> torch.Tensor:
         if len(tensor.shape) == 2:
@@ -105,20 +105,23 @@ class GgufSource(WeightSource):
         return vector - 1 if self.config["model_type"] == "gemma3_text" else vector
 
     def shard_for(self, tensor: TensorSpec) -> str:
-        return self._files.shard_of(self._locate(tensor).stored_name)
+        return self.files.shard_of(self._locate(tensor).stored_name)
 
     @property
     def shards(self) -> list[str]:
-        return self._files.shards
+        return self.files.shards
 
     def require(self, name: str) -> Path:
-        return self._files.require(name)
+        return self.files.require(name)
 
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
-        return self._files.digests(shards)
+        return self.files.digests(shards)
+
+    def file_digests(self) -> dict[str, str]:
+        return self.files.file_digests()
 
     def describe(self, num_blocks: int, earlier: Manifest | None) -> Manifest:
-        return self._files.describe(num_blocks, earlier)
+        return self.files.describe(num_blocks, earlier)
 
     @cached_property
     def _end_ids(self) -> list[int]:
@@ -133,11 +136,11 @@ class GgufSource(WeightSource):
         return location
 
     def _vector(self, name: str) -> torch.Tensor:
-        stored = PackedWeight.from_buffer(self._files.tensors[name].format, self._files.buffer(name), rows=1)
+        stored = PackedWeight.from_buffer(self.files.tensors[name].format, self.files.buffer(name), rows=1)
         return stored.dequantize()[0]
 
     def _rope_factors(self, name: str, length: int) -> list[float]:
-        require_tensor(self._files.tensors, name, (length,))
+        require_tensor(self.files.tensors, name, (length,))
         self._rope_tensors.add(name)
         factors: list[float] = self._vector(name).tolist()
         if not all(0 < factor < math.inf for factor in factors):
