@@ -6,6 +6,7 @@ NEED_IP := command -v ip >/dev/null || { apt-get update -qq && apt-get install -
 
 .PHONY: install run lint format stubs docs bench soak test test-cuda
 .PHONY: test-faults test-clients test-interop test-browser test-machines test-compose test-cuda-image test-install
+.PHONY: test-release
 
 install: $(READY)
 
@@ -50,6 +51,9 @@ test-browser: $(READY)
 
 test-install: $(READY)
 	$(BIN)/pytest tests/install $(ARGS)
+
+test-release: $(READY)
+	$(BIN)/pytest -n 2 tests/release $(ARGS)
 
 # Needs root, for network namespaces.
 test-machines: $(READY)
