@@ -14,7 +14,7 @@ from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.loading.checkpoint import Checkpoint
 from tests.support.cluster import Launcher, multiaddr
 
-_BARE = "import time, petalgate_worker.node; print('imported', flush=True); time.sleep(600)"
+IMPORTED_NODE = "import time, petalgate_worker.node; print('imported', flush=True); time.sleep(600)"
 
 
 def peak_mebibytes(pid: int) -> float:
@@ -22,7 +22,7 @@ def peak_mebibytes(pid: int) -> float:
 
 
 def run(launcher: Launcher) -> Iterator[Row]:
-    bare = launcher.run([sys.executable, "-c", _BARE])
+    bare = launcher.run([sys.executable, "-c", IMPORTED_NODE])
     node = launcher.role("node", model=load.MODEL, blocks=load.halves()[0])
     bare.wait_for_log("imported")
     node.wait_for_log("serving blocks")

@@ -1,6 +1,7 @@
 """What the machines of a cluster tell one another through the gateway's /cluster/ routes."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,9 +15,11 @@ PROBE_SECONDS = 3
 # The endpoint at which a machine hands out the model's files.
 FILES = "files"
 _MAX_PROCESSES = 2048
+_MAX_BLOCKS = 4096
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Quantize = Literal["none", "int8", "nf4"]
+KvDtype = Literal["auto", "float32", "float16", "bfloat16", "int8"]
 _MachineId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 # An empty host stands for whichever host the gateway is reached at.
 Endpoint = tuple[
@@ -35,6 +38,7 @@ class Defaults(Message):
     dtype: Dtype
     quantize: Quantize
     max_context: int | None = Field(ge=2)
+    kv_dtype: KvDtype = "auto"
 
 
 class Card(Message):
@@ -48,7 +52,9 @@ class Card(Message):
     defaults: Defaults
 
     def digest(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+        # A machine of a release without --kv-dtype must arrive at the same digest.
+        unknown = {"defaults": {"kv_dtype"}} if self.defaults.kv_dtype == "auto" else None
+        return hashlib.sha256(self.model_dump_json(exclude=unknown).encode()).hexdigest()
 
 
 class Greeting(Message):
@@ -70,6 +76,13 @@ class Machine(Message):
     spans: tuple[values.Span, ...] | None = Field(default=None, max_length=_MAX_PROCESSES)
     peers: tuple[values.Multiaddr, ...] = Field(default=(), max_length=_MAX_PROCESSES)
     files: dict[FileName, Content] = Field(default={}, max_length=MAX_FILES)
+    # It chose its blocks itself, and takes those of `News.blocks` in their place.
+    movable: bool = False
+
+
+def extent(spans: Sequence[tuple[int, int]] | None) -> tuple[int, int] | None:
+    """From the first of these blocks to the last."""
+    return (min(start for start, _ in spans), max(stop for _, stop in spans)) if spans else None
 
 
 class News(Message):
@@ -78,6 +91,8 @@ class News(Message):
     card_digest: str | None
     # The other machines' nodes.
     peers: tuple[values.Multiaddr, ...]
+    # The span that a movable machine is to hold instead of its own.
+    blocks: values.Span | None = None
 
 
 class Listing(Message):
@@ -88,6 +103,10 @@ class Listing(Message):
 class Claim(Message):
     machine: _MachineId
     num_blocks: int = Field(ge=1)
+    # The context length that it has room for with 1, 2, ... `num_blocks` blocks.
+    context_lengths: tuple[Annotated[int, Field(ge=0, lt=2**40)], ...] = Field(
+        default=(), max_length=_MAX_BLOCKS
+    )
 
 
 class Grant(Message):

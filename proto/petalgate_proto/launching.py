@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from petalgate_proto import values
-from petalgate_proto.cluster import Dtype, Quantize
+from petalgate_proto.cluster import Dtype, KvDtype, Quantize
 from petalgate_proto.settings import (
     DEFAULT_MODEL,
     POSITIONAL,
@@ -135,6 +135,14 @@ class PlanSettings(Settings):
     """Type of weights and activations. auto is 16-bit on CUDA, and on CPU float32 if that fits."""
     quantize: Quantize | None = None
     """How to hold the blocks' weights. Default: the first of these that fits."""
+    kv_dtype: KvDtype = "auto"
+    """How to hold the KV cache. auto is 16-bit for a quantised file, and otherwise follows --dtype."""
+    nodes: int = Field(default=1, ge=1, le=MAX_PROCESSES)
+    """Spans that the first machine's blocks are cut into."""
+    draft_model: str | None = None
+    """A small model with the same tokenizer, which each worker runs to guess tokens."""
+    max_context: int | None = Field(default=None, ge=2)
+    """The context length to plan for. Default: the longest that the model and the memory allow."""
 
 
 class Wish(Settings):
@@ -144,6 +152,7 @@ class Wish(Settings):
     device: values.Device | None = None
     dtype: Dtype | None = None
     quantize: Quantize | None = None
+    kv_dtype: KvDtype | None = None
     max_memory: values.Size | None = None
     threads: values.Count | None = None
 

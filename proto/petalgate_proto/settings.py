@@ -149,7 +149,7 @@ class ModelSettings(ProcessOptions):
     threads: Count | None = None
     """CPU threads per process. Default: the cores that no other Petalgate process is using."""
     max_memory: Size | None = None
-    """Device memory for weights and KV cache, such as 8G. Default: what is free."""
+    """Device memory for weights and KV caches, such as 8G; the processes take more. Default: what they leave free."""
     kv_memory: Size | None = None
     """Most memory for one process's KV cache. Default: a share of what the weights leave."""
     max_step_tokens: int = Field(default=256, ge=1, le=8192)

@@ -93,7 +93,7 @@ def test_status_shows_the_map_and_tables_or_json(pool, start):
     table, document = (start("status", "--url", f"{gateway.url}/v1/", *more) for more in ([], ["--json"]))
     code, out, err = outcome(table)
     assert (code, err) == (0, "")
-    assert "org/name  2 blocks  serving" in out
+    assert f"org/name  2 blocks  serving  context length {worker.state.window:,}" in out
     assert re.search(r"123456 +━{8} +0:2", out)
     assert re.search(r"123456 +0:2 +0 +7 / 4,096 +12.0 ms", out)
     assert re.search(rf"{worker.state.id} +ready +0 / 8 +0 +{worker.address}", out)

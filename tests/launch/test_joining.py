@@ -1,5 +1,6 @@
 """The parts of joining that need no model. tests/machines has the whole."""
 
+import hashlib
 import os
 import shutil
 import socket
@@ -54,6 +55,58 @@ def test_claims_fill_the_gaps_and_then_double_the_least_served(directory):
     # A report during the download does not undo the claim, and a second attempt does not avoid the first.
     directory.note(Machine(id=B), now=1)
     assert [claim(C, 5), claim(C, 5), claim(D, 4), claim(D, 99)] == [(5, 10), (5, 10), (0, 4), (0, 10)]
+
+
+def claim_of(machine, memory, most):
+    """A block takes 100 of the memory, and a token of KV 0.01 for each block."""
+    contexts = [min(100 * (memory - 100 * count) // count, 8000) for count in range(1, most + 1)]
+    return Claim(machine=machine, num_blocks=most, context_lengths=contexts)
+
+
+@pytest.mark.parametrize(
+    ("memory", "most", "granted", "moves"),
+    [
+        (700, 5, (6, 10), {B: (3, 6)}),
+        (300, 2, (8, 10), {}),
+        # It has the longest context with every block, so it is also a replica.
+        (9000, 10, (0, 10), {}),
+        # The gap stays open, and a third machine may come.
+        (200, 1, (8, 9), {}),
+    ],
+)
+def test_the_machine_that_closes_a_gap_takes_blocks_over_if_that_lengthens_the_context(
+    directory, memory, most, granted, moves
+):
+    assert directory.grant(claim_of(B, 650, 5), now=1) == (3, 8)
+    directory.note(Machine(id=B, spans=[(3, 8)], movable=True), now=1)
+    assert directory.grant(claim_of(C, memory, most), now=1) == granted
+    assert directory.moves == moves
+
+
+def test_a_move_stands_until_it_is_made_and_only_a_movable_machine_gets_one(directory):
+    directory.grant(claim_of(B, 650, 5), now=1)
+    directory.grant(claim_of(C, 700, 5), now=1)
+    directory.note(Machine(id=B, spans=[(3, 8)], movable=True), now=2)
+    assert [machine.spans for machine in directory.machines(2)] == [((0, 3),), ((3, 6),), ((6, 10),)]
+    directory.note(Machine(id=B, spans=[(3, 4), (4, 6)], movable=True), now=3)
+    assert not directory.moves
+    # Started again with --blocks.
+    directory.note(Machine(id=B, spans=[(3, 8)]), now=4)
+    assert (directory.grant(claim_of(C, 700, 5), now=4), directory.moves) == ((8, 10), {})
+
+
+def test_a_card_without_a_kv_type_has_the_digest_that_the_release_gives_it(directory):
+    card = directory.card
+    assert (
+        card.digest()
+        == hashlib.sha256(card.model_dump_json().replace(',"kv_dtype":"auto"', "").encode()).hexdigest()
+    )
+    assert (
+        card.digest()
+        != card.model_copy(
+            update={"defaults": card.defaults.model_copy(update={"kv_dtype": "int8"})}
+        ).digest()
+    )
 
 
 def test_a_silent_machines_blocks_go_to_the_next(directory):

@@ -1,11 +1,14 @@
 import json
 import re
+import shlex
 
 import pytest
 
 from petalgate_proto.launching import PlanSettings
 from petalgate_proto.process import StartupError
 from petalgate_worker.forecast import forecast
+from tests.support.cluster import flags
+from tests.support.models import SMOL
 from tests.support.processes import PETALGATE
 
 # 32 blocks of 218 million weights, and 1.05 billion at the ends.
@@ -26,18 +29,63 @@ def plan(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(EIGHT_BILLION))
 
     def plan(memory, **options):
-        forecast(PlanSettings(model=str(tmp_path), memory=memory, **{"device": "cuda", **options}))
+        forecast(PlanSettings(memory=memory, **{"model": str(tmp_path), "device": "cuda", **options}))
         return capsys.readouterr().out
 
     return plan
 
 
+def commands(output):
+    return re.findall(r"(up|join) .*--blocks (\S+)", output)
+
+
+def context(output):
+    return int(re.search(r"a context of ([\d,]+)", output)[1].replace(",", ""))
+
+
 def test_spans_follow_the_memory_that_the_workers_leave(plan):
-    assert re.findall(r"(up|join) .*--blocks (\S+)", plan("24G,16G,8G")) == [
-        ("up", "0:15"),
-        ("join", "15:27"),
-        ("join", "27:32"),
-    ]
+    assert commands(plan("24G,16G,8G")) == [("up", "0:14"), ("join", "14:26"), ("join", "26:32")]
+
+
+@pytest.mark.parametrize(
+    ("memory", "options", "held"),
+    [
+        ("80G,16G", {}, [("up", "0:32")]),
+        ("16G,80G", {}, [("up", "none"), ("join", "0:32")]),
+        ("24G,16G", {"max_context": 8192}, [("up", "0:32")]),
+    ],
+)
+def test_a_machine_that_adds_no_context_gets_no_blocks(plan, memory, options, held):
+    output = plan(memory, **options)
+    assert commands(output) == held
+    assert ("(not needed)" in output) == (len(held) == 1)
+    assert context(output) == options.get("max_context", 131072)
+
+
+def test_the_processes_themselves_are_counted(plan):
+    with pytest.raises(StartupError, match=r"does not fit.* The processes take .* on each other machine"):
+        plan("900M,250M,250M", model=SMOL, device="cpu")
+    # On a GPU each has a context of 500 MiB, and a step of 256 tokens has 46 MiB of activations.
+    assert re.search(r" 546\.0 MiB .* join --blocks \S+ --max-memory 7646M", plan("24G,8G"))
+
+
+def test_the_kv_type_sets_the_context(plan):
+    # A key takes 256 bytes in 16 bits, and 132 in int8 with its scale.
+    plain, wide, narrow = (plan("21G", kv_dtype=kind) for kind in ("auto", "float32", "int8"))
+    assert context(wide) == pytest.approx(context(plain) / 2, abs=16)
+    assert context(narrow) == pytest.approx(context(plain) * 256 / 132, abs=32)
+    assert "--kv-dtype int8" in narrow
+
+
+def test_a_draft_model_and_its_cache_are_counted_for_each_worker(plan, tmp_path):
+    (draft := tmp_path / "draft").mkdir()
+    (draft / "config.json").write_text(json.dumps(EIGHT_BILLION | {"num_hidden_layers": 2}))
+    block, ends, token = 218_112_000 * 2, 128256 * 4096 * 4, 4096
+    output = plan("32G", draft_model=str(draft))
+    limit = int(re.search(r"--max-memory (\d+)M", output)[1]) * 2**20
+    spare = limit - 32 * block - 2 * ends - 2 * (2 * block + ends)
+    assert 0.8 * spare / (36 * token) > 32768
+    assert context(output) == pytest.approx((0.8 * spare - 32768 * 4 * token) / (32 * token), abs=17)
 
 
 @pytest.mark.parametrize(
@@ -60,12 +108,16 @@ def test_a_model_that_does_not_fit(plan, memory):
         plan(memory)
 
 
-def test_plan_gets_no_weights_and_foretells_the_window_that_up_then_has(launch, hub, tiny):
-    process = launch.run(
-        [PETALGATE, "plan", "zoo/tiny", "--memory", "2M", "--workers", "1", "--device", "cpu"], hub.env
-    )
+def test_plan_gets_no_weights_and_foretells_the_context_that_its_command_then_gives(launch, hub, plan, tiny):
+    options = {"device": "cpu", "workers": 1, "dtype": "float32", "quantize": "none"}
+    left = int(re.search(r"--max-memory (\d+)M", plan("4G", model=str(tiny), **options))[1])
+    words = ["zoo/tiny", *flags({"memory": f"{4096 - left + 2}M", **options})]
+    process = launch.run([PETALGATE, "plan", *words], hub.env)
     assert process.wait() == 0
     assert hub.downloads == ["config.json"]
-    context = int(re.search(r"a context of ([\d,]+)", process.log)[1].replace(",", ""))
-    swarm = launch.up(model=tiny, workers=1, nodes=1, max_memory="2M")
-    assert swarm.http.get("/v1/models").json()["data"][0]["max_model_len"] == context < 4096
+    command = shlex.split(re.search(r"  (up .*)", process.log)[1])
+    up = launch.run(
+        [PETALGATE, *command, *flags({"model": tiny, "device": "cpu", "port": 0, "logdir": "logs"})]
+    )
+    assert up.wait_for_log(r"the context length is (\S+) tokens")[1] == f"{context(process.log):,}"
+    assert context(process.log) < 4096

@@ -91,3 +91,18 @@ def test_whole_workers_join_a_cluster_without_nodes_and_follow_it_to_another_mod
         petalgate("head", "up", model=sharded, **options).wait_for_log("Petalgate is ready")
         assert "the cluster has changed its model" in join.log
         assert_serves(gateway, sharded)
+
+
+def test_two_joins_share_a_gap_evenly_and_take_the_kv_type_of_up(petalgate, sharded):
+    options = {"listen": "127.0.0.1", "port": free_port(), "nodes": 1, "workers": 1, "blocks": "0:2"}
+    up = petalgate("head", "up", model=sharded, kv_dtype="float16", **options)
+    url, secret = up.wait_for_log(r"petalgate join (\S+) --secret (\S+)").groups()
+    # Room for three of the four blocks that are missing. A block takes 123,392 bytes, and 128 for each token.
+    limit = 2 * 123_392 + 2 * 640 * 2 * 128
+    first = petalgate("first", "join", url, secret=secret, max_memory=limit)
+    first.wait_for_log("holds blocks 2:5")
+    second = petalgate("second", "join", url, secret=secret, max_memory=limit)
+    first.wait_for_log("serving blocks 2:4, with room for 640 tokens")
+    second.wait_for_log("serving blocks 4:6, with room for 640 tokens")
+    for process in (up, first, second):
+        process.wait_for_log("the context length is 640 tokens")

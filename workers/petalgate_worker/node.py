@@ -7,15 +7,18 @@ import math
 import statistics
 import time
 from collections import deque
+from collections.abc import Callable
 
 from petalgate_proto.process import Shutdown, StartupError
 from petalgate_proto.settings import NodeSettings
 from petalgate_proto.tasks import race
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.compute import Compute
-from petalgate_worker.model.device import Placement, kv_budget_bytes, usable_bytes
+from petalgate_worker.model.device import Placement
+from petalgate_worker.model.footprint import Footprint
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.runner import ModelRunner
+from petalgate_worker.sizing import most_blocks_within
 from petalgate_worker.swarm.announcer import Announcer
 from petalgate_worker.swarm.identity import Identity
 from petalgate_worker.swarm.naming import STREAM_PROTOCOL, dht_prefix
@@ -30,16 +33,24 @@ _log = logging.getLogger(__name__)
 _NOTICE_SECONDS = 0.3
 _MEASURE_SECONDS = 0.25
 _MAX_MEASURE_PERIOD_SECONDS = 300
-# A node that sizes itself keeps this share of its memory for the KV cache and activations.
-_HEADROOM = 0.3
 
 
 async def serve(settings: NodeSettings) -> None:
     placement = Placement.choose(settings)
     architecture = Architecture(open_source(settings.model, settings.revision, settings.model_folder))
-    num_blocks = _count_blocks(settings, architecture, placement)
-    weight_bytes = architecture.block_bytes(range(num_blocks), placement.dtype, placement.quantize)
-    kv_bytes = kv_budget_bytes(settings, placement.device, weight_bytes)
+    # Taken once, so that it is the same for each span that the node moves to.
+    limit = Footprint.measure(architecture, range(1), placement, settings).own_limit(settings)
+    num_blocks = _count_blocks(settings, architecture, placement, limit)
+
+    def kv_bytes(span: range) -> int:
+        return Footprint.measure(architecture, span, placement, settings).caches(limit).kv_bytes
+
+    # Too little memory is refused before the swarm hears of the node.
+    kv_bytes(
+        range(*settings.blocks)
+        if settings.blocks
+        else architecture.heaviest_span(num_blocks, placement.dtype, placement.quantize)
+    )
     prefix = dht_prefix(settings, architecture)
     identity = Identity(settings.data_dir, repr((prefix, settings.blocks, settings.listen)), settings.peer)
 
@@ -59,7 +70,7 @@ class _Node:
         placement: Placement,
         peer: Peer,
         announcer: Announcer,
-        kv_bytes: int,
+        kv_bytes: Callable[[range], int],
     ) -> None:
         self._settings = settings
         self._architecture = architecture
@@ -125,7 +136,7 @@ class _Node:
         await self._shutdown.drain(lambda: bool(blocks.occupancy.active), self._settings.grace)
 
     def _load(self, span: range) -> tuple[ModelRunner, dict[str, str]]:
-        blocks = ModelRunner(self._architecture, span, self._placement, self._kv_bytes)
+        blocks = ModelRunner(self._architecture, span, self._placement, self._kv_bytes(span))
         # The first step pays for choosing kernels, and must not count towards the speed.
         blocks.time_one_token()
         return blocks, self._architecture.checkpoint.digests(self._architecture.block_shards(span))
@@ -151,7 +162,9 @@ class _Node:
         return len(blocks.span) / statistics.fmean(seconds)
 
 
-def _count_blocks(settings: NodeSettings, architecture: Architecture, placement: Placement) -> int:
+def _count_blocks(
+    settings: NodeSettings, architecture: Architecture, placement: Placement, limit: int
+) -> int:
     total = architecture.num_blocks
     if (settings.blocks[1] if settings.blocks else settings.num_blocks or 0) > total:
         raise StartupError(f"{settings.model} has {total} blocks, 0:{total}; ask for some of those")
@@ -159,7 +172,4 @@ def _count_blocks(settings: NodeSettings, architecture: Architecture, placement:
         return len(range(*settings.blocks))
     if settings.parts:
         return math.ceil(total / settings.parts)
-    room = usable_bytes(settings, placement.device) * (1 - _HEADROOM) - (settings.kv_memory or 0)
-    return settings.num_blocks or min(
-        max(int(room / architecture.block_bytes(range(1), placement.dtype, placement.quantize)), 1), total
-    )
+    return settings.num_blocks or max(most_blocks_within(limit, architecture, placement, settings), 1)

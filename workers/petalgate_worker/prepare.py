@@ -85,4 +85,4 @@ def _choose_span(sizing: Sizing, enrolment: Enrolment, supply: Supply) -> range:
             f"too little memory: not one block of {order.model} fits in {WEIGHT_SHARE:.0%} of what can be used; "
             "raise --max-memory, or choose a 16-bit --dtype, or --quantize"
         )
-    return supply.claim(count)
+    return supply.claim(count, sizing.context_lengths(count))

@@ -93,11 +93,11 @@ class Supply:
         for name in sorted(set(names) - self._checked):
             self._persist(lambda: self._get(name))  # noqa: B023
 
-    def claim(self, num_blocks: int) -> range:
+    def claim(self, num_blocks: int, context_lengths: tuple[int, ...] = ()) -> range:
         """The blocks that the cluster most needs, which the gateway then counts as this machine's."""
         gateway = self._gateway
         assert gateway and self._enrolment
-        claim = Claim(machine=self._enrolment.machine, num_blocks=num_blocks)
+        claim = Claim(machine=self._enrolment.machine, num_blocks=num_blocks, context_lengths=context_lengths)
         return range(*self._persist(lambda: gateway.ask("POST", "/cluster/claims", Grant, claim)).blocks)
 
     def _adopt_gguf(self, copy: Path | None) -> None:

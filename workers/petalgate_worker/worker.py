@@ -23,15 +23,9 @@ from petalgate_worker.localai.loader import Loader
 from petalgate_worker.localai.service import LocalAiService
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.compute import Compute
-from petalgate_worker.model.device import (
-    Placement,
-    choose_dtype,
-    kv_budget_bytes,
-    list_devices,
-    require_memory,
-    usable_bytes,
-)
+from petalgate_worker.model.device import Placement, choose_dtype, list_devices
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.footprint import Footprint
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.rpc.registration import stay_registered
@@ -80,17 +74,17 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
     architecture = await compute(_describe, settings.model, settings.revision, settings.model_folder)
     checkpoint = architecture.checkpoint
     tokenizer = await compute(Tokenizer, checkpoint, architecture.vocab_size, _read_template(settings))
-    require_memory(
-        architecture.ends_bytes(placement.dtype), usable_bytes(settings, placement.device), placement.device
+    draft = await compute(_describe, settings.draft_model) if settings.draft_model else None
+    span = range(architecture.num_blocks if settings.local else 0)
+    footprint = await compute(
+        functools.partial(
+            Footprint.measure, architecture, span, placement, settings, worker=True, draft=draft
+        )
     )
+    kv_bytes, draft_tokens = footprint.own_caches(settings)
+    drafter = await compute(DraftModel, draft, placement, tokenizer, draft_tokens) if draft else None
 
-    drafter = None
-    if settings.draft_model:
-        draft = await compute(_describe, settings.draft_model)
-        draft.require_own_blocks()
-        drafter = await compute(DraftModel, draft, placement, tokenizer)
-
-    async with _open_router(settings, architecture, placement, compute) as router:
+    async with _open_router(settings, architecture, placement, compute, kv_bytes) as router:
         ends = await compute(EmbeddingAndHead, architecture, placement)
         limits = Limits(
             settings.max_active,
@@ -144,14 +138,14 @@ async def _drain(slot: Slot, shutdown: Shutdown, grace_seconds: float) -> None:
 
 @contextlib.asynccontextmanager
 async def _open_router(
-    settings: WorkerSettings, architecture: Architecture, placement: Placement, compute: Compute
+    settings: WorkerSettings,
+    architecture: Architecture,
+    placement: Placement,
+    compute: Compute,
+    kv_bytes: int,
 ) -> AsyncIterator[Router]:
     if settings.local:
         span = range(architecture.num_blocks)
-        weights = architecture.ends_bytes(placement.dtype) + architecture.block_bytes(
-            span, placement.dtype, placement.quantize
-        )
-        kv_bytes = kv_budget_bytes(settings, placement.device, weights)
         blocks = await compute(ModelRunner, architecture, span, placement, kv_bytes)
         yield LocalBlocks(blocks, compute, settings.max_step_tokens)
     else:

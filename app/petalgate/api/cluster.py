@@ -63,7 +63,8 @@ async def report(machine: Machine, request: Request, directory: TheDirectory) ->
     now = time.monotonic()
     directory.note(machine, now)
     peers = tuple(peer for other in directory.machines(now) if other.id != machine.id for peer in other.peers)
-    return _signed(request, News(card_digest=directory.card_digest, peers=peers))
+    news = News(card_digest=directory.card_digest, peers=peers, blocks=directory.moves.get(machine.id))
+    return _signed(request, news)
 
 
 @router.post("/claims")

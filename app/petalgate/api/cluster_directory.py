@@ -1,7 +1,8 @@
 """Which machines are in the cluster. It is only in memory: each machine reports itself again every second."""
 
+from petalgate.api.cluster_spans import choose_spans
 from petalgate.pool.errors import InvalidRequestError, OverloadedError, UnavailableError
-from petalgate_proto.cluster import LEASE_SECONDS, Card, Claim, Machine
+from petalgate_proto.cluster import LEASE_SECONDS, Card, Claim, Machine, extent
 
 MAX_MACHINES = 256
 
@@ -11,6 +12,9 @@ class Directory:
         self.card_digest: str | None = None
         self._card: Card | None = None
         self._heard: dict[str, tuple[Machine, float]] = {}
+        # The last claim of each movable machine, and the spans that machines have yet to move to.
+        self._claims: dict[str, Claim] = {}
+        self.moves: dict[str, tuple[int, int]] = {}
 
     @property
     def card(self) -> Card:
@@ -28,6 +32,8 @@ class Directory:
             for key, (machine, heard) in self._heard.items()
             if now - heard < LEASE_SECONDS and not self._outdated(machine)
         }
+        self._claims = {key: claim for key, claim in self._claims.items() if key in self._heard}
+        self.moves = {key: span for key, span in self.moves.items() if key in self._heard}
         return [machine for machine, _ in self._heard.values()]
 
     def join_url(self, now: float) -> str | None:
@@ -46,23 +52,30 @@ class Directory:
                 raise InvalidRequestError(
                     f"another machine holds other weights as {name}; check --model-folder"
                 )
-        if machine.spans is None and machine.id in self._heard:
+        if not machine.movable:
+            self._claims.pop(machine.id, None)
+        if not machine.movable or extent(machine.spans) == self.moves.get(machine.id):
+            self.moves.pop(machine.id, None)
+        if machine.id in self.moves:
+            machine = machine.model_copy(update={"spans": (self.moves[machine.id],)})
+        elif machine.spans is None and machine.id in self._heard:
             machine = machine.model_copy(update={"spans": self._heard[machine.id][0].spans})
         self._heard[machine.id] = machine, now
 
     def grant(self, claim: Claim, now: float) -> tuple[int, int]:
-        """Petals' rule, applied before the weights are fetched: the span whose blocks are least served."""
+        """The claimant's span. Other machines may be given new ones, which they find in `moves`."""
         total = self.card.manifest.num_blocks
         machines = {machine.id: machine for machine in self.machines(now)}
         claimant = machines.pop(claim.machine, Machine(id=claim.machine))
-        holders = [0] * total
-        for start, stop in (span for machine in machines.values() for span in machine.spans or ()):
-            for block in range(start, min(stop, total)):
-                holders[block] += 1
-        count = min(claim.num_blocks, total)
-        start = min(range(total - count + 1), key=lambda first: sorted(holders[first : first + count]))
-        self.note(claimant.model_copy(update={"spans": ((start, start + count),)}), now)
-        return start, start + count
+        spans = choose_spans(claim, total, machines.values(), self._claims)
+        granted = spans.pop(claim.machine)
+        self.moves.pop(claim.machine, None)
+        self.note(claimant.model_copy(update={"spans": (granted,)}), now)
+        self._claims[claim.machine] = claim
+        for key, span in spans.items():
+            self.moves[key] = span
+            self._heard[key] = machines[key].model_copy(update={"spans": (span,)}), self._heard[key][1]
+        return granted
 
     def _outdated(self, machine: Machine) -> bool:
         return bool(self.card_digest) and machine.card_digest not in (None, self.card_digest)

@@ -22,7 +22,7 @@ def _up(settings: UpSettings) -> None:
 def _join(settings: JoinSettings) -> None:
     """Add this machine to the cluster whose gateway is at URL. `up --host` prints the whole command.
 
-    The --dtype, --quantize, --max-context and --chat-template of that `up` are the defaults here.
+    The --dtype, --quantize, --kv-dtype, --max-context and --chat-template of that `up` are the defaults here.
 
     \b
     Example: petalgate join http://10.0.0.1:8000 --secret SECRET --max-memory 16G

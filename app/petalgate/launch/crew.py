@@ -39,6 +39,8 @@ _SIZING_OPTIONS = {
     "nodes",
     "replicas",
 }
+# They do not change how many blocks fit, and the hash that a machine has stored must stay valid.
+_OTHER_OPTIONS = {role: {"__all__": {"kv_dtype"}} for role in ("workers", "nodes")}
 
 
 class _Worker(BaseModel):
@@ -54,11 +56,22 @@ class _Node(BaseModel):
     pid: int | None
 
 
+class _Model(BaseModel):
+    id: str
+    ready: bool
+    window: int
+
+
 class Status(BaseModel):
     """What a supervisor reads of `/admin/status`."""
 
     workers: list[_Worker]
     nodes: list[_Node]
+    models: list[_Model] = []
+
+    def context_length(self, name: str) -> int:
+        """0 while the model is not served."""
+        return next((model.window for model in self.models if model.id == name and model.ready), 0)
 
 
 def make_logdir(settings: MachineOptions, name: str) -> Path:
@@ -114,7 +127,8 @@ class Crew:
             blocks=layout.blocks,
             local=self._local,
         )
-        sizing = hashlib.sha256(order.model_dump_json(include=_SIZING_OPTIONS).encode()).hexdigest()
+        options = order.model_dump_json(include=_SIZING_OPTIONS, exclude=_OTHER_OPTIONS)
+        sizing = hashlib.sha256(options.encode()).hexdigest()
         if home and enrolment and home.record.chosen_for == sizing:
             enrolment = enrolment.model_copy(update={"chosen": home.record.chosen})
         self._voice.say(f"getting {order.model}")
@@ -133,6 +147,7 @@ class Crew:
         self._voice.say(f"logs are in {self._logdir}")
 
         async def watch(started: asyncio.Event) -> None:
+            said_context = 0
             while True:
                 status = None
                 with contextlib.suppress(StartupError):
@@ -144,6 +159,10 @@ class Crew:
                             child.serving_since = time.monotonic()
                 if serving := all(child.serving_since for child in children):
                     started.set()
+                context = status.context_length(self._settings.model) if status and serving else 0
+                if context not in (0, said_context):
+                    self._voice.say(f"the context length is {context:,} tokens")
+                    said_context = context
                 if not look(status, started.is_set()):
                     return
                 await asyncio.sleep(1 if serving else 0.25 if self._home else 0.1)

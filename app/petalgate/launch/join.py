@@ -16,8 +16,8 @@ from petalgate.launch.reporter import Reporter
 from petalgate.launch.scratch import scratch_folder
 from petalgate.launch.seats import Layout, Site, is_wildcard
 from petalgate.launch.voice import Voice
-from petalgate_proto.cluster import FILES, Card
-from petalgate_proto.launching import Enrolment, JoinSettings, StartSettings
+from petalgate_proto.cluster import FILES, Card, extent
+from petalgate_proto.launching import Enrolment, JoinSettings, Plan, StartSettings
 from petalgate_proto.process import StartupError
 from petalgate_proto.rendezvous import Rendezvous
 from petalgate_proto.secret import Secret
@@ -103,7 +103,6 @@ class Follower:
                     return
             # The event loop took its handlers with it.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            self._voice.say("the cluster has changed its model or its options; joining it anew")
             self._patient = True
 
     def _wait_for_admission(self) -> _Admission:
@@ -163,6 +162,7 @@ class Follower:
         reporter.spans = (
             tuple(filter(None, [layout.blocks, *(seat.wish.blocks for seat in layout.nodes)])) or None
         )
+        reporter.movable = bool(layout.nodes) and not reporter.spans
         with (
             run_depot(ports.sockets[FILES], home.shelf, gateway.secret),
             reporter.running(),
@@ -171,11 +171,13 @@ class Follower:
             try:
                 plan = crew.prepare(enrolment)
             except SystemExit:
-                if reporter.outdated:
+                if self._must_restart(reporter, None):
                     return False
                 raise
             if isinstance(self._settings, JoinSettings):
                 write_private(home.folder / SECRET_FILE, self._secret + "\n")
+            if self._must_restart(reporter, plan):
+                return False
             reporter.spans = plan.spans
             ports.release()
             held = name_blocks([(0, plan.num_blocks)] if card.local else plan.spans)
@@ -185,9 +187,20 @@ class Follower:
             def look(_: Status | None, started: bool) -> bool:
                 if started and unsaid:
                     print(unsaid.pop(), flush=True)
-                return not reporter.outdated
+                return not self._must_restart(reporter, plan)
 
             return crew.run(plan, look)
+
+    def _must_restart(self, reporter: Reporter, plan: Plan | None) -> bool:
+        """Says why, if so."""
+        if reporter.outdated:
+            self._voice.say("the cluster has changed its model or its options; joining it anew")
+            return True
+        if plan and (span := reporter.assigned) and span != extent(plan.spans):
+            self._voice.say(f"another machine has joined; taking {name_blocks([span])} for a longer context")
+            self._home.remember(chosen=(span, plan.num_blocks))
+            return True
+        return False
 
     def _adopt(self, card: Card, scratch: Path) -> _Settings:
         """This machine's options, with the cluster's where it has none of its own."""

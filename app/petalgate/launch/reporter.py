@@ -34,6 +34,9 @@ class Reporter:
         self.complete = False
         # The gateway has come back with another card.
         self.outdated = False
+        self.movable = False
+        # The span that the gateway wants a movable machine to hold.
+        self.assigned: tuple[int, int] | None = None
         self._gateway = gateway
         self._home = home
         self._card, self._card_digest = card, card.digest()
@@ -75,6 +78,7 @@ class Reporter:
             join_url=self._join_url,
             endpoints={name: at for name, at in self._endpoints.items() if name == FILES or at[1] in nodes},
             spans=self.spans,
+            movable=self.movable,
             peers=tuple(address for addresses in nodes.values() for address in addresses),
             files={name: content for name in self._card.manifest.files if (content := shelf.held(name))},
         )
@@ -84,6 +88,7 @@ class Reporter:
                 self._gateway.ask("POST", "/cluster/card", Message, self._card)
             elif news.card_digest:
                 self.outdated = True
+        self.assigned = news.blocks
         self.complete = self.spans is not None and len(nodes) >= len(self.spans)
         self._pass_on(news.peers)
 

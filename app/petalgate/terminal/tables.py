@@ -34,7 +34,8 @@ def overview(status: Status, width: int, before: Status | None = None, *, fold: 
 
 def _model(model: ModelStatus, status: Status, width: int, fold: bool) -> Iterator[RenderableType]:
     state = _text("serving", "green") if model.ready else _text("unavailable", "bold red")
-    yield Text.assemble(_text(model.id, "bold"), f"  {model.num_blocks} blocks  ", state)
+    context = f"  context length {model.window:,}" if model.ready else ""
+    yield Text.assemble(_text(model.id, "bold"), f"  {model.num_blocks} blocks  ", state, context)
     lanes = [(_name(node), node.blocks, "━", "magenta") for node in status.nodes if node.model == model.id]
     lanes += [
         (f"worker {worker.id}", (0, model.num_blocks), "━", "magenta")

@@ -13,10 +13,11 @@ from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.footprint import MAX_DRAFT_KV_TOKENS
 from petalgate_worker.model.rows import Outcome, Row
 from petalgate_worker.model.runner import Job, ModelRunner
 
-KV_TOKENS = 32768
+KV_TOKENS = MAX_DRAFT_KV_TOKENS
 # A long prompt is read a piece per step, so that it holds up no other sequence for long.
 _CATCH_UP_TOKENS = 256
 
@@ -30,7 +31,13 @@ class _Cache:
 
 
 class DraftModel:
-    def __init__(self, architecture: Architecture, placement: Placement, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        placement: Placement,
+        tokenizer: Tokenizer,
+        kv_tokens: int = KV_TOKENS,
+    ) -> None:
         own = Tokenizer(architecture.checkpoint, architecture.vocab_size).bytes
         # Models of one family pad their vocabularies to different sizes.
         if any(
@@ -48,7 +55,7 @@ class DraftModel:
             architecture,
             span,
             placement,
-            KV_TOKENS * architecture.kv_bytes_per_token(len(span), placement.dtype, placement.kv_dtype),
+            kv_tokens * architecture.kv_bytes_per_token(len(span), placement.dtype, placement.kv_dtype),
         )
         self._sampler = Sampler(len(tokenizer.bytes), placement.device)
         self._caches: dict[Choice, _Cache] = {}
@@ -56,7 +63,7 @@ class DraftModel:
 
     def catch_up(self, choice: Choice) -> bool:
         """Whether the cache is now close enough to the choice's end to draft."""
-        if choice.finished or len(choice.tokens) >= min(self._window, KV_TOKENS):
+        if choice.finished or len(choice.tokens) >= min(self._window, self._blocks.capacity_tokens):
             return False
         cache = self._caches.setdefault(choice, _Cache(next(self._ids)))
         for guessed, drawn in zip(cache.guessed, choice.tokens[cache.length : -1], strict=False):

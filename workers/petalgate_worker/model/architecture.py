@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -23,6 +23,17 @@ _QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5 + 4 / 64}
 _BLOOM_WINDOW = 2048
 
 
+class WeightSize(NamedTuple):
+    """The memory that a part of a model takes."""
+
+    total_bytes: int
+    # Of those, what is used in place in a mapped file, and what is in the matrices of unpacked products.
+    mapped_bytes: int
+    linear_bytes: int
+    # Of one matrix that is not stored packed, before it is quantised.
+    largest_unpacked_bytes: int
+
+
 class Architecture:
     def __init__(self, checkpoint: WeightSource) -> None:
         self.checkpoint = checkpoint
@@ -40,7 +51,8 @@ class Architecture:
         heads = self.config.num_attention_heads
         self.kv_heads: int = getattr(self.config, "num_key_value_heads", heads)
         self.head_dim: int = getattr(self.config, "head_dim", None) or self.hidden_size // heads
-        self._module_bytes = functools.cache(self._measure_module)
+        self.block_size = functools.cache(self._measure_block)
+        self.ends_size = functools.cache(self._measure_ends)
 
     def require_own_blocks(self) -> None:
         if self.stock_only:
@@ -87,14 +99,37 @@ class Architecture:
 
     def block_bytes(self, blocks: range, dtype: torch.dtype, quantize: str = "none") -> int:
         """The memory that the weights of these blocks take."""
-        return int(sum(self._module_bytes(name, dtype, quantize) for name in self.block_names(blocks)))
+        self.require_own_blocks()
+        return sum(self.block_size(block, dtype, quantize).total_bytes for block in blocks)
 
     def ends_bytes(self, dtype: torch.dtype) -> int:
         """The memory that the embedding and the head take."""
-        shape = torch.Size((self.vocab_size, self.hidden_size))
-        methods = [self.linear_method(f"{name}.weight", shape) for name in (self.family.embedding[0], HEAD)]
-        packed = {method.stored_name: method.memory_bytes for method in methods if method}
-        return sum(packed.values()) + methods.count(None) * shape.numel() * dtype.itemsize
+        return self.ends_size(dtype).total_bytes
+
+    def heaviest_span(self, count: int, dtype: torch.dtype, quantize: str = "none") -> range:
+        """Of the spans of `count` blocks, the one with the most bytes of weights."""
+        spans = (range(start, start + count) for start in range(self.num_blocks - count + 1))
+        return max(spans, key=lambda span: self.block_bytes(span, dtype, quantize))
+
+    @functools.cached_property
+    def packed(self) -> bool:
+        """Whether the blocks have matrices that stay as they are stored, which rules out --quantize."""
+        tensors = (tensor for block in self.block_names(range(1)) for tensor in self._tensors(block))
+        return any(self.linear_method(name, shape) for _, name, shape in tensors)
+
+    @property
+    def stored_in_16_bits(self) -> bool:
+        config = self.checkpoint.config
+        return (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
+
+    @functools.cached_property
+    def activations_per_token(self) -> int:
+        """The most numbers that exist at once for one token of a step, by a generous count."""
+        config = self.config
+        experts = getattr(config, "num_experts_per_tok", None) or 0
+        expanded = max(config.intermediate_size, experts * getattr(config, "moe_intermediate_size", 0))
+        projected = (config.num_attention_heads + 2 * self.kv_heads) * self.head_dim
+        return int((6 + 3 * experts) * self.hidden_size + 2 * projected + 4 * expanded)
 
     def cache_spec(self, dtype: torch.dtype, kv_dtype: str = "auto") -> KVCacheSpec:
         """What each layer keeps, when the model computes in `dtype`."""
@@ -104,16 +139,32 @@ class Architecture:
     def kv_bytes_per_token(self, num_blocks: int, dtype: torch.dtype, kv_dtype: str = "auto") -> int:
         return num_blocks * self.cache_spec(dtype, kv_dtype).bytes_per_token
 
-    def _measure_module(self, module: str, dtype: torch.dtype, quantize: str) -> float:
-        total = 0.0
-        for owner, name, shape in self._tensors(module):
+    def _measure_block(self, block: int, dtype: torch.dtype, quantize: str) -> WeightSize:
+        total = mapped = linear = largest = 0
+        for owner, name, shape in self._tensors(self.block_names(range(block, block + 1))[0]):
             if method := self.linear_method(name, shape):
                 total += method.memory_bytes
+                mapped += method.memory_bytes * method.mapped
             elif type(owner) is nn.Linear:
-                total += shape.numel() * _QUANTIZED_BYTES.get(quantize, dtype.itemsize)
+                size = int(shape.numel() * _QUANTIZED_BYTES.get(quantize, dtype.itemsize))
+                total += size
+                linear += size
+                largest = max(largest, shape.numel() * dtype.itemsize)
             else:
                 total += shape.numel() * dtype.itemsize
-        return total
+        return WeightSize(total, mapped, linear, largest)
+
+    def _measure_ends(self, dtype: torch.dtype) -> WeightSize:
+        shape = torch.Size((self.vocab_size, self.hidden_size))
+        methods = [self.linear_method(f"{name}.weight", shape) for name in (self.family.embedding[0], HEAD)]
+        packed = {method.stored_name: method for method in methods if method}.values()
+        matrix_bytes = shape.numel() * dtype.itemsize
+        return WeightSize(
+            total_bytes=sum(method.memory_bytes for method in packed) + methods.count(None) * matrix_bytes,
+            mapped_bytes=sum(method.memory_bytes for method in packed if method.mapped),
+            linear_bytes=0 if methods[1] else matrix_bytes,
+            largest_unpacked_bytes=0 if all(methods) else matrix_bytes,
+        )
 
     def _tensors(self, module: str) -> Iterator[tuple[nn.Module, str, torch.Size]]:
         for path, owner in self._skeleton.get_submodule(module).named_modules(prefix=module):

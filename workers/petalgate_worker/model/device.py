@@ -14,7 +14,7 @@ from petalgate_proto.settings import ModelSettings
 from petalgate_proto.values import format_size
 from petalgate_worker.model.cores import Cores
 
-# The rest is for activations and, on a CPU, for everything else that the machine does.
+# Of what the weights leave. The rest is for a cache while it grows and, on a CPU, for the machine's other work.
 _KV_SHARE = {"cuda": 0.8, "cpu": 0.5}
 _CGROUP_FILES = (
     ("memory.max", "memory.current"),
@@ -89,11 +89,15 @@ def usable_bytes(settings: ModelSettings, device: torch.device) -> int:
     return settings.max_memory or free_bytes(device)
 
 
+def kv_share(device: torch.device) -> float:
+    return _KV_SHARE[device.type]
+
+
 def kv_budget_bytes(settings: ModelSettings, device: torch.device, weight_bytes: int) -> int:
     """What a process may spend on its KV cache. Call it before the weights are loaded."""
     usable = usable_bytes(settings, device)
     require_memory(weight_bytes + (settings.kv_memory or 0), usable, device)
-    return settings.kv_memory or int((usable - weight_bytes) * _KV_SHARE[device.type])
+    return settings.kv_memory or int((usable - weight_bytes) * kv_share(device))
 
 
 def require_memory(needed: int, usable: int, device: torch.device) -> None:

@@ -65,7 +65,7 @@ export function blockMap(model, nodes, workers) {
       {},
       h("h2", {}, model.id),
       h("span", { class: `badge ${model.ready ? "good" : "bad"}` }, model.ready ? "Serving" : "Unavailable"),
-      h("span", { class: "hint" }, count(model.num_blocks, "block"), model.window > 0 && ` · window of ${number(model.window)} tokens`),
+      h("span", { class: "hint" }, count(model.num_blocks, "block"), model.window > 0 && ` · context length ${number(model.window)} tokens`),
     ),
     h(
       "div",

@@ -31,6 +31,8 @@ class LinearMethod(ABC):
 
     # Equal for two matrices that are one in memory, such as an embedding and its tied head.
     stored_name: str
+    # Whether it is used in place in a mapped file, so that the processes of a machine share it.
+    mapped: bool = False
 
     @property
     @abstractmethod

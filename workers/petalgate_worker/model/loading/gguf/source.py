@@ -33,6 +33,8 @@ _SAMPLING_KEYS = {
 class GgufMatrix(LinearMethod):
     """Some consecutive rows of a stored tensor: all of it, one expert, or one of Q, K and V."""
 
+    mapped = True
+
     def __init__(self, files: GgufFiles, location: Location, head_dim: int) -> None:
         self._files, self._location, self._head_dim = files, location, head_dim
         self._tensor = files.tensors[location.stored_name]

@@ -1,0 +1,68 @@
+"""Which blocks a joining machine takes, decided before it fetches any weights."""
+
+import functools
+from collections.abc import Collection, Mapping
+
+from petalgate_proto.cluster import Claim, Machine, extent
+from petalgate_proto.partition import longest_context, partition
+
+
+def choose_spans(
+    claim: Claim, total: int, others: Collection[Machine], claims: Mapping[str, Claim]
+) -> dict[str, tuple[int, int]]:
+    """The new spans by machine: the claimant's, and those of any that should move. `claims` has the movable ones.
+
+    By Petals' rule the claimant takes the least served span. Where that closes a gap, the blocks of the gap and
+    of the movable machines before it are cut anew, if that gives a longer context. The model is not served while
+    it has a gap, so a move interrupts nothing.
+    """
+    holders = [0] * total
+    for start, stop in (span for machine in others for span in machine.spans or ()):
+        for block in range(start, min(stop, total)):
+            holders[block] += 1
+    count = min(claim.num_blocks, total)
+    start = min(range(total - count + 1), key=lambda first: sorted(holders[first : first + count]))
+    least_served = range(start, start + count)
+    unheld = [block for block in range(total) if not holders[block]]
+    if not (unheld and claim.context_lengths and unheld[0] in least_served and unheld[-1] in least_served):
+        return {claim.machine: (least_served.start, least_served.stop)}
+
+    gap = range(unheld[0], unheld[-1] + 1)
+    held = _movable_before(gap.start, others, claims)
+    members = {key: claims[key] for key in held} | {claim.machine: claim}
+    region = range(min(span.start for span in (*held.values(), gap)), gap.stop)
+    # The first of equally good choices is taken, so no machine moves for nothing.
+    choices = [held | {claim.machine: least_served}, held | {claim.machine: gap}]
+    machines = [functools.partial(_context_length, member) for member in members.values()]
+    longest = longest_context(region, machines, max(claim.context_lengths))
+    if longest and (spans := partition(region, machines, longest)) and all(spans):
+        choices.append(dict(zip(members, spans, strict=True)))
+
+    def context(choice: Mapping[str, range]) -> int:
+        return min(
+            max(_context_length(members[key], span) for key, span in choice.items() if block in span)
+            for block in region
+        )
+
+    best = max(choices, key=context)
+    return {key: (span.start, span.stop) for key, span in best.items() if span != held.get(key)}
+
+
+def _movable_before(
+    block: int, machines: Collection[Machine], claims: Mapping[str, Claim]
+) -> dict[str, range]:
+    """The movable machines whose spans follow one another up to `block`, in order."""
+    by_stop = {
+        span[1]: (machine.id, range(*span))
+        for machine in machines
+        if (span := extent(machine.spans)) and machine.id in claims and claims[machine.id].context_lengths
+    }
+    found = []
+    while block in by_stop:
+        found.append(by_stop.pop(block))
+        block = found[-1][1].start
+    return dict(reversed(found))
+
+
+def _context_length(claim: Claim, span: range) -> int:
+    return claim.context_lengths[len(span) - 1] if len(span) <= len(claim.context_lengths) else 0

@@ -1,0 +1,182 @@
+"""The memory that one worker or node takes. Every command that sizes a process asks here.
+
+A process's *limit* is what --max-memory gives it, and covers its weights and KV caches. Its *overhead*, which is
+the process itself and a step's activations, comes on top.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import torch
+
+from petalgate_proto.settings import ModelSettings
+from petalgate_proto.values import format_size
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.device import Placement, kv_share, require_memory, usable_bytes
+from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
+from petalgate_worker.model.layers.dense import has_fbgemm
+
+_log = logging.getLogger(__name__)
+
+MAX_DRAFT_KV_TOKENS = 32768
+
+_MIB = 2**20
+# Measured by benchmarks/plan.py, on Linux with torch's CPU build.
+_NODE_BYTES = 330 * _MIB
+_WORKER_BYTES = 350 * _MIB
+# The tokenizer, and the sampler's tables.
+_BYTES_PER_VOCABULARY_TOKEN = 1024
+# What a machine holds once: the libraries' code, the supervisor and the gateway.
+_MACHINE_BYTES = 300 * _MIB
+# An estimate.
+_CUDA_CONTEXT_BYTES = 500 * _MIB
+# While an unpacked block is converted, copies exist that add up to this many times its largest matrix.
+_LOADING_COPIES = 8
+# Stands for the embedding and the head among block numbers.
+_ENDS = -1
+
+
+class Caches(NamedTuple):
+    kv_bytes: int
+    draft_tokens: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    device: torch.device
+    # What the limit must have room for, the draft model aside.
+    weight_bytes: int
+    kv_memory: int
+    # KV bytes for one token.
+    token_bytes: int
+    process_bytes: int
+    activation_bytes: int
+    loading_bytes: int
+    # The part of `weight_bytes` that is expected to stay unused.
+    unused_bytes: int
+    # By model and block, the weights that are mapped from a file, and so exist once on a machine.
+    mapped: Mapping[tuple[str, int], int] = field(repr=False)
+    draft: "Footprint | None" = None
+
+    @classmethod
+    def measure(
+        cls,
+        model: Architecture,
+        blocks: range,
+        placement: Placement,
+        settings: ModelSettings,
+        *,
+        worker: bool = False,
+        draft: Architecture | None = None,
+    ) -> Self:
+        """A `worker` also holds the embedding and the head, and perhaps a `draft` model."""
+        on_cpu, dtype, name = placement.device.type == "cpu", placement.dtype, model.checkpoint.name
+        parts = {block: model.block_size(block, dtype, placement.quantize) for block in blocks}
+        copies = [_LOADING_COPIES * size.largest_unpacked_bytes for size in parts.values()]
+        if worker:
+            parts[_ENDS] = model.ends_size(dtype)
+            copies.append(parts[_ENDS].largest_unpacked_bytes if on_cpu else 0)
+        own = _WORKER_BYTES + model.vocab_size * _BYTES_PER_VOCABULARY_TOKEN if worker else _NODE_BYTES
+        # Logits, and as much again for scoring and sampling them.
+        step_bytes = 2 * model.vocab_size * torch.float32.itemsize if worker else 0
+        step_bytes += model.activations_per_token * dtype.itemsize if blocks else 0
+        return cls(
+            placement.device,
+            weight_bytes=sum(size.total_bytes for size in parts.values()),
+            kv_memory=(settings.kv_memory or 0) if blocks else 0,
+            token_bytes=model.kv_bytes_per_token(len(blocks), dtype, placement.kv_dtype),
+            process_bytes=own if on_cpu else _CUDA_CONTEXT_BYTES,
+            activation_bytes=settings.max_step_tokens * step_bytes,
+            loading_bytes=max(copies, default=0),
+            unused_bytes=sum(size.linear_bytes for size in parts.values()) // 2
+            if _held_in_16_bits(model, placement)
+            else 0,
+            mapped={(name, part): size.mapped_bytes for part, size in parts.items()} if on_cpu else {},
+            draft=draft and cls.measure(draft, range(draft.num_blocks), placement, settings, worker=True),
+        )
+
+    @property
+    def all_weight_bytes(self) -> int:
+        return self.weight_bytes + (self.draft.weight_bytes if self.draft else 0)
+
+    @property
+    def needed_bytes(self) -> int:
+        """The least limit."""
+        return self.all_weight_bytes + self.kv_memory
+
+    @property
+    def overhead_bytes(self) -> int:
+        return self.process_bytes + self._step_bytes
+
+    def own_limit(self, settings: ModelSettings) -> int:
+        """For the running process, before it loads weights. The memory that is free already leaves it out."""
+        return usable_bytes(settings, self.device) - (0 if settings.max_memory else self._step_bytes)
+
+    def own_caches(self, settings: ModelSettings) -> Caches:
+        """`caches` for the running process. Its draft model alone never makes --max-memory too small."""
+        limit = self.own_limit(settings)
+        if settings.max_memory and self.draft and limit >= replace(self, draft=None).needed_bytes:
+            page_bytes = PAGE_TOKENS * self.token_bytes
+            if limit < self.needed_bytes or self.caches(limit).kv_bytes < page_bytes:
+                beyond = self.draft.weight_bytes
+                _log.warning("the draft model takes %s beyond --max-memory", format_size(beyond))
+                return replace(self, draft=None).caches(limit)._replace(draft_tokens=PAGE_TOKENS)
+        return self.caches(limit)
+
+    def caches(self, limit: int) -> Caches:
+        """The KV caches take a share of what the weights leave. Both hold equally many tokens, if they can."""
+        require_memory(self.needed_bytes, limit, self.device)
+        budget = int((limit - self.needed_bytes) * kv_share(self.device))
+        if not self.draft:
+            return Caches(self.kv_memory or budget, 0)
+        per_token = self.draft.token_bytes + (0 if self.kv_memory else self.token_bytes)
+        tokens = min(budget // per_token, MAX_DRAFT_KV_TOKENS)
+        return Caches(self.kv_memory or budget - tokens * self.draft.token_bytes, max(tokens, PAGE_TOKENS))
+
+    def kv_tokens(self, limit: int) -> int:
+        if not self.token_bytes:
+            return 0
+        return self.caches(limit).kv_bytes // (PAGE_TOKENS * self.token_bytes) * PAGE_TOKENS
+
+    def serving_peak_bytes(self, limit: int) -> int:
+        """During a full step, with its KV caches full. Mapped weights are included."""
+        kv_bytes = self.kv_tokens(limit) * self.token_bytes
+        if self.draft:
+            kv_bytes += self.caches(limit).draft_tokens * self.draft.token_bytes
+        return self._idle_bytes + kv_bytes + self._step_bytes
+
+    @property
+    def loading_peak_bytes(self) -> int:
+        return self._idle_bytes + max(self.loading_bytes, self.draft.loading_bytes if self.draft else 0)
+
+    @property
+    def _idle_bytes(self) -> int:
+        unused_bytes = self.unused_bytes + (self.draft.unused_bytes if self.draft else 0)
+        return self.process_bytes + self.all_weight_bytes - unused_bytes
+
+    @property
+    def _step_bytes(self) -> int:
+        return max(self.activation_bytes, self.draft.activation_bytes if self.draft else 0)
+
+
+def machine_bytes(device: torch.device) -> int:
+    """What a device holds once, however many workers and nodes use it."""
+    return _MACHINE_BYTES if device.type == "cpu" else 0
+
+
+def shared_bytes(processes: list[Footprint]) -> int:
+    """What the sum of these processes' weights counts more than once, since they map the same files."""
+    maps = [each.mapped for process in processes for each in (process, process.draft) if each]
+    distinct = {part: size for mapped in maps for part, size in mapped.items()}
+    return sum(sum(mapped.values()) for mapped in maps) - sum(distinct.values())
+
+
+def _held_in_16_bits(model: Architecture, placement: Placement) -> bool:
+    """What `layers.dense.fastest` will most likely do. It decides from the values, so limits cannot count on it."""
+    return (
+        (placement.device.type, placement.dtype, placement.quantize) == ("cpu", torch.float32, "none")
+        and model.stored_in_16_bits
+        and has_fbgemm()
+    )
