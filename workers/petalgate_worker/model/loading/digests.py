@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
 _REMEMBER_ABOVE_BYTES = 2**20
+_LOG_ABOVE_BYTES = 64 * 2**20
 
 
 def file_digest(path: Path) -> str:
@@ -46,7 +47,8 @@ def remembered(paths: Sequence[Path], compute: Callable[[], str], *key: object) 
             held.enter_context(filelock.FileLock(note.with_suffix(".lock")))
         if known := _read_note(note):
             return known
-        _log.info("hashing %s", paths[0] if len(paths) == 1 else f"{len(paths)} shards in {paths[0].parent}")
+        if sum(path.stat().st_size for path in paths) > _LOG_ABOVE_BYTES:
+            _log.info("hashing %s", paths[0] if len(paths) == 1 else paths[0].parent)
         result = compute()
         with contextlib.suppress(StartupError):
             write_private(note, result)
