@@ -152,7 +152,7 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file(folder):
 )
 def test_up_refuses_from_the_config_alone_and_lists_what_works(tiny, tmp_path, change, reason):
     amend(shutil.copyfile(tiny / "config.json", tmp_path / "config.json"), **change)
-    with pytest.raises(StartupError, match=f"(?s){reason}.*llama, mistral, mixtral.*bloom and falcon"):
+    with pytest.raises(StartupError, match=f"{reason}.*llama, mistral, mixtral.*bloom and falcon"):
         prepare(Order(model=str(tmp_path), device="cpu"))
 
 

@@ -71,7 +71,7 @@ def refusal(checkpoint: WeightSource, reason: str) -> StartupError:
     ours = ", ".join(name for name, family in FAMILIES.items() if not family.stock_only)
     stock = " and ".join(name for name, family in FAMILIES.items() if family.stock_only)
     return StartupError(
-        f"cannot run {checkpoint.name}: {reason}; choose a model of one of these types: "
+        f"cannot run {checkpoint.name}: {' '.join(reason.split())}; choose a model of one of these types: "
         f"{ours}; {stock} work only with a worker whose --peer is a stock Petals server"
     )
 

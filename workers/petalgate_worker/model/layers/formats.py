@@ -55,7 +55,7 @@ def _field(blocks: torch.Tensor, start: int, dtype: torch.dtype) -> torch.Tensor
 def _split_bytes(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """The codes in each byte, lowest bits first."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
-    return ((codes[..., None] >> shifts) & (2**bits - 1)).flatten(1)
+    return torch.flatten((codes[..., None] >> shifts) & (2**bits - 1), 1)
 
 
 # The gguf package cannot dequantise these.
@@ -111,7 +111,7 @@ def ggml_format(name: str) -> BlockFormat:
 def pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
     """From uint8 [..., n] with values below 16 to uint8 [..., n / 2]. n is a multiple of 32."""
     low, high = codes.unflatten(-1, (-1, 2, 16)).unbind(-2)
-    return (low | high << 4).flatten(-2)
+    return torch.flatten(low | high << 4, -2)
 
 
 def _unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:
