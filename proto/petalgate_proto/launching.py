@@ -88,7 +88,7 @@ class JoinSettings(_Joining):
     url: Annotated[str, AfterValidator(_check_gateway_url), POSITIONAL]
     """The gateway."""
     model: str = Field(default_factory=str)
-    """Refuse to join unless the cluster serves this model. A folder is taken as --model-folder."""
+    """Refuse to join unless the cluster serves this model. A folder or file is taken as --model-folder."""
     model_folder: UserPath | None = None
     """A local copy of the model, or of some of its files."""
     revision: str | None = None
@@ -120,7 +120,7 @@ class StartSettings(GatewayOptions, _Joining):
 
 class PlanSettings(Settings):
     model: Annotated[str, POSITIONAL] = Field(default=DEFAULT_MODEL, min_length=1)
-    """Hugging Face model id, or a folder."""
+    """Hugging Face model id, a folder, or a GGUF file. ORG/REPO:Q4_K_M chooses a GGUF variant."""
     memory: Annotated[tuple[values.Size, ...], BeforeValidator(_split_commas)] = Field(
         min_length=1, max_length=256
     )

@@ -133,11 +133,11 @@ class GatewayOptions(GrpcOptions, RequestLimits, _Recovery, StorageOptions):
 
 class ModelSettings(ProcessOptions):
     model: str = Field(default=DEFAULT_MODEL, min_length=1)
-    """Hugging Face model id, or a folder."""
+    """Hugging Face model id, a folder, or a GGUF file. ORG/REPO:Q4_K_M chooses a GGUF variant."""
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
     model_folder: UserPath | None = None
-    """Folder to read the model from, while --model only names it."""
+    """Folder or GGUF file to read the model from, while --model only names it."""
     device: values.Device = "auto"
     """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

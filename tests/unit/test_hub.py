@@ -1,6 +1,7 @@
 """Models from a stand-in hub: variants, byte ranges, broken transfers and files that are absent."""
 
 import contextlib
+import hashlib
 import json
 import shutil
 
@@ -212,6 +213,15 @@ def test_a_file_that_the_hub_fails_to_give_is_not_taken_as_absent(
         hub.statuses.clear()
         read(checkpoint)
         assert (checkpoint.folder / name).is_file()
+
+
+def test_a_shards_hash_that_the_hub_fails_to_give_is_not_left_out(hub, plain):
+    (plain / "model.safetensors").write_bytes(b"weights")
+    hub.statuses["model.safetensors"] = 503
+    with pytest.raises(StartupError, match="the hub answered 503"):
+        Checkpoint("org/plain").digests()
+    hub.statuses.clear()
+    assert Checkpoint("org/plain").digests() == {"model.safetensors": hashlib.sha256(b"weights").hexdigest()}
 
 
 @pytest.mark.parametrize("mirror", [False, True])

@@ -19,6 +19,11 @@ def http_status(error: BaseException) -> int | None:
     return getattr(response, "status_code", None)
 
 
+def is_passing(status: int | None) -> bool:
+    """Whether the hub's answer says nothing about the file, and may differ next time."""
+    return status is not None and (status == 429 or status >= 500)
+
+
 def is_absent(error: Exception) -> bool:
     """Whether the hub said that the file does not exist. A mirror's 404 may lack the hub's error code."""
     about_the_repository = (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError)

@@ -102,7 +102,7 @@ class GgufFiles:
         It leaves out a shard that is not here and whose hash no machine with the whole file has supplied.
         """
         wanted = set(shards or self.shards)
-        found = {}
+        found: dict[str, str] = {}
         for part in self._parts:
             if names := [name for name in (part.layout.file_key, *part.layout.shards) if name in wanted]:
                 known = self._listed | self._hashes(part, names)
