@@ -141,7 +141,8 @@ def test_a_transfer_that_keeps_breaking_off_is_finished(cluster, tmp_path, monke
     sent, sendfile = [], socket.socket.sendfile
 
     def send_some(connection, file, offset, count):
-        sent.append(sendfile(connection, file, offset, min(count, 50_000)))
+        sent.append(min(count, 50_000))
+        sendfile(connection, file, offset, min(count, 50_000))
         if count > 50_000:
             raise ConnectionResetError
 
