@@ -197,7 +197,7 @@ class GatewaySettings(GatewayOptions):
 
 class WorkerSettings(SwarmSettings, WorkerOptions):
     model: str = Field(default_factory=str)
-    """Hugging Face model id, or a folder. Default: wait for LocalAI to name one."""
+    """Hugging Face model id, a folder or a GGUF file. Default: wait for LocalAI to name one."""
     addr: values.GrpcAddress = "127.0.0.1:50051"
     """HOST:PORT or unix:/path of the gRPC server."""
     local: bool = False

@@ -44,15 +44,19 @@ def write_gguf(folder, path, types="F32", edit=None, **writer_options):
     `edit(metadata, tensors)` may change the two dicts first. The tensors are float32 arrays then.
     `writer_options` go to `gguf.GGUFWriter`, such as `split_max_tensors`.
     """
+    metadata, tensors = gguf_contents(folder)
+    if edit:
+        edit(metadata, tensors)
+    return write_raw(path, metadata, tensors, types, **writer_options)
+
+
+def gguf_contents(folder):
+    """The metadata and the tensors, for `write_raw`."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     architecture = _ARCHITECTURES.get(model.config.model_type, model.config.model_type)
     keys, tensors = _model_keys(model)
     metadata = {"general.architecture": architecture, **{f"{architecture}.{k}": v for k, v in keys.items()}}
-    metadata |= _tokenizer_keys(folder, model.config.vocab_size)
-    tensors |= _tensors(model, architecture)
-    if edit:
-        edit(metadata, tensors)
-    return write_raw(path, metadata, tensors, types, **writer_options)
+    return metadata | tokenizer_keys(folder, model.config.vocab_size), tensors | _tensors(model, architecture)
 
 
 def write_raw(path, metadata, tensors, types="F32", **writer_options):
@@ -158,7 +162,7 @@ def _tensors(model, architecture):
     return {name: values.contiguous().numpy() for name, values in tensors.items()}
 
 
-def _tokenizer_keys(folder, vocab_size):
+def tokenizer_keys(folder, vocab_size):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     described = json.loads(tokenizer.backend_tokenizer.to_str())
     tokens, types = [f"[PAD{index}]" for index in range(vocab_size)], [gguf.TokenType.UNUSED] * vocab_size

@@ -27,7 +27,7 @@ _MESSAGES = {
     "Reply": {"bytes": {"message": 1}, "int32": {"tokens": 2, "prompt_tokens": 3}},
     "Result": {"string": {"message": 1}, "bool": {"success": 2}},
     "ModelOptions": {
-        "string": {"Model": 1, "DType": 67},
+        "string": {"Model": 1, "ModelFile": 21, "DType": 67},
         "int32": {"ContextSize": 2},
         "bool": {"CUDA": 28},
         "*string": {"Options": 62},

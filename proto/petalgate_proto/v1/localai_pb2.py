@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n petalgate_proto/v1/localai.proto\x12\x07\x62\x61\x63kend\"\x0f\n\rHealthMessage\"`\n\x0cModelOptions\x12\r\n\x05Model\x18\x01 \x01(\t\x12\x13\n\x0b\x43ontextSize\x18\x02 \x01(\x05\x12\x0c\n\x04\x43UDA\x18\x1c \x01(\x08\x12\x0f\n\x07Options\x18> \x03(\t\x12\r\n\x05\x44Type\x18\x43 \x01(\t\"*\n\x06Result\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0f\n\x07success\x18\x02 \x01(\x08\"\xfa\x02\n\x0ePredictOptions\x12\x0e\n\x06Prompt\x18\x01 \x01(\t\x12\x0c\n\x04Seed\x18\x02 \x01(\x05\x12\x0e\n\x06Tokens\x18\x04 \x01(\x05\x12\x0c\n\x04TopK\x18\x05 \x01(\x05\x12\x13\n\x0bTemperature\x18\t \x01(\x02\x12\x0f\n\x07Penalty\x18\n \x01(\x02\x12\x13\n\x0bStopPrompts\x18\r \x03(\t\x12\x11\n\tIgnoreEOS\x18\x0e \x01(\x08\x12\x18\n\x10\x46requencyPenalty\x18\x11 \x01(\x02\x12\x17\n\x0fPresencePenalty\x18\x12 \x01(\x02\x12\x11\n\tLogitBias\x18\x17 \x01(\t\x12\x0f\n\x07Grammar\x18\x1d \x01(\t\x12\x0c\n\x04TopP\x18  \x01(\x02\x12\x12\n\nEmbeddings\x18$ \x01(\t\x12\x1c\n\x14UseTokenizerTemplate\x18+ \x01(\x08\x12\"\n\x08Messages\x18, \x03(\x0b\x32\x10.backend.Message\x12\x0c\n\x04MinP\x18\x35 \x01(\x02\x12\x15\n\rModelIdentity\x18\x36 \x01(\t\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"?\n\x05Reply\x12\x0f\n\x07message\x18\x01 \x01(\x0c\x12\x0e\n\x06tokens\x18\x02 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x05\"6\n\x14TokenizationResponse\x12\x0e\n\x06length\x18\x01 \x01(\x05\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\"%\n\x0f\x45mbeddingResult\x12\x12\n\nembeddings\x18\x01 \x03(\x02\"\x83\x01\n\x0eStatusResponse\x12,\n\x05state\x18\x01 \x01(\x0e\x32\x1d.backend.StatusResponse.State\"C\n\x05State\x12\x11\n\rUNINITIALIZED\x10\x00\x12\x08\n\x04\x42USY\x10\x01\x12\t\n\x05READY\x10\x02\x12\x12\n\x05\x45RROR\x10\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01\x32\xd6\x03\n\x07\x42\x61\x63kend\x12\x30\n\x06Health\x12\x16.backend.HealthMessage\x1a\x0e.backend.Reply\x12\x33\n\tLoadModel\x12\x15.backend.ModelOptions\x1a\x0f.backend.Result\x12\x32\n\x07Predict\x12\x17.backend.PredictOptions\x1a\x0e.backend.Reply\x12:\n\rPredictStream\x12\x17.backend.PredictOptions\x1a\x0e.backend.Reply0\x01\x12H\n\x0eTokenizeString\x12\x17.backend.PredictOptions\x1a\x1d.backend.TokenizationResponse\x12>\n\tEmbedding\x12\x17.backend.PredictOptions\x1a\x18.backend.EmbeddingResult\x12\x39\n\x06Status\x12\x16.backend.HealthMessage\x1a\x17.backend.StatusResponse\x12/\n\x04\x46ree\x12\x16.backend.HealthMessage\x1a\x0f.backend.Resultb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n petalgate_proto/v1/localai.proto\x12\x07\x62\x61\x63kend\"\x0f\n\rHealthMessage\"s\n\x0cModelOptions\x12\r\n\x05Model\x18\x01 \x01(\t\x12\x13\n\x0b\x43ontextSize\x18\x02 \x01(\x05\x12\x11\n\tModelFile\x18\x15 \x01(\t\x12\x0c\n\x04\x43UDA\x18\x1c \x01(\x08\x12\x0f\n\x07Options\x18> \x03(\t\x12\r\n\x05\x44Type\x18\x43 \x01(\t\"*\n\x06Result\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0f\n\x07success\x18\x02 \x01(\x08\"\xfa\x02\n\x0ePredictOptions\x12\x0e\n\x06Prompt\x18\x01 \x01(\t\x12\x0c\n\x04Seed\x18\x02 \x01(\x05\x12\x0e\n\x06Tokens\x18\x04 \x01(\x05\x12\x0c\n\x04TopK\x18\x05 \x01(\x05\x12\x13\n\x0bTemperature\x18\t \x01(\x02\x12\x0f\n\x07Penalty\x18\n \x01(\x02\x12\x13\n\x0bStopPrompts\x18\r \x03(\t\x12\x11\n\tIgnoreEOS\x18\x0e \x01(\x08\x12\x18\n\x10\x46requencyPenalty\x18\x11 \x01(\x02\x12\x17\n\x0fPresencePenalty\x18\x12 \x01(\x02\x12\x11\n\tLogitBias\x18\x17 \x01(\t\x12\x0f\n\x07Grammar\x18\x1d \x01(\t\x12\x0c\n\x04TopP\x18  \x01(\x02\x12\x12\n\nEmbeddings\x18$ \x01(\t\x12\x1c\n\x14UseTokenizerTemplate\x18+ \x01(\x08\x12\"\n\x08Messages\x18, \x03(\x0b\x32\x10.backend.Message\x12\x0c\n\x04MinP\x18\x35 \x01(\x02\x12\x15\n\rModelIdentity\x18\x36 \x01(\t\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"?\n\x05Reply\x12\x0f\n\x07message\x18\x01 \x01(\x0c\x12\x0e\n\x06tokens\x18\x02 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x05\"6\n\x14TokenizationResponse\x12\x0e\n\x06length\x18\x01 \x01(\x05\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\"%\n\x0f\x45mbeddingResult\x12\x12\n\nembeddings\x18\x01 \x03(\x02\"\x83\x01\n\x0eStatusResponse\x12,\n\x05state\x18\x01 \x01(\x0e\x32\x1d.backend.StatusResponse.State\"C\n\x05State\x12\x11\n\rUNINITIALIZED\x10\x00\x12\x08\n\x04\x42USY\x10\x01\x12\t\n\x05READY\x10\x02\x12\x12\n\x05\x45RROR\x10\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01\x32\xd6\x03\n\x07\x42\x61\x63kend\x12\x30\n\x06Health\x12\x16.backend.HealthMessage\x1a\x0e.backend.Reply\x12\x33\n\tLoadModel\x12\x15.backend.ModelOptions\x1a\x0f.backend.Result\x12\x32\n\x07Predict\x12\x17.backend.PredictOptions\x1a\x0e.backend.Reply\x12:\n\rPredictStream\x12\x17.backend.PredictOptions\x1a\x0e.backend.Reply0\x01\x12H\n\x0eTokenizeString\x12\x17.backend.PredictOptions\x1a\x1d.backend.TokenizationResponse\x12>\n\tEmbedding\x12\x17.backend.PredictOptions\x1a\x18.backend.EmbeddingResult\x12\x39\n\x06Status\x12\x16.backend.HealthMessage\x1a\x17.backend.StatusResponse\x12/\n\x04\x46ree\x12\x16.backend.HealthMessage\x1a\x0f.backend.Resultb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,23 +34,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HEALTHMESSAGE']._serialized_start=45
   _globals['_HEALTHMESSAGE']._serialized_end=60
   _globals['_MODELOPTIONS']._serialized_start=62
-  _globals['_MODELOPTIONS']._serialized_end=158
-  _globals['_RESULT']._serialized_start=160
-  _globals['_RESULT']._serialized_end=202
-  _globals['_PREDICTOPTIONS']._serialized_start=205
-  _globals['_PREDICTOPTIONS']._serialized_end=583
-  _globals['_MESSAGE']._serialized_start=585
-  _globals['_MESSAGE']._serialized_end=625
-  _globals['_REPLY']._serialized_start=627
-  _globals['_REPLY']._serialized_end=690
-  _globals['_TOKENIZATIONRESPONSE']._serialized_start=692
-  _globals['_TOKENIZATIONRESPONSE']._serialized_end=746
-  _globals['_EMBEDDINGRESULT']._serialized_start=748
-  _globals['_EMBEDDINGRESULT']._serialized_end=785
-  _globals['_STATUSRESPONSE']._serialized_start=788
-  _globals['_STATUSRESPONSE']._serialized_end=919
-  _globals['_STATUSRESPONSE_STATE']._serialized_start=852
-  _globals['_STATUSRESPONSE_STATE']._serialized_end=919
-  _globals['_BACKEND']._serialized_start=922
-  _globals['_BACKEND']._serialized_end=1392
+  _globals['_MODELOPTIONS']._serialized_end=177
+  _globals['_RESULT']._serialized_start=179
+  _globals['_RESULT']._serialized_end=221
+  _globals['_PREDICTOPTIONS']._serialized_start=224
+  _globals['_PREDICTOPTIONS']._serialized_end=602
+  _globals['_MESSAGE']._serialized_start=604
+  _globals['_MESSAGE']._serialized_end=644
+  _globals['_REPLY']._serialized_start=646
+  _globals['_REPLY']._serialized_end=709
+  _globals['_TOKENIZATIONRESPONSE']._serialized_start=711
+  _globals['_TOKENIZATIONRESPONSE']._serialized_end=765
+  _globals['_EMBEDDINGRESULT']._serialized_start=767
+  _globals['_EMBEDDINGRESULT']._serialized_end=804
+  _globals['_STATUSRESPONSE']._serialized_start=807
+  _globals['_STATUSRESPONSE']._serialized_end=938
+  _globals['_STATUSRESPONSE_STATE']._serialized_start=871
+  _globals['_STATUSRESPONSE_STATE']._serialized_end=938
+  _globals['_BACKEND']._serialized_start=941
+  _globals['_BACKEND']._serialized_end=1411
 # @@protoc_insertion_point(module_scope)

@@ -40,11 +40,14 @@ class ModelOptions(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     CONTEXTSIZE_FIELD_NUMBER: _builtins.int
+    MODELFILE_FIELD_NUMBER: _builtins.int
     CUDA_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     Model: _builtins.str
     ContextSize: _builtins.int
+    ModelFile: _builtins.str
+    """Model, as a path within LocalAI's models folder."""
     CUDA: _builtins.bool
     DType: _builtins.str
     @_builtins.property
@@ -56,13 +59,14 @@ class ModelOptions(_message.Message):
         *,
         Model: _builtins.str = ...,
         ContextSize: _builtins.int = ...,
+        ModelFile: _builtins.str = ...,
         CUDA: _builtins.bool = ...,
         Options: _abc.Iterable[_builtins.str] | None = ...,
         DType: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["CUDA", b"CUDA", "ContextSize", b"ContextSize", "DType", b"DType", "Model", b"Model", "Options", b"Options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["CUDA", b"CUDA", "ContextSize", b"ContextSize", "DType", b"DType", "Model", b"Model", "ModelFile", b"ModelFile", "Options", b"Options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,6 +1,7 @@
 """From LocalAI's messages to ours. Its scalars have no presence, so a zero also means "not given"."""
 
 import json
+import os
 from typing import Any
 
 from pydantic import ValidationError
@@ -35,6 +36,8 @@ def model_settings(own: WorkerSettings, options: localai.ModelOptions) -> Worker
     if not options.Model:
         raise StartupError("no model was named; set parameters.model in the model's file")
     values: dict[str, Any] = {**dict(own), "model": options.Model, "device": _device(own, options.CUDA)}
+    if options.Model.lower().endswith(".gguf") and os.path.isfile(options.ModelFile):  # noqa: PTH113
+        values["model_folder"] = options.ModelFile
     if options.DType:
         values["dtype"] = options.DType
     if options.ContextSize > 0:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from petalgate_proto.settings import ModelSettings
 from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.loading.gguf.source import GgufSource
 
 PROTOCOL_VERSION = 1
 STREAM_PROTOCOL = "/petalgate/steps"
@@ -13,7 +14,18 @@ SERVER_VERSION = "petalgate"
 
 
 def dht_prefix(settings: ModelSettings, architecture: Architecture) -> str:
+    if isinstance(architecture.checkpoint, GgufSource):
+        return settings.dht_prefix or gguf_prefix(settings.model)
     return settings.dht_prefix or derived_prefix(settings.model, architecture.config.model_type)
+
+
+def gguf_prefix(model: str) -> str:
+    """The file's name, or that which a variant's file usually has. The suffix keeps out safetensors nodes."""
+    name, _, variant = Path(model).absolute().name.partition(":")
+    if variant.lower().endswith(".gguf"):
+        name, variant = variant, ""
+    name = re.sub(r"(?i)(-00001-of-[0-9]{5})?[-.]gguf$", "", name)
+    return re.sub(r"[.\s]", "-", "-".join(filter(None, (name, variant.upper(), "gguf"))))
 
 
 def derived_prefix(model: str, family: str) -> str:
