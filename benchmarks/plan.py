@@ -56,7 +56,7 @@ def machine(launcher: Launcher, model: str) -> Iterator[Row]:
         launcher.callback(gateway.http.close)
         assert {node["kv_capacity_tokens"] for node in gateway.status()["nodes"]} == {tokens}
         # Logits for many rows at once are a worker's largest activations.
-        load.tokens_per_second(gateway.url, 16, 1, max_tokens=4)
+        gateway.complete(prompt=[load.prompt(4) for _ in range(32)], max_tokens=4, ignore_eos=True)
         _fill(gateway, tokens)
     name = f"plan's MiB for a machine, {Path(model).name}"
     yield Row(f"{name}: never too low", planned, "its peak", memory.peak_bytes / _MIB, at_least=1)

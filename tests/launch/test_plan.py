@@ -8,6 +8,7 @@ from petalgate_proto.launching import PlanSettings
 from petalgate_proto.process import StartupError
 from petalgate_worker.forecast import forecast
 from tests.support.cluster import flags
+from tests.support.gguf import as_gguf
 from tests.support.models import SMOL
 from tests.support.processes import PETALGATE
 
@@ -67,6 +68,13 @@ def test_the_processes_themselves_are_counted(plan):
         plan("900M,250M,250M", model=SMOL, device="cpu")
     # On a GPU each has a context of 500 MiB, and a step of 256 tokens has 46 MiB of activations.
     assert re.search(r" 546\.0 MiB .* join --blocks \S+ --max-memory 7646M", plan("24G,8G"))
+
+
+def test_a_gguf_file_is_planned_as_it_is_stored(plan, tiny):
+    path = str(as_gguf(tiny, "Q8_0"))
+    assert set(re.findall(r"--quantize (\w+)", plan("4G", model=path))) == {"none"}
+    with pytest.raises(StartupError, match="--quantize is for unquantised safetensors"):
+        plan("4G", model=path, quantize="int8")
 
 
 def test_the_kv_type_sets_the_context(plan):

@@ -1,5 +1,6 @@
 import json
 
+import gguf
 import pytest
 import torch
 
@@ -10,7 +11,9 @@ from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.footprint import Footprint
 from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.sizing import Sizing, most_blocks_within
+from tests.support.gguf import as_gguf
 
 MIB = 2**20
 CPU = Placement(torch.device("cpu"), torch.float32)
@@ -48,6 +51,17 @@ def test_spans_with_different_kv_types_get_the_same_context(model):
     machine = sizing(model, nodes=nodes, max_memory=limit)
     wide, narrow = (share.max_memory - 2 * BLOCK_BYTES for share in machine.share_out(range(0)).nodes)
     assert (wide, machine.context_length(range(0))) == (2 * narrow, 1024)
+
+
+def test_mapped_tensors_count_once_on_a_machine_and_their_cache_is_16_bit(tiny):
+    path = as_gguf(tiny, "Q8_0")
+    tensors = gguf.GGUFReader(path).tensors
+    matrices = sum(int(tensor.n_bytes) for tensor in tensors if len(tensor.shape) == 2)
+    # Each replica has its own copy of the blocks' norms.
+    weights = matrices + 3 * 4 * 2 * 64 * 4
+    options = {"replicas": 3, "workers": [Wish()] * 2, "max_memory": weights + 2 * 3 * 512 * 2 * TOKEN_BYTES}
+    machine = sizing(Architecture(open_source(str(path))), **options)
+    assert (machine.weight_bytes(range(4)), machine.context_length(range(4))) == (weights, 512)
 
 
 def test_a_span_of_unknown_place_is_sized_by_the_heaviest_blocks(tmp_path):

@@ -133,9 +133,9 @@ def _machine_rows(form: _Form, settings: PlanSettings) -> Iterator[tuple[str, ..
         first = f"up --workers {settings.workers} --nodes {settings.nodes} {own} {form.options}{extras}"
         yield (
             format_size(machine.memory),
-            format_size(usage.weight_bytes),
+            format_size(sizing.weight_bytes(span)),
             f"{usage.kv_tokens:,} tokens",
-            format_size(usage.overhead_bytes),
+            format_size(sizing.overhead_bytes(span)),
             f"{-(-usage.peak_bytes // _MIB):,} MiB",
             f"join {own}" if index else first,
         )

@@ -22,9 +22,6 @@ WEIGHT_SHARE = 0.7
 class Usage(NamedTuple):
     """The memory of a machine's processes together."""
 
-    weight_bytes: int
-    # What --max-memory does not cover.
-    overhead_bytes: int
     # The fewest tokens that one of its spans has room for; 0 where it holds no blocks.
     kv_tokens: int
     peak_bytes: int
@@ -81,18 +78,17 @@ class Sizing:
         return sum(each.all_weight_bytes for each in footprints) - shared_bytes(footprints)
 
     def overhead_bytes(self, span: range) -> int:
-        return sum(map(_overhead, self._by_device(self._place(span))))
+        """What --max-memory does not cover."""
+        return sum(map(self._overhead, self._by_device(self._place(span))))
 
     def usage(self, span: range) -> Usage:
         placed = self._place(span)
         limited = [(each.footprint, limit) for each, limit in zip(placed, self._limits(placed), strict=True)]
         shared = shared_bytes([footprint for footprint, _ in limited])
-        once = sum(map(machine_bytes, {footprint.device for footprint, _ in limited}))
+        once = sum(map(self._machine_bytes, {footprint.device for footprint, _ in limited}))
         serving = sum(footprint.serving_peak_bytes(limit) for footprint, limit in limited)
         loading = sum(footprint.loading_peak_bytes for footprint, _ in limited)
         return Usage(
-            weight_bytes=sum(footprint.all_weight_bytes for footprint, _ in limited) - shared,
-            overhead_bytes=sum(map(_overhead, self._by_device(placed))),
             kv_tokens=min((each.kv_tokens(limit) for each, limit in limited if each.token_bytes), default=0),
             peak_bytes=once + max(serving, loading) - shared,
         )
@@ -157,7 +153,16 @@ class Sizing:
         return [group for group in groups if group]
 
     def _usable(self, neighbours: list[_Placed]) -> int:
-        return self.order.max_memory or self.free[neighbours[0].footprint.device] - _overhead(neighbours)
+        return self.order.max_memory or self.free[neighbours[0].footprint.device] - self._overhead(neighbours)
+
+    def _overhead(self, neighbours: list[_Placed]) -> int:
+        own = sum(process.footprint.overhead_bytes for process in neighbours)
+        return own + self._machine_bytes(neighbours[0].footprint.device)
+
+    def _machine_bytes(self, device: torch.device) -> int:
+        # `plan` has no enrolment, and puts the workers beside the gateway.
+        enrolment = self.order.enrolment
+        return machine_bytes(device, gateway=not enrolment.gateway if enrolment else bool(self.order.workers))
 
     def _place(self, span: range, *, with_headroom: bool = False) -> list[_Placed]:
         """Puts each process, nodes first, on the device with the most room left."""
@@ -220,8 +225,3 @@ def _headroom(model: Architecture, blocks: range, placement: Placement) -> int:
 def _taken(neighbours: list[_Placed]) -> int:
     footprints = [process.footprint for process in neighbours]
     return sum(process.taken_bytes for process in neighbours) - shared_bytes(footprints)
-
-
-def _overhead(neighbours: list[_Placed]) -> int:
-    own = sum(process.footprint.overhead_bytes for process in neighbours)
-    return own + machine_bytes(neighbours[0].footprint.device)

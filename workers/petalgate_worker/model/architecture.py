@@ -12,6 +12,7 @@ from torch import nn
 from petalgate_worker.model.attention import ATTENTION_NAME
 from petalgate_worker.model.families import identify, refusal
 from petalgate_worker.model.kv_cache.spec import KVCacheSpec, choose_kv_dtype
+from petalgate_worker.model.layers.dense import halved_bytes
 from petalgate_worker.model.layers.experts import stacked_part, unstack_experts
 from petalgate_worker.model.layers.rotary import Rotary, table_switch
 from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
@@ -27,9 +28,10 @@ class WeightSize(NamedTuple):
     """The memory that a part of a model takes."""
 
     total_bytes: int
-    # Of those, what is used in place in a mapped file, and what is in the matrices of unpacked products.
+    # Of those, what is used in place in a mapped file.
     mapped_bytes: int
-    linear_bytes: int
+    # What is saved if the unpacked products are held in 16 bits. Padding makes it negative for narrow ones.
+    halving_bytes: int
     # Of one matrix that is not stored packed, before it is quantised.
     largest_unpacked_bytes: int
 
@@ -140,19 +142,18 @@ class Architecture:
         return num_blocks * self.cache_spec(dtype, kv_dtype).bytes_per_token
 
     def _measure_block(self, block: int, dtype: torch.dtype, quantize: str) -> WeightSize:
-        total = mapped = linear = largest = 0
+        total = mapped = halving = largest = 0
         for owner, name, shape in self._tensors(self.block_names(range(block, block + 1))[0]):
             if method := self.linear_method(name, shape):
                 total += method.memory_bytes
                 mapped += method.memory_bytes * method.mapped
             elif type(owner) is nn.Linear:
-                size = int(shape.numel() * _QUANTIZED_BYTES.get(quantize, dtype.itemsize))
-                total += size
-                linear += size
+                total += int(shape.numel() * _QUANTIZED_BYTES.get(quantize, dtype.itemsize))
+                halving += shape.numel() * dtype.itemsize - halved_bytes(shape) if len(shape) == 2 else 0
                 largest = max(largest, shape.numel() * dtype.itemsize)
             else:
                 total += shape.numel() * dtype.itemsize
-        return WeightSize(total, mapped, linear, largest)
+        return WeightSize(total, mapped, halving, largest)
 
     def _measure_ends(self, dtype: torch.dtype) -> WeightSize:
         shape = torch.Size((self.vocab_size, self.hidden_size))
@@ -162,7 +163,7 @@ class Architecture:
         return WeightSize(
             total_bytes=sum(method.memory_bytes for method in packed) + methods.count(None) * matrix_bytes,
             mapped_bytes=sum(method.memory_bytes for method in packed if method.mapped),
-            linear_bytes=0 if methods[1] else matrix_bytes,
+            halving_bytes=0 if methods[1] else matrix_bytes - halved_bytes(shape),
             largest_unpacked_bytes=0 if all(methods) else matrix_bytes,
         )
 

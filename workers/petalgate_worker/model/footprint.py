@@ -5,6 +5,7 @@ the process itself and a step's activations, comes on top.
 """
 
 import logging
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -23,13 +24,17 @@ _log = logging.getLogger(__name__)
 MAX_DRAFT_KV_TOKENS = 32768
 
 _MIB = 2**20
-# Measured by benchmarks/plan.py, on Linux with torch's CPU build.
-_NODE_BYTES = 330 * _MIB
-_WORKER_BYTES = 350 * _MIB
+# Measured with benchmarks/plan.py, on Linux with torch's CPU build. A worker's and a node's include their p2pd.
+_NODE_BYTES = 125 * _MIB
+_WORKER_BYTES = 130 * _MIB
+_GATEWAY_BYTES = 65 * _MIB
+# The supervisor, and the libraries' code.
+_MACHINE_BYTES = 205 * _MIB
+# What importing the libraries allocates. On Linux a machine's processes are forks that share it.
+_IMPORT_BYTES = 315 * _MIB
+_SHARED_IMPORT_BYTES = _IMPORT_BYTES if sys.platform == "linux" else 0
 # The tokenizer, and the sampler's tables.
 _BYTES_PER_VOCABULARY_TOKEN = 1024
-# What a machine holds once: the libraries' code, the supervisor and the gateway.
-_MACHINE_BYTES = 300 * _MIB
 # An estimate.
 _CUDA_CONTEXT_BYTES = 500 * _MIB
 # While an unpacked block is converted, copies exist that add up to this many times its largest matrix.
@@ -79,18 +84,18 @@ class Footprint:
             parts[_ENDS] = model.ends_size(dtype)
             copies.append(parts[_ENDS].largest_unpacked_bytes if on_cpu else 0)
         own = _WORKER_BYTES + model.vocab_size * _BYTES_PER_VOCABULARY_TOKEN if worker else _NODE_BYTES
-        # Logits, and as much again for scoring and sampling them.
-        step_bytes = 2 * model.vocab_size * torch.float32.itemsize if worker else 0
+        # A worker may need logits for every token of a step.
+        step_bytes = model.vocab_size * torch.float32.itemsize if worker else 0
         step_bytes += model.activations_per_token * dtype.itemsize if blocks else 0
         return cls(
             placement.device,
             weight_bytes=sum(size.total_bytes for size in parts.values()),
             kv_memory=(settings.kv_memory or 0) if blocks else 0,
             token_bytes=model.kv_bytes_per_token(len(blocks), dtype, placement.kv_dtype),
-            process_bytes=own if on_cpu else _CUDA_CONTEXT_BYTES,
+            process_bytes=own + _IMPORT_BYTES - _SHARED_IMPORT_BYTES if on_cpu else _CUDA_CONTEXT_BYTES,
             activation_bytes=settings.max_step_tokens * step_bytes,
             loading_bytes=max(copies, default=0),
-            unused_bytes=sum(size.linear_bytes for size in parts.values()) // 2
+            unused_bytes=sum(size.halving_bytes for size in parts.values())
             if _held_in_16_bits(model, placement)
             else 0,
             mapped={(name, part): size.mapped_bytes for part, size in parts.items()} if on_cpu else {},
@@ -161,9 +166,9 @@ class Footprint:
         return max(self.activation_bytes, self.draft.activation_bytes if self.draft else 0)
 
 
-def machine_bytes(device: torch.device) -> int:
+def machine_bytes(device: torch.device, *, gateway: bool) -> int:
     """What a device holds once, however many workers and nodes use it."""
-    return _MACHINE_BYTES if device.type == "cpu" else 0
+    return _MACHINE_BYTES + _SHARED_IMPORT_BYTES + gateway * _GATEWAY_BYTES if device.type == "cpu" else 0
 
 
 def shared_bytes(processes: list[Footprint]) -> int:

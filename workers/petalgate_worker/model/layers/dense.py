@@ -10,6 +10,7 @@ from torch import nn
 _TYPICAL_ROWS = 16
 # Bounds the copies that the check of a large matrix makes.
 _CHECKED_ROWS = 1024
+_FBGEMM_BLOCK_COLUMNS = 512
 
 
 def fastest(linear: nn.Linear) -> nn.Module:
@@ -22,6 +23,12 @@ def fastest(linear: nn.Linear) -> nn.Module:
     if torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return _PackedLinear(linear)
     return linear
+
+
+def halved_bytes(shape: torch.Size) -> int:
+    """The memory of a matrix that `fastest` holds in 16 bits."""
+    padded_columns = -(-shape[-1] // _FBGEMM_BLOCK_COLUMNS) * _FBGEMM_BLOCK_COLUMNS
+    return shape[:-1].numel() * padded_columns * torch.float16.itemsize
 
 
 def has_fbgemm() -> bool:
