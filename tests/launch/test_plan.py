@@ -3,10 +3,16 @@ import re
 import shlex
 
 import pytest
+import torch
 
-from petalgate_proto.launching import PlanSettings
+from petalgate.api.cluster_spans import choose_spans
+from petalgate_proto.cluster import Claim, Machine
+from petalgate_proto.launching import Order, PlanSettings, Wish
 from petalgate_proto.process import StartupError
 from petalgate_worker.forecast import forecast
+from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.loading.registry import open_source
+from petalgate_worker.sizing import Sizing
 from tests.support.cluster import flags
 from tests.support.gguf import as_gguf
 from tests.support.models import SMOL
@@ -68,6 +74,32 @@ def test_the_processes_themselves_are_counted(plan):
         plan("900M,250M,250M", model=SMOL, device="cpu")
     # On a GPU each has a context of 500 MiB, and a step of 256 tokens has 46 MiB of activations.
     assert re.search(r" 546\.0 MiB .* join --blocks \S+ --max-memory 7646M", plan("24G,8G"))
+
+
+def test_joins_that_choose_their_own_blocks_arrive_at_the_plan(plan):
+    model, order = Architecture(open_source(SMOL)), Order(workers=(), max_memory="250M")
+    sizing = Sizing(order, model, {torch.device("cpu"): 2**40})
+    most = sizing.most_blocks()
+    first, second = (
+        Claim(machine=letter * 16, num_blocks=most, context_lengths=sizing.context_lengths(most))
+        for letter in "bc"
+    )
+    machines = [Machine(id="a" * 16, spans=[(0, 14)])]
+    assert choose_spans(first, 30, machines, {}) == {first.machine: (14, 26)}
+    assert sizing.context_length(range(14, 26)) == 2496
+    machines.append(Machine(id=first.machine, spans=[(14, 26)]))
+    spans = choose_spans(second, 30, machines, {first.machine: first})
+    assert spans == {first.machine: (14, 22), second.machine: (22, 30)}
+
+    # The same limits, on machines that also have room for their processes.
+    head = Sizing(Order(workers=[Wish()] * 2), model, sizing.free)
+    sizes = [
+        head.overhead_bytes(range(14)) + 900 * 2**20,
+        *[sizing.overhead_bytes(range(8)) + order.max_memory] * 2,
+    ]
+    output = plan(sizes, model=SMOL, device="cpu")
+    assert commands(output) == [("up", "0:14"), ("join", "14:22"), ("join", "22:30")]
+    assert context(output) == sizing.context_length(range(14, 22)) == 6048
 
 
 def test_a_gguf_file_is_planned_as_it_is_stored(plan, tiny):

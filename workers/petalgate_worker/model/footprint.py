@@ -99,7 +99,9 @@ class Footprint:
             if _held_in_16_bits(model, placement)
             else 0,
             mapped={(name, part): size.mapped_bytes for part, size in parts.items()} if on_cpu else {},
-            draft=draft and cls.measure(draft, range(draft.num_blocks), placement, settings, worker=True),
+            draft=cls.measure(draft, range(draft.num_blocks), placement, settings, worker=True)
+            if draft
+            else None,
         )
 
     @property
