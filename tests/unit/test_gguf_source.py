@@ -51,6 +51,12 @@ def test_an_f32_file_gives_the_tokens_of_transformers(zoo, family):
     assert_like_transformers(as_gguf(folder), folder)
 
 
+def test_a_split_file_is_one_model(zoo, tmp_path):
+    folder = family_folder(zoo, "llama3")
+    write_gguf(folder, tmp_path / "m.gguf", split_max_tensors=15)
+    assert_like_transformers(tmp_path / "m-00001-of-00003.gguf", folder)
+
+
 @pytest.mark.parametrize("joined", [False, True])
 def test_biases_are_permuted_too_also_where_q_k_and_v_are_one_tensor(zoo, tmp_path, joined):
     def join(_, tensors):

@@ -96,7 +96,7 @@ def _attention(config: Config, joined: bool) -> Iterator[tuple[str, Location]]:
 
 
 def _feed_forward(config: Config) -> Iterator[tuple[str, Location]]:
-    hidden, width = config["hidden_size"], config.get("moe_intermediate_size", config["intermediate_size"])
+    hidden, width = config["hidden_size"], config.get("moe_intermediate_size") or config["intermediate_size"]
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     if config["model_type"] == "phi3":
         yield "mlp.gate_up_proj.weight", _whole("ffn_up.weight", 2 * width, hidden)
