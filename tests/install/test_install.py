@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.support.gguf import mixed_gguf
 from tests.support.processes import ROOT
 
 
@@ -22,7 +23,7 @@ def check_console_and_terminal(gateway, program, launch):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_generates(launch, tiny, tmp_path, source):
+def test_an_install_generates(launch, zoo, tiny, tmp_path, source):
     """The git URL gives the last commit, not the working tree."""
     # Older pips want a host in it.
     url = f"git+{ROOT.as_uri()}".replace("://", "://localhost")
@@ -46,5 +47,11 @@ def test_an_install_generates(launch, tiny, tmp_path, source):
     run(pip, "install", "--quiet", f"petalgate[worker] @ {url}", cwd=tmp_path)
     run(pip, "check", cwd=tmp_path)
     assert "MIT" in next(tmp_path.glob("venv/**/PETALS-LICENSE")).read_text()
-    swarm = launch.up(program=program, model=tiny, workers=1)
+    # No compiler is on PATH, and none has filled the cache.
+    bare = {"PATH": str(tmp_path / "venv/bin"), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    model = mixed_gguf(zoo) if source == "wheel" else tiny
+    swarm = launch.up(program=program, model=model, workers=1, env=bare)
+    for purpose in ("attention", "Q4_K") if source == "wheel" else ("attention",):
+        assert f"{purpose} uses the" in swarm.process.log
+    assert "slower" not in swarm.process.log
     assert swarm.complete(prompt="hi", max_tokens=4, ignore_eos=True)["usage"]["completion_tokens"] == 4

@@ -38,6 +38,17 @@ def as_gguf(folder, kind="F32"):
     return path
 
 
+def mixed_gguf(zoo):
+    """A model wide enough for super-blocks, with the types of a Q4_K_M file."""
+    folder = zoo.get("wide", hidden_size=256, intermediate_size=256)
+    path = folder.with_name("wide-Q4_K_M.gguf")
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            types = {"ffn_down": "Q6_K", "attn_output": "Q5_0", "token_embd": "Q8_0"}
+            write_gguf(folder, path, lambda name: types.get(name.split(".")[-2], "Q4_K"))
+    return path
+
+
 def write_gguf(folder, path, types="F32", edit=None, **writer_options):
     """`types` is a type's name, or a function from a matrix's GGUF name to one.
 

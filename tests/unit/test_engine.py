@@ -22,7 +22,9 @@ from petalgate_worker.model.compute import Compute
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.runner import ModelRunner
+from tests.support.gguf import mixed_gguf
 from tests.support.models import VOCAB_SIZE
 
 CPU = Placement(torch.device("cpu"), torch.float32)
@@ -52,9 +54,9 @@ def pace(monkeypatch):
 
 
 async def generate(model, samplings, speculate, draft=None, **options):
-    architecture, compute = Architecture(Checkpoint(str(model))), Compute(None, 60)
+    architecture, compute = Architecture(open_source(str(model))), Compute(None, 60)
     tokenizer = Tokenizer(architecture.checkpoint, VOCAB_SIZE)
-    drafter = draft and DraftModel(Architecture(Checkpoint(str(draft))), CPU, tokenizer)
+    drafter = draft and DraftModel(Architecture(open_source(str(draft))), CPU, tokenizer)
     blocks = CountingBlocks(ModelRunner(architecture, range(4), CPU, 2**24), compute, 256)
     limits, speculator = Limits(8, 256, 1, 1), Speculator(speculate, drafter, compute)
     engine = Engine(EmbeddingAndHead(architecture, CPU), tokenizer, blocks, compute, limits, speculator)
@@ -95,6 +97,14 @@ async def test_speculation_changes_no_token(zoo, tiny, pace, draft):
     if draft == "tiny":
         # A draft model that is the model itself is always right, sampled or not.
         assert guessing.steps < plain.steps / 4
+
+
+@pytest.mark.parametrize("drafts_itself", [False, True])
+async def test_speculation_changes_no_bit_of_a_quantised_model(zoo, pace, drafts_itself):
+    model = mixed_gguf(zoo)
+    expected, _ = await generate(model, SAMPLINGS, speculate=0)
+    replies, guessing = await generate(model, SAMPLINGS, 8, model if drafts_itself else None)
+    assert replies == expected and guessing.guesses
 
 
 async def test_looking_up_repeats_saves_steps_and_respects_stop_strings(tiny, pace):
