@@ -41,7 +41,7 @@ class EmbeddingAndHead:
         # The config alone cannot say so: a fine-tune may have trained a head and still call it tied.
         shared = self._embedding[0].weight
         # A tensor on `meta` has no values to compare.
-        if isinstance(shared, nn.Parameter) and not shared.is_meta and torch.equal(head.weight, shared):
+        if not shared.is_meta and torch.equal(head.weight, shared):
             head.weight = shared
         # nf4 would cost the head too much precision, and int8 pays only where it also computes in integers.
         quick = placement.quantize == "int8" and computes_in_integers(head)

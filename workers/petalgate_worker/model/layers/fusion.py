@@ -14,7 +14,7 @@ from torch import nn
 
 from petalgate_worker.model.attention import PackedStep, Tables
 from petalgate_worker.model.kernels.native import kernels_for
-from petalgate_worker.model.layers.packed import PackedLinear, PackedWeight
+from petalgate_worker.model.layers.packed import PackedLinear
 
 Kernel = Callable[[nn.Linear], nn.Module]
 
@@ -116,13 +116,9 @@ class _Norm(nn.Module):
 def _join(kernel: Kernel, owner: nn.Module, *names: str) -> nn.Module:
     """These projections as one. They leave their owner, so that their memory is freed as soon as it can be."""
     parts: list[Any] = [owner._modules.pop(name) for name in names]
-    if any(isinstance(part, PackedLinear) for part in parts):
-        bias = None if parts[0].bias is None else torch.cat([part.bias.data for part in parts])
-        weights = [
-            part.weights[0] if isinstance(part, PackedLinear) else PackedWeight.from_floats(part.weight.data)
-            for part in parts
-        ]
-        return PackedLinear(weights, bias)
+    if isinstance(parts[0], PackedLinear):
+        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+        return PackedLinear([weight for part in parts for weight in part.weights], bias)
     joined: nn.Linear = parts[0]
     if len(parts) > 1:
         joined.weight = nn.Parameter(torch.cat([part.weight.data for part in parts]), requires_grad=False)

@@ -84,8 +84,11 @@ def plain_product(weight: PackedWeight, x: torch.Tensor) -> torch.Tensor:
     """Works on any device, and never holds more than a tile of the matrix in floats."""
     if weight.column_order is not None:
         x = x.index_select(-1, weight.column_order)
-    tiles = weight.data.split(max(_TILE_WEIGHTS // weight.shape[1], 1))
-    result = torch.cat([_float_product(weight.format.dequantize(tile), x) for tile in tiles], -1)
+    if weight.format == FLOAT_FORMATS.get(x.dtype):
+        result = _float_product(weight.data.view(x.dtype), x)
+    else:
+        tiles = weight.data.split(max(_TILE_WEIGHTS // weight.shape[1], 1))
+        result = torch.cat([_float_product(weight.format.dequantize(tile), x) for tile in tiles], -1)
     return result if weight.row_order is None else result.index_select(-1, weight.row_order.argsort())
 
 

@@ -81,7 +81,7 @@ class WeightSource(ABC):
 
     @abstractmethod
     def linear_method(self, matrix: TensorSpec) -> LinearMethod | None:
-        """None for a matrix that `read` gives, and that is then held as --dtype and --quantize say."""
+        """None in an unquantised checkpoint: `read` gives its matrices, held as --dtype and --quantize say."""
 
     @abstractmethod
     def read(self, tensor: TensorSpec) -> torch.Tensor:

@@ -11,6 +11,7 @@ from petalgate_proto.process import StartupError
 from petalgate_worker.model.loading.quantization.awq import AwqConfig
 from petalgate_worker.model.loading.quantization.compressed_tensors import CompressedTensorsConfig
 from petalgate_worker.model.loading.quantization.config import QuantizationConfig, is_head
+from petalgate_worker.model.loading.quantization.floats import FloatMatrix
 from petalgate_worker.model.loading.quantization.fp8 import Fp8Config
 from petalgate_worker.model.loading.quantization.gptq import GptqConfig
 from petalgate_worker.model.loading.quantization.nf4 import BitsAndBytesConfig
@@ -45,8 +46,11 @@ class QuantizedWeights:
                 "%s: only its weights are quantised as config.json says, not its activations", source.name
             )
 
-    def linear_method(self, matrix: TensorSpec) -> LinearMethod | None:
+    def linear_method(self, matrix: TensorSpec) -> LinearMethod:
         module = StoredModule(self._tensors, matrix)
+        return self._quantized_method(module, matrix) or FloatMatrix(module, matrix)
+
+    def _quantized_method(self, module: StoredModule, matrix: TensorSpec) -> LinearMethod | None:
         if not self._tensors.listed:
             return self._config.linear_method(module) if self._expects(module) else None
         for stacked, part in matrix.spellings.items():
