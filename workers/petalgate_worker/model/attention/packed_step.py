@@ -28,12 +28,21 @@ class PackedStep:
     ) -> None:
         metadata = AttentionMetadata(rows, pages)
         self.positions = torch.from_numpy(metadata.positions).to(placement.device, non_blocking=True)
+        self.tokens = len(metadata.positions)
         self._cache = cache
+        self._buffers: dict[tuple[int, ...], tuple[list[torch.Tensor], list[int]]] = {}
         spec = KVCacheSpec.of(next(iter(cache.values())))
         library = library_for(spec, placement)
         self._backend: AttentionBackend = (
             CpuBackend(library, metadata, spec) if library else TorchBackend(metadata, spec, placement)
         )
+
+    def buffers(self, sizes: tuple[int, ...]) -> tuple[list[torch.Tensor], list[int]]:
+        """A float32 [1, tokens, size] on the CPU for each size, and their addresses. Layers take turns with them."""
+        if sizes not in self._buffers:
+            tensors = [torch.empty(1, self.tokens, size, dtype=torch.float32) for size in sizes]
+            self._buffers[sizes] = tensors, [tensor.data_ptr() for tensor in tensors]
+        return self._buffers[sizes]
 
     def attend(
         self,

@@ -20,6 +20,7 @@ _POINTER, _COUNT, _REAL = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
 _SIGNATURES: dict[str, dict[str, list[type | None]]] = {
     "elementwise": {
         "rms_norm": [None, *[_POINTER] * 3, _COUNT, _COUNT, _REAL],
+        "head_norm": [None, _POINTER, _COUNT, _POINTER, *[_COUNT] * 3, _REAL],
         "silu_gate": [None, *[_POINTER] * 2, _COUNT, _COUNT],
         "gelu_gate": [None, *[_POINTER] * 2, _COUNT, _COUNT],
         "spread": [None, *[_POINTER] * 3, *[_COUNT] * 3],
@@ -27,7 +28,7 @@ _SIGNATURES: dict[str, dict[str, list[type | None]]] = {
     "attention": {"attend": [None, *[_POINTER] * 7, *[_COUNT] * 6, _REAL]},
     "matmul": {
         "find_format": [_POINTER, ctypes.c_char_p],
-        "matmul": [ctypes.c_int, _POINTER, _COUNT, _POINTER, _COUNT, _POINTER, _POINTER, _COUNT],
+        "matmul": [ctypes.c_int, _POINTER, _COUNT, _POINTER, _COUNT, _POINTER, _POINTER, _COUNT, _COUNT],
     },
 }
 

@@ -58,25 +58,29 @@ class Matmul:
             )
         )
         block, data = matrices[0][:2]
-        self._rows = sum(len(matrix.data) for matrix in matrices)
-        self._columns = data.shape[1] // block.block_bytes * block.block_size
+        self.rows = sum(len(matrix.data) for matrix in matrices)
+        self.columns = data.shape[1] // block.block_bytes * block.block_size
         self._call = functools.partial(
             library.matmul,
             ctypes.addressof(self._structures),
             len(matrices),
             _address(self._bias),
-            self._columns,
+            self.columns,
         )
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         *lines, columns = x.shape
-        if columns != self._columns:
-            raise ValueError(f"a matrix of {self._columns} columns cannot multiply {columns} values")
+        if columns != self.columns:
+            raise ValueError(f"a matrix of {self.columns} columns cannot multiply {columns} values")
         dense = x.float().contiguous()
-        result = dense.new_empty(*lines, self._rows)
-        if not self._call(dense.data_ptr(), result.data_ptr(), dense.numel() // columns):
-            raise MemoryError("no memory for the activations of a matrix product")
+        result = dense.new_empty(*lines, self.rows)
+        self.run(dense.data_ptr(), result.data_ptr(), dense.numel() // columns)
         return result if x.dtype == torch.float32 else result.to(x.dtype)
+
+    def run(self, x: int, out: int, tokens: int, *, add: bool = False) -> None:
+        """Takes the addresses of dense float32 arrays. With `add`, the result is added to what `out` holds."""
+        if not self._call(x, out, tokens, add):
+            raise MemoryError("no memory for the activations of a matrix product")
 
 
 def matmul_for(matrices: Sequence[Matrix], bias: torch.Tensor | None = None) -> Matmul | None:

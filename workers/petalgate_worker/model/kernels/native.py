@@ -24,17 +24,19 @@ def _kernels() -> ctypes.CDLL | None:
 
 def _check(library: ctypes.CDLL) -> tuple[torch.Tensor, torch.Tensor]:
     gate, up = x = torch.randn(2, 40, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    fast, peak = x.new_empty(4, 40), x.new_empty(1)
+    fast, peak = gate.repeat(5, 1), x.new_empty(1)
     library.rms_norm(gate.data_ptr(), up.data_ptr(), fast[0].data_ptr(), 1, 40, 1e-5)
     library.silu_gate(x.data_ptr(), fast[1].data_ptr(), 1, 40)
     library.gelu_gate(x.data_ptr(), fast[2].data_ptr(), 1, 40)
     library.spread(gate.data_ptr(), fast[3].data_ptr(), peak.data_ptr(), 1, 40, LANES)
     fast[3] *= peak
+    library.head_norm(fast[4].data_ptr(), 1, up.data_ptr(), 40, 2, 20, 1e-5)
     hadamard = x.new_tensor([[(-1) ** (i & j).bit_count() for i in range(LANES)] for j in range(LANES)])
     plain = (
         functional.rms_norm(gate, [40], up, 1e-5),
         functional.silu(gate) * up,
         functional.gelu(gate, approximate="tanh") * up,
         (gate.view(-1, LANES) @ hadamard).flatten() / LANES**0.5,
+        functional.rms_norm(gate.view(2, 20), [20], eps=1e-5).flatten() * up,
     )
     return fast, torch.stack(plain)

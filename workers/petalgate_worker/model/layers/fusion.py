@@ -46,14 +46,17 @@ def fuse(module: nn.Module, kernel: Kernel) -> nn.Module:
     return module
 
 
+def attention_window(attention: Any) -> int | None:
+    """Qwen sets a window per layer and Mistral one for all; Llama takes none, whatever its config says."""
+    config = attention.config
+    shared = None if config.model_type == "llama" else getattr(config, "sliding_window", None)
+    return getattr(attention, "sliding_window", shared)
+
+
 class _Attention(nn.Module):
     def __init__(self, plain: Any, kernel: Kernel) -> None:
         super().__init__()
-        config = plain.config
-        self._layer, self._scale = plain.layer_idx, plain.scaling
-        # Qwen2 sets a window per layer and Mistral one for all; Llama takes none, whatever its config says.
-        shared = None if config.model_type == "llama" else getattr(config, "sliding_window", None)
-        self._window = getattr(plain, "sliding_window", shared)
+        self._layer, self._scale, self._window = plain.layer_idx, plain.scaling, attention_window(plain)
         self._project = _join(kernel, plain, "q_proj", "k_proj", "v_proj").forward
         self._mix = _join(kernel, plain, "o_proj").forward
 
@@ -117,8 +120,7 @@ def _join(kernel: Kernel, owner: nn.Module, *names: str) -> nn.Module:
     """These projections as one. They leave their owner, so that their memory is freed as soon as it can be."""
     parts: list[Any] = [owner._modules.pop(name) for name in names]
     if isinstance(parts[0], PackedLinear):
-        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
-        return PackedLinear([weight for part in parts for weight in part.weights], bias)
+        return PackedLinear.join(parts)
     joined: nn.Linear = parts[0]
     if len(parts) > 1:
         joined.weight = nn.Parameter(torch.cat([part.weight.data for part in parts]), requires_grad=False)

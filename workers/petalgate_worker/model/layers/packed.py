@@ -1,15 +1,14 @@
 """Matrices that stay in their block format: the weight, its product and its use as an embedding."""
 
-import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from petalgate_worker.model.kernels.matmul import Matrix, matmul_for
+from petalgate_worker.model.kernels.matmul import Matmul, Matrix, matmul_for
 from petalgate_worker.model.layers.formats import FLOAT_FORMATS, BlockFormat
 
 # The plain form dequantises this many weights at a time.
@@ -61,15 +60,20 @@ class PackedLinear(nn.Module):
     def __init__(self, weights: Sequence[PackedWeight], bias: torch.Tensor | None = None) -> None:
         super().__init__()
         self.weights, self.bias = list(weights), bias
-        self._product = _fast_product(weights, bias) or functools.partial(_one_by_one, self.weights, bias)
+        # None where no one kernel serves all the weights.
+        self.kernel = _fast_product(weights, bias)
+
+    @classmethod
+    def join(cls, parts: Sequence[Any]) -> Self:
+        """All of them have a bias, or none."""
+        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+        return cls([weight for part in parts for weight in part.weights], bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._product(x)
+        return self.kernel(x) if self.kernel else _one_by_one(self.weights, self.bias, x)
 
 
-def _fast_product(
-    weights: Sequence[PackedWeight], bias: torch.Tensor | None = None
-) -> Callable[[torch.Tensor], torch.Tensor] | None:
+def _fast_product(weights: Sequence[PackedWeight], bias: torch.Tensor | None = None) -> Matmul | None:
     return matmul_for([Matrix(w.format, w.data, w.row_order, w.column_order) for w in weights], bias)
 
 

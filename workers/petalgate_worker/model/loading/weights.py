@@ -9,6 +9,7 @@ from petalgate_worker.model.device import Placement
 from petalgate_worker.model.layers.dense import fastest
 from petalgate_worker.model.layers.experts import Experts, PackedRouter
 from petalgate_worker.model.layers.fusion import Kernel, fuse
+from petalgate_worker.model.layers.native_layer import native_layer
 from petalgate_worker.model.layers.packed import PackedEmbedding, PackedLinear, PackedWeight
 from petalgate_worker.model.layers.quantized import Nf4, int8
 
@@ -17,7 +18,8 @@ _KERNELS: dict[str, Kernel] = {"none": fastest, "int8": int8, "nf4": Nf4}
 
 def load_module(architecture: Architecture, name: str, placement: Placement) -> nn.Module:
     def load(module: nn.Module, name: str) -> nn.Module:
-        return fuse(_fill(architecture, module, name, placement), _KERNELS[placement.quantize])
+        filled = _fill(architecture, module, name, placement)
+        return native_layer(filled) or fuse(filled, _KERNELS[placement.quantize])
 
     module = architecture.empty(name)
     mixtures = {path: part for path, part in module.named_modules() if isinstance(part, Experts)}

@@ -32,17 +32,26 @@ static inline float exp_negative(float x) {
   return ((series * r + 1) * r + 1) * whole.value;
 }
 
+static inline void normalize(const float *values, const float *weight, float *out, int64_t size, float epsilon) {
+  float squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (int64_t i = 0; i < size; i++) squares += values[i] * values[i];
+  float scale = 1 / sqrtf(squares / size + epsilon);
+#pragma omp simd
+  for (int64_t i = 0; i < size; i++) out[i] = values[i] * scale * weight[i];
+}
+
 void rms_norm(const float *x, const float *weight, float *out, int64_t lines, int64_t size, float epsilon) {
 #pragma omp parallel for if (lines * size > PARALLEL_FROM)
-  for (int64_t line = 0; line < lines; line++) {
-    const float *values = x + line * size;
-    float squares = 0;
-#pragma omp simd reduction(+ : squares)
-    for (int64_t i = 0; i < size; i++) squares += values[i] * values[i];
-    float scale = 1 / sqrtf(squares / size + epsilon);
-#pragma omp simd
-    for (int64_t i = 0; i < size; i++) out[line * size + i] = values[i] * scale * weight[i];
-  }
+  for (int64_t line = 0; line < lines; line++) normalize(x + line * size, weight, out + line * size, size, epsilon);
+}
+
+// Normalises the first `heads` runs of `dim` values in each line, in place. Each run has weights of its own.
+void head_norm(float *x, int64_t lines, const float *weights, int64_t size, int64_t heads, int64_t dim, float epsilon) {
+#pragma omp parallel for if (lines * size > PARALLEL_FROM)
+  for (int64_t line = 0; line < lines; line++)
+    for (int64_t at = 0; at < heads * dim; at += dim)
+      normalize(x + line * size + at, weights + at, x + line * size + at, dim, epsilon);
 }
 
 // Each line of x is a gate and then what it scales.

@@ -191,7 +191,7 @@ INLINE int64_t tile_columns(const Matrix *matrix) {
 
 // The results of LANES rows, or of the last few, which are first copied to `padding`.
 static void multiply_rows(const Matrix *matrix, int64_t first_row, int64_t columns, const Activations *x, int tokens,
-                          const float *bias, float *out, int64_t out_stride, uint8_t *padding) {
+                          const float *bias, float *out, int64_t out_stride, int add, uint8_t *padding) {
   int64_t rows = MIN(LANES, matrix->rows - first_row), width = tile_columns(matrix);
   Source source = {matrix->data + first_row * matrix->row_bytes, matrix->row_bytes, matrix->block_size,
                    matrix->block_bytes, matrix->table, 0, 0};
@@ -209,12 +209,14 @@ static void multiply_rows(const Matrix *matrix, int64_t first_row, int64_t colum
   }
   for (int t = 0; t < tokens; t++, out += out_stride) {
     if (rows == LANES && !matrix->row_order) {
-      store(out + first_row, bias ? sums[t] + LOAD(floats, bias + first_row) : sums[t]);
+      floats result = bias ? sums[t] + LOAD(floats, bias + first_row) : sums[t];
+      store(out + first_row, add ? LOAD(floats, out + first_row) + result : result);
       continue;
     }
     for (int i = 0; i < rows; i++) {
       int64_t row = matrix->row_order ? matrix->row_order[first_row + i] : first_row + i;
-      out[row] = bias ? sums[t][i] + bias[row] : sums[t][i];
+      float result = bias ? sums[t][i] + bias[row] : sums[t][i];
+      out[row] = add ? out[row] + result : result;
     }
   }
 }
@@ -233,9 +235,10 @@ static void prepare_all(const Matrix *matrix, const float *x, int64_t columns, i
     }
 }
 
-// out = x @ the matrices, side by side, + bias. The bias may be NULL. Gives 0 if there is no memory to work in.
+// out = x @ the matrices, side by side, + bias; or with `add`, out += that. The bias may be NULL.
+// Gives 0 if there is no memory to work in.
 int matmul(const Matrix *matrices, int64_t count, const float *bias, int64_t columns, const float *x, float *out,
-           int64_t tokens) {
+           int64_t tokens, int64_t add) {
   int64_t all_rows = 0, tiles = 1, padding_bytes = 0;
   for (const Matrix *matrix = matrices; matrix < matrices + count; matrix++) {
     int64_t own = (columns + tile_columns(matrix) - 1) / tile_columns(matrix);
@@ -261,7 +264,7 @@ int matmul(const Matrix *matrices, int64_t count, const float *bias, int64_t col
 #pragma omp for schedule(guided, 2) nowait
       for (int64_t row = 0; row < matrix->rows; row += LANES)
         multiply_rows(matrix, row, columns, prepared, some, bias ? bias + offset : NULL,
-                      out + token * all_rows + offset, all_rows, padding);
+                      out + token * all_rows + offset, all_rows, add, padding);
       padding += matrix->rows % LANES ? LANES * matrix->row_bytes : 0;
     }
   }

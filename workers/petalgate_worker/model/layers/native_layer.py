@@ -1,0 +1,82 @@
+"""A dense decoder layer with packed weights, as eight kernel calls on buffers that all layers of a step share.
+
+Reading a matrix empties the processor's caches, so each torch operator between two products starts cold. Those
+operators took a sixth of a one-token step.
+"""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import nn
+
+from petalgate_worker.model.attention import PackedStep, Tables
+from petalgate_worker.model.kernels.matmul import Matmul
+from petalgate_worker.model.kernels.native import kernels_for
+from petalgate_worker.model.layers.fusion import attention_window
+from petalgate_worker.model.layers.packed import PackedLinear
+
+# Each is: norm, attention, residual, norm, gated MLP, residual. Qwen3 also normalises each query and key.
+_LAYERS = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_PRODUCTS = (
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("self_attn.o_proj",),
+    ("mlp.gate_proj", "mlp.up_proj"),
+    ("mlp.down_proj",),
+)
+
+
+def native_layer(layer: Any) -> nn.Module | None:
+    """None unless the kernels can do all of this layer of transformers', which has its weights."""
+    if type(layer).__name__ not in _LAYERS or layer.self_attn.config.hidden_act != "silu":
+        return None
+    products = [_join([layer.get_submodule(name) for name in names]) for names in _PRODUCTS]
+    kernels = kernels_for(layer.input_layernorm.weight)
+    return _NativeLayer(layer, kernels, *filter(None, products)) if kernels and all(products) else None
+
+
+def _join(parts: list[Any]) -> Matmul | None:
+    if not all(isinstance(part, PackedLinear) for part in parts):
+        return None
+    return PackedLinear.join(parts).kernel
+
+
+class _NativeLayer(nn.Module):
+    def __init__(
+        self, layer: Any, kernels: ctypes.CDLL, qkv: Matmul, output: Matmul, gate_up: Matmul, down: Matmul
+    ) -> None:
+        super().__init__()
+        attention, config = layer.self_attn, layer.self_attn.config
+        self._kernels, self._products = kernels, (qkv, output, gate_up, down)
+        self._attention = attention.layer_idx, attention.scaling, attention_window(attention)
+        self._sizes = config.hidden_size, qkv.rows, gate_up.rows, down.columns
+        self._epsilon = config.rms_norm_eps
+        # The addresses are of tensors that this list keeps alive.
+        self._norms = [norm.weight.data for norm in (layer.input_layernorm, layer.post_attention_layernorm)]
+        self._heads = None
+        if hasattr(attention, "q_norm"):
+            counts = config.num_attention_heads, config.num_key_value_heads
+            norms = zip((attention.q_norm, attention.k_norm), counts, strict=True)
+            self._norms.append(torch.cat([norm.weight.data.repeat(count) for norm, count in norms]))
+            self._heads = self._norms[-1].data_ptr(), qkv.rows, sum(counts), attention.head_dim, self._epsilon
+        self._norm_addresses = [norm.data_ptr() for norm in self._norms[:2]]
+
+    def forward(
+        self, hidden: torch.Tensor, position_embeddings: Tables, packed_step: PackedStep
+    ) -> torch.Tensor:
+        """`hidden` is a dense [1, tokens, hidden_size], and becomes the result."""
+        kernels, (qkv, output, gate_up, down) = self._kernels, self._products
+        (layer, scale, window), (size, _, _, width) = self._attention, self._sizes
+        buffers, (normed, projected, expanded, gated) = packed_step.buffers(self._sizes)
+        states, tokens = hidden.data_ptr(), packed_step.tokens
+        kernels.rms_norm(states, self._norm_addresses[0], normed, tokens, size, self._epsilon)
+        qkv.run(normed, projected, tokens)
+        if self._heads:
+            kernels.head_norm(projected, tokens, *self._heads)
+        attended = packed_step.attend(layer, buffers[1], position_embeddings, scale, window).contiguous()
+        output.run(attended.data_ptr(), states, tokens, add=True)
+        kernels.rms_norm(states, self._norm_addresses[1], normed, tokens, size, self._epsilon)
+        gate_up.run(normed, expanded, tokens)
+        kernels.silu_gate(expanded, gated, tokens, width)
+        down.run(gated, states, tokens, add=True)
+        return hidden
