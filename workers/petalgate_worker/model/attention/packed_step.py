@@ -1,5 +1,6 @@
 """Attention over a packed step, registered with transformers so that its own layers call it."""
 
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from petalgate_worker.model.kv_cache.spec import KVCacheSpec
 from petalgate_worker.model.rows import Row
 
 ATTENTION_NAME = "petalgate"
+# malloc would put a buffer this large in a new place at each step, and keep the memory of the old one.
+_MAPPED_FROM_BYTES = 4 * 2**20
 
 
 class PackedStep:
@@ -30,19 +33,26 @@ class PackedStep:
         self.positions = torch.from_numpy(metadata.positions).to(placement.device, non_blocking=True)
         self.tokens = len(metadata.positions)
         self._cache = cache
-        self._buffers: dict[tuple[int, ...], tuple[list[torch.Tensor], list[int]]] = {}
+        self._buffers: dict[tuple[tuple[int, ...], int], tuple[list[torch.Tensor], list[int]]] = {}
         spec = KVCacheSpec.of(next(iter(cache.values())))
         library = library_for(spec, placement)
         self._backend: AttentionBackend = (
             CpuBackend(library, metadata, spec) if library else TorchBackend(metadata, spec, placement)
         )
 
-    def buffers(self, sizes: tuple[int, ...]) -> tuple[list[torch.Tensor], list[int]]:
-        """A float32 [1, tokens, size] on the CPU for each size, and their addresses. Layers take turns with them."""
-        if sizes not in self._buffers:
-            tensors = [torch.empty(1, self.tokens, size, dtype=torch.float32) for size in sizes]
-            self._buffers[sizes] = tensors, [tensor.data_ptr() for tensor in tensors]
-        return self._buffers[sizes]
+    def buffers(self, sizes: tuple[int, ...], room: int) -> tuple[list[torch.Tensor], list[int]]:
+        """A float32 [1, tokens, size] on the CPU for each size, and their addresses. Layers take turns with them.
+
+        At least `room` numbers may be written at the last one's address.
+        """
+        if (sizes, room) not in self._buffers:
+            *counts, last = (self.tokens * size for size in sizes)
+            flat = [_empty_floats(count) for count in (*counts, max(last, room))]
+            views = [
+                each[: self.tokens * size].view(1, -1, size) for each, size in zip(flat, sizes, strict=True)
+            ]
+            self._buffers[sizes, room] = views, [view.data_ptr() for view in views]
+        return self._buffers[sizes, room]
 
     def attend(
         self,
@@ -54,6 +64,13 @@ class PackedStep:
     ) -> torch.Tensor:
         """See `AttentionBackend.attend`."""
         return self._backend.attend(self._cache[layer], projected, tables, scale, window)
+
+
+def _empty_floats(count: int) -> torch.Tensor:
+    size = count * torch.float32.itemsize
+    if size < _MAPPED_FROM_BYTES:
+        return torch.empty(count, dtype=torch.float32)
+    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.float32)
 
 
 def _attention(

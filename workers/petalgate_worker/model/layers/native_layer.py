@@ -24,6 +24,8 @@ _PRODUCTS = (
     ("mlp.gate_proj", "mlp.up_proj"),
     ("mlp.down_proj",),
 )
+# The MLP's states are a step's largest, so it takes this many tokens at a time, as a product does anyway.
+_MLP_TOKENS = 128
 
 
 def native_layer(layer: Any) -> nn.Module | None:
@@ -66,9 +68,12 @@ class _NativeLayer(nn.Module):
     ) -> torch.Tensor:
         """`hidden` is a dense [1, tokens, hidden_size], and becomes the result."""
         kernels, (qkv, output, gate_up, down) = self._kernels, self._products
-        (layer, scale, window), (size, _, _, width) = self._attention, self._sizes
-        buffers, (normed, projected, expanded, gated) = packed_step.buffers(self._sizes)
+        (layer, scale, window), (size, qkv_rows, gate_up_rows, width) = self._attention, self._sizes
         states, tokens = hidden.data_ptr(), packed_step.tokens
+        part = min(tokens, _MLP_TOKENS)
+        buffers, (normed, projected) = packed_step.buffers((size, qkv_rows), part * (gate_up_rows + width))
+        # Attention has used up the projections before the MLP starts.
+        expanded, gated = projected, projected + part * gate_up_rows * torch.float32.itemsize
         kernels.rms_norm(states, self._norm_addresses[0], normed, tokens, size, self._epsilon)
         qkv.run(normed, projected, tokens)
         if self._heads:
@@ -76,7 +81,9 @@ class _NativeLayer(nn.Module):
         attended = packed_step.attend(layer, buffers[1], position_embeddings, scale, window).contiguous()
         output.run(attended.data_ptr(), states, tokens, add=True)
         kernels.rms_norm(states, self._norm_addresses[1], normed, tokens, size, self._epsilon)
-        gate_up.run(normed, expanded, tokens)
-        kernels.silu_gate(expanded, gated, tokens, width)
-        down.run(gated, states, tokens, add=True)
+        for first in range(0, tokens, part):
+            count, offset = min(part, tokens - first), first * size * torch.float32.itemsize
+            gate_up.run(normed + offset, expanded, count)
+            kernels.silu_gate(expanded, gated, count, width)
+            down.run(gated, states + offset, count, add=True)
         return hidden
