@@ -121,7 +121,17 @@ def random_case(block_format: BlockFormat, library: ctypes.CDLL) -> tuple[torch.
     x = torch.randint(-127, 128, (_CHECK_TOKENS, weights.shape[1]), generator=generator).float()
     x[:, ::_RUN] = 127
     scales = weights.abs().amax(1)
-    return Matmul(library, [Matrix(block_format, data)])(x) / scales, x @ weights.T / scales
+    rows = torch.randperm(_CHECK_ROWS, generator=generator)
+    columns = torch.arange(weights.shape[1]).roll(_RUN)
+    plain = x @ weights.T
+    # The same matrix again with both orders, and a bias, added to earlier results.
+    ordered = Matrix(block_format, data, rows, columns)
+    scales = torch.cat((scales, scales[rows.argsort()]))
+    plain = torch.cat((plain, (x[:, columns] @ weights.T)[:, rows.argsort()]), 1) + 300 * scales
+    fast = (100 * scales).repeat(_CHECK_TOKENS, 1)
+    product = Matmul(library, [Matrix(block_format, data), ordered], 200 * scales)
+    product.run(x.data_ptr(), fast.data_ptr(), _CHECK_TOKENS, add=True)
+    return fast / scales, plain / scales
 
 
 def random_blocks(block_format: BlockFormat, count: int, generator: torch.Generator) -> torch.Tensor:

@@ -109,7 +109,7 @@ INLINE void score(Type type, const Block *block, Query *q, int queries, int firs
 }
 
 // Turns scores into weights.
-static void soften(const Block *block, Query *q) {
+static void softmax_step(const Block *block, Query *q) {
   static const uint32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   floats scores[KEYS / LANES], tops = splat(q->best);
   EACH(v, KEYS / LANES) {
@@ -143,7 +143,7 @@ INLINE void attend_tile(Type type, const Block *block, Query *q, int queries) {
   int vectors = queries == QUERY_TILE ? VECTOR_TILE : 4, first = 0;
   for (int key = 0; key < KEYS; key += vectors * LANES) score(type, block, q, queries, key, vectors);
   float sums[QUERY_TILE];
-  EACH(n, queries) soften(block, q + n), sums[n] = q[n].sum * q[n].shrink;
+  EACH(n, queries) softmax_step(block, q + n), sums[n] = q[n].sum * q[n].shrink;
   for (int key = 0; key < block->count; key++) EACH(n, queries) sums[n] += q[n].weights[key];
   EACH(n, queries) q[n].sum = sums[n];
   for (int key = 0; type == INT8 && key < block->count; key++)

@@ -1,9 +1,8 @@
 // Products of float32 activations with matrices that stay in their block format. kernels/matmul.py calls it.
 //
 // A tile of the matrix is unpacked once, with one row in each lane, and multiplied with every token. For integer
-// formats the activations are rounded to 8 bits as ggml rounds them: with a scale for each 256 columns beside
-// super-blocks, and for each 32 otherwise. Integer sums are exact and float sums run in column order, so a token's
-// result has the same bits in any batch and with any number of threads.
+// formats the activations are rounded to 8 bits, with a scale for each 32 columns. Integer sums are exact and float
+// sums run in column order, so a token's result has the same bits in any batch and with any number of threads.
 #include <stdlib.h>
 
 #include "unpack.h"
@@ -17,16 +16,14 @@
 // Below this many multiplications, waking a second thread costs more than it saves.
 #define PARALLEL_FROM (1 << 17)
 
-typedef enum { SUPER_BLOCKS, BLOCKS, FLOATS } Rounding;
+typedef enum { SUPER_BLOCKS, BLOCKS, FLOATS } Kind;
 
 // One token's activations for the columns of one tile.
 typedef union {
   struct {
     int8_t q[CODE_COLUMNS];
-    union {
-      struct { int16_t sums_16[16], sums_32[8]; float scale; };
-      struct { float scales[8], scaled_sums[8]; };
-    };
+    float scales[8], scaled_sums[8];
+    int16_t sums_16[16];
   };
   float x[FLOAT_COLUMNS];
 } Activations;
@@ -58,18 +55,11 @@ INLINE int16_t sum_bytes(const int8_t *q, int count) {
   return sum;
 }
 
-static void prepare(Rounding rounding, const float *x, int columns, Activations *out) {
-  if (rounding == FLOATS) {
-    memcpy(out->x, x, columns * sizeof *x);
-  } else if (rounding == SUPER_BLOCKS) {
-    out->scale = round_to_bytes(x, out->q, CODE_COLUMNS);
-    for (int i = 0; i < 16; i++) out->sums_16[i] = sum_bytes(out->q + 16 * i, 16);
-    for (int i = 0; i < 8; i++) out->sums_32[i] = out->sums_16[2 * i] + out->sums_16[2 * i + 1];
-  } else {
-    for (int i = 0; i < columns / 32; i++) {
-      out->scales[i] = round_to_bytes(x + 32 * i, out->q + 32 * i, 32);
-      out->scaled_sums[i] = out->scales[i] * sum_bytes(out->q + 32 * i, 32);
-    }
+static void round_activations(const float *x, int columns, Activations *out) {
+  for (int run = 0; run < columns / 32; run++) {
+    out->scales[run] = round_to_bytes(x + 32 * run, out->q + 32 * run, 32);
+    EACH(i, 2) out->sums_16[2 * run + i] = sum_bytes(out->q + 32 * run + 16 * i, 16);
+    out->scaled_sums[run] = out->scales[run] * (out->sums_16[2 * run] + out->sums_16[2 * run + 1]);
   }
 }
 
@@ -80,20 +70,21 @@ INLINE ints dot_group(const Tile *tile, const int8_t *q, int group, int size, in
 }
 
 INLINE void multiply_tile(const Tile *tile, int columns, const Activations *x, floats *sums, int tokens,
-                          Rounding rounding, int bits, int size) {
+                          Kind kind, int bits, int size) {
   floats held[TOKEN_TILE];
   EACH(t, tokens) held[t] = sums[t];
-  if (rounding == SUPER_BLOCKS) {
-    ints dots[TOKEN_TILE] = {0}, mins[TOKEN_TILE] = {0};
-    for (int group = 0; group < CODE_COLUMNS / size; group++)
-      EACH(t, tokens) dots[t] += dot_group(tile, x[t].q, group, size, bits, tile->scales[group]);
-    EACH(i, CODE_COLUMNS / size / 2) EACH(t, tokens)
-      mins[t] += dot_shorts(tile->mins[i], splat_word((size == 16 ? x[t].sums_16 : x[t].sums_32) + 2 * i));
-    EACH(t, tokens) {
-      floats block = fused(tile->d[0], to_floats(dots[t]), -tile->dmin[0] * to_floats(mins[t]));
-      held[t] = fused(block, splat(x[t].scale), held[t]);
+  if (kind == SUPER_BLOCKS) {
+    floats dots[TOKEN_TILE] = {0}, mins[TOKEN_TILE] = {0};
+    for (int run = 0; run < CODE_COLUMNS / 32; run++) EACH(t, tokens) {
+      ints dot = {0};
+      EACH(i, 32 / size) dot += dot_group(tile, x[t].q, run * 32 / size + i, size, bits, tile->scales[run * 32 / size + i]);
+      floats scale = splat(x[t].scales[run]);
+      dots[t] = fused(to_floats(dot), scale, dots[t]);
+      if (size == 32) mins[t] = fused(tile->mins[run], splat(x[t].scaled_sums[run]), mins[t]);
+      else mins[t] = fused(to_floats(dot_shorts(tile->min_pairs[run], splat_word(x[t].sums_16 + 2 * run))), scale, mins[t]);
     }
-  } else if (rounding == BLOCKS) {
+    EACH(t, tokens) held[t] += fused(tile->d[0], dots[t], -tile->dmin[0] * mins[t]);
+  } else if (kind == BLOCKS) {
     for (int run = 0; run < columns / 32; run++) EACH(t, tokens) {
       floats dot = to_floats(dot_group(tile, x[t].q, run, 32, bits, multiplier(1 + (ints){0})));
       held[t] = fused(tile->d[run] * x[t].scales[run], dot, held[t]);
@@ -109,13 +100,13 @@ INLINE void multiply_tile(const Tile *tile, int columns, const Activations *x, f
   EACH(t, tokens) sums[t] = held[t];
 }
 
-#define MULTIPLY(rounding, bits, size)                                                                             \
-  static void multiply_##rounding##_##bits##_##size(const Tile *tile, int columns, const Activations *x, int tokens, \
+#define MULTIPLY(kind, bits, size)                                                                             \
+  static void multiply_##kind##_##bits##_##size(const Tile *tile, int columns, const Activations *x, int tokens, \
                                                     floats *sums) {                                                \
     int t = 0;                                                                                                     \
     for (; t + TOKEN_TILE <= tokens; t += TOKEN_TILE)                                                              \
-      multiply_tile(tile, columns, x + t, sums + t, TOKEN_TILE, rounding, bits, size);                             \
-    for (; t < tokens; t++) multiply_tile(tile, columns, x + t, sums + t, 1, rounding, bits, size);                \
+      multiply_tile(tile, columns, x + t, sums + t, TOKEN_TILE, kind, bits, size);                             \
+    for (; t < tokens; t++) multiply_tile(tile, columns, x + t, sums + t, 1, kind, bits, size);                \
   }
 
 MULTIPLY(SUPER_BLOCKS, 4, 16)
@@ -131,13 +122,13 @@ MULTIPLY(FLOATS, 32, 1)
 
 typedef struct {
   const char *name;
-  Rounding rounding;
+  Kind kind;
   Unpack *unpack;
   Multiply *multiply;
 } Format;
 
 // With the bits of an unpacked code, and the columns that share a scale.
-#define FORMAT(name, rounding, bits, size) {#name, rounding, unpack_##name, multiply_##rounding##_##bits##_##size}
+#define FORMAT(name, kind, bits, size) {#name, kind, unpack_##name, multiply_##kind##_##bits##_##size}
 
 static const Format formats[] = {
     FORMAT(F32, FLOATS, 32, 1),
@@ -186,7 +177,7 @@ typedef struct {
 } Matrix;
 
 INLINE int64_t tile_columns(const Matrix *matrix) {
-  return matrix->format->rounding == FLOATS ? FLOAT_COLUMNS : CODE_COLUMNS;
+  return matrix->format->kind == FLOATS ? FLOAT_COLUMNS : CODE_COLUMNS;
 }
 
 // The results of LANES rows, or of the last few, which are first copied to `padding`.
@@ -231,7 +222,9 @@ static void prepare_all(const Matrix *matrix, const float *x, int64_t columns, i
       int64_t first = tile * width, count = MIN(width, columns - first);
       float ordered[CODE_COLUMNS];
       for (int i = 0; matrix->column_order && i < count; i++) ordered[i] = token[matrix->column_order[first + i]];
-      prepare(matrix->format->rounding, matrix->column_order ? ordered : token + first, count, out + tile * tokens + t);
+      const float *values = matrix->column_order ? ordered : token + first;
+      if (matrix->format->kind == FLOATS) memcpy(out[tile * tokens + t].x, values, count * sizeof *values);
+      else round_activations(values, count, out + tile * tokens + t);
     }
 }
 
@@ -254,7 +247,7 @@ int matmul(const Matrix *matrices, int64_t count, const float *bias, int64_t col
     int64_t offset = 0, some = MIN(chunk, tokens - token);
     uint8_t *padding = (uint8_t *)(prepared + chunk * tiles);
     for (const Matrix *matrix = matrices; matrix < matrices + count; offset += matrix++->rows) {
-      if (matrix == matrices || matrix->format->rounding != matrix[-1].format->rounding ||
+      if (matrix == matrices || tile_columns(matrix) != tile_columns(matrix - 1) ||
           matrix->column_order != matrix[-1].column_order) {
         if (token || matrix != matrices) {
 #pragma omp barrier

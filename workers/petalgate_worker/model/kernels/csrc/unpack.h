@@ -15,8 +15,12 @@ typedef struct {
     floats weights[FLOAT_COLUMNS];
   };
   // In a super-block of 256, a weight is d[0] * scale * code - dmin[0] * min, with an integer scale and min for
-  // each 16 or 32 columns. `mins` has two in each lane. Otherwise it is d * code - dmin, with both for each 32.
-  words scales[16], mins[8];
+  // each 32 columns, or for each 16 and in `min_pairs`. Otherwise it is d * code - dmin, with both for each 32.
+  words scales[16];
+  union {
+    floats mins[8];
+    words min_pairs[8];
+  };
   floats d[8], dmin[8];
 } Tile;
 
@@ -151,7 +155,8 @@ INLINE const uint8_t *super_block(const Source *source) {
 INLINE void put_scales(Tile *tile, floats d, const ints *scales, int count, int offset) {
   tile->d[0] = tile->dmin[0] = d;
   EACH(i, count) tile->scales[i] = multiplier(scales[i]);
-  EACH(i, count / 2) tile->mins[i] = pair(scales[2 * i] * offset, scales[2 * i + 1] * offset);
+  if (count == 8) EACH(i, 8) tile->mins[i] = to_floats(scales[i] * offset);
+  else EACH(i, 8) tile->min_pairs[i] = pair(scales[2 * i] * offset, scales[2 * i + 1] * offset);
 }
 
 static void unpack_Q2_K(const Source *source, Tile *tile) {
@@ -160,7 +165,7 @@ static void unpack_Q2_K(const Source *source, Tile *tile) {
   READ(end, block + 68);
   tile->d[0] = low_halves(end[3]), tile->dmin[0] = low_halves(end[3] >> 16);
   EACH(i, 16) tile->scales[i] = multiplier(byte_at(s[i / 4], i % 4) & 15);
-  EACH(i, 8) tile->mins[i] = pair(byte_at(s[i / 2], i % 2 * 2) >> 4, byte_at(s[i / 2], i % 2 * 2 + 1) >> 4);
+  EACH(i, 8) tile->min_pairs[i] = pair(byte_at(s[i / 2], i % 2 * 2) >> 4, byte_at(s[i / 2], i % 2 * 2 + 1) >> 4);
   for (int part = 0; part < 4; part++) {
     READ(q, block + 16 + 16 * part);
     EACH(run, 4) EACH(i, 4) tile->codes[0][part / 2 * 32 + 8 * run + part % 2 * 4 + i] = q[i] >> 2 * run & 0x03030303;
@@ -194,7 +199,7 @@ INLINE void read_k_header(const Source *source, const uint8_t *block, Tile *tile
   words scales[2] = {h[1] & 0x3f3f3f3f, (h[3] & NIBBLES) | (h[1] >> 2 & 0x30303030)};
   words mins[2] = {h[2] & 0x3f3f3f3f, (h[3] >> 4 & NIBBLES) | (h[2] >> 2 & 0x30303030)};
   EACH(i, 8) tile->scales[i] = multiplier(byte_at(scales[i / 4], i % 4));
-  EACH(i, 4) tile->mins[i] = pair(byte_at(mins[i / 2], i % 2 * 2), byte_at(mins[i / 2], i % 2 * 2 + 1));
+  EACH(i, 8) tile->mins[i] = to_floats(byte_at(mins[i / 4], i % 4));
 }
 
 static void unpack_Q4_K(const Source *source, Tile *tile) {
