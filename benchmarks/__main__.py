@@ -14,6 +14,9 @@ from tests.support.cluster import Launcher
 BENCHMARKS = {
     "standard": "standard:run",
     "perplexity": "standard:perplexity",
+    "plan": "plan:run",
+    "plan-safetensors": "plan:safetensors",
+    "start": "start:run",
     "throughput": "throughput:run",
     "transformers": "unsplit:run",
     "quantized": "throughput:quantized",
@@ -30,7 +33,17 @@ BENCHMARKS = {
 
 
 # These read the host's memory, or are about the standard model's own weights.
-_STANDARD_ONLY = ("standard", "perplexity", "interop", "slow-link", "memory", "growth")
+_STANDARD_ONLY = (
+    "standard",
+    "perplexity",
+    "plan",
+    "plan-safetensors",
+    "start",
+    "interop",
+    "slow-link",
+    "memory",
+    "growth",
+)
 
 
 def main() -> None:

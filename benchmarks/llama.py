@@ -55,6 +55,17 @@ def gguf_file(model: str, kind: str) -> Path:
     return path
 
 
+def dequantized(path: Path) -> Path:
+    """The same weights in F16. Made once."""
+    target = path.with_stem(f"{path.stem}-F16")
+    if not target.exists():
+        draft = target.with_suffix(".part")
+        command = [_BIN / "llama-quantize", "--allow-requantize", path, draft, "F16"]
+        subprocess.run(command, check=True, capture_output=True)
+        draft.rename(target)
+    return target
+
+
 def require_instructions(log: str, cpuinfo: str) -> None:
     """A build that leaves out some of the processor's instructions is up to ten times slower."""
     info = re.search(r"system_info:.*", log)

@@ -90,8 +90,11 @@ def perplexity(launcher: Launcher) -> Iterator[Row]:
     path, text = llama.standard_gguf(), launcher.folder / "text"
     text.write_text(" ".join((ROOT / "LICENSE").read_text().split()))
     ours = _perplexity(launcher.up(model=path, workers=1, nodes=2), text.read_text())
-    peer = llama.perplexity(path, text, _PERPLEXITY_CONTEXT, _PERPLEXITY_CHUNKS)
-    yield Row("perplexity", ours, "llama-perplexity", peer, at_most=1.005)
+    # llama.cpp rounds activations more coarsely than we do, except beside weights in floats.
+    peers = {"llama-perplexity": path, "llama-perplexity, the file dequantised,": llama.dequantized(path)}
+    for name, file in peers.items():
+        peer = llama.perplexity(file, text, _PERPLEXITY_CONTEXT, _PERPLEXITY_CHUNKS)
+        yield Row("perplexity", ours, name, peer, at_most=1.005)
 
 
 def _perplexity(gateway: Gateway, text: str) -> float:

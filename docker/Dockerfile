@@ -21,6 +21,7 @@ FROM base AS package
 RUN apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev >/dev/null
 COPY . /src
 RUN pip install --quiet --no-deps --no-warn-script-location --root /package /src \
+ && ls /package/opt/petalgate/lib/*/site-packages/petalgate_worker/model/kernels/prebuilt/matmul-*.so \
  && cp /src/docker/health.py /src/docker/make_secrets.py /package/opt/petalgate/
 
 FROM base AS gateway-libraries

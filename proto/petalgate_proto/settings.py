@@ -139,7 +139,7 @@ class ModelSettings(ProcessOptions):
     model_folder: UserPath | None = None
     """Folder or GGUF file to read the model from, while --model only names it."""
     device: values.Device = "auto"
-    """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one."""
+    """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one, but the CPU for a GGUF or quantised file."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Type of weights and activations. auto is 16-bit on CUDA and float32 on CPU."""
     quantize: Literal["none", "int8", "nf4"] = "none"

@@ -38,7 +38,6 @@ def test_a_format_matches_its_dequantised_twin(forks, zoo, tmp_path, name, famil
             (found - reference(folder).logits(prompt).log_softmax(-1)[range(59), prompt[1:]]).abs().median()
         )
 
-    print("ERR", name, error(twin), error(original))
     # Activations in 8 bits cost about a tenth of what the quantisation does, and a wrong zero point or order
     # costs more than all of it. A mean would not do, since rounding sends a few tokens to other experts.
     assert error(twin) < error(original) / 4

@@ -135,3 +135,9 @@ def test_a_machine_takes_the_blocks_that_fit_in_70_percent_of_its_memory(tiny, r
 def test_a_plan_that_cannot_work_is_refused(tiny, options, message):
     with pytest.raises(StartupError, match=message):
         plan(tiny, {"cpu": 8 * GIB}, **options)
+
+
+def test_auto_takes_the_cpu_for_packed_weights_even_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    cases = [("auto", False), ("auto", True), ("cuda", True)]
+    assert [list_devices(asked, packed=packed)[0].type for asked, packed in cases] == ["cuda", "cpu", "cuda"]

@@ -78,7 +78,11 @@ def forecast(settings: PlanSettings) -> None:
     model = Architecture(open_source(settings.model, settings.revision))
     draft = Architecture(open_source(settings.draft_model)) if settings.draft_model else None
     # The machines in question may have GPUs where this one has none.
-    device = list_devices("auto")[0] if settings.device == "auto" else torch.device(settings.device)
+    device = (
+        list_devices("auto", packed=model.packed)[0]
+        if settings.device == "auto"
+        else torch.device(settings.device)
+    )
     forms = [
         _Form(Sizing(order, model, {device: settings.memory[0]}, draft), settings.memory)
         for order in _orders(settings, device, packed=model.packed or bool(draft and draft.packed))
@@ -106,8 +110,10 @@ def _orders(settings: PlanSettings, device: torch.device, *, packed: bool) -> It
     """The first machine's options for each form, from the most exact to the smallest."""
     if settings.dtype != "auto":
         dtypes = [choose_dtype(settings.dtype, device)]
+    elif device.type == "cuda":
+        dtypes = [torch.bfloat16]
     else:
-        dtypes = [torch.bfloat16] if device.type == "cuda" else [torch.float32, torch.bfloat16]
+        dtypes = [torch.float32] if packed else [torch.float32, torch.bfloat16]
     if packed and settings.quantize not in (None, "none"):
         raise StartupError("--quantize is for unquantised safetensors files; leave it out")
     for quantize in [settings.quantize or "none"] if settings.quantize or packed else ["none", "int8", "nf4"]:

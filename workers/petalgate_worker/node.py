@@ -14,7 +14,7 @@ from petalgate_proto.settings import NodeSettings
 from petalgate_proto.tasks import race
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.compute import Compute
-from petalgate_worker.model.device import Placement
+from petalgate_worker.model.device import Placement, list_devices
 from petalgate_worker.model.footprint import Footprint
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.runner import ModelRunner
@@ -36,8 +36,10 @@ _MAX_MEASURE_PERIOD_SECONDS = 300
 
 
 async def serve(settings: NodeSettings) -> None:
-    placement = Placement.choose(settings)
+    # A missing device is refused before any download.
+    list_devices(settings.device)
     architecture = Architecture(open_source(settings.model, settings.revision, settings.model_folder))
+    placement = Placement.choose(settings, packed=architecture.packed)
     # Taken once, so that it is the same for each span that the node moves to.
     limit = Footprint.measure(architecture, range(1), placement, settings).own_limit(settings)
     num_blocks = _count_blocks(settings, architecture, placement, limit)

@@ -1,5 +1,7 @@
 """What `up`, `join` and `start` run first: check the model, share out the machine, get the weights."""
 
+import torch
+
 from petalgate_proto.launching import Enrolment, Order, Plan
 from petalgate_proto.process import StartupError
 from petalgate_proto.shelf import read_manifest
@@ -15,14 +17,21 @@ from petalgate_worker.supply import Supply
 def prepare(order: Order) -> Plan:
     wishes = (*order.nodes, *order.workers)
     asked = {wish.device or order.device for wish in wishes}
-    free = {device: free_bytes(device) for name in sorted(asked) for device in list_devices(name)}
+
+    def free(*, packed: bool) -> dict[torch.device, int]:
+        devices = (device for name in sorted(asked) for device in list_devices(name, packed=packed))
+        return {device: free_bytes(device) for device in devices}
+
+    # A missing device is refused before any download.
+    for name in asked:
+        list_devices(name)
     if "nf4" in {wish.quantize or order.quantize for wish in wishes}:
         nf4_kernels()
     draft = Architecture(open_source(order.draft_model)) if order.draft_model and order.workers else None
 
     if order.enrolment:
         architecture, supply = _open_shelf(order, order.enrolment)
-        sizing = Sizing(order, architecture, free, draft)
+        sizing = Sizing(order, architecture, free(packed=architecture.packed), draft)
         plan = sizing.share_out(_choose_span(sizing, order.enrolment, supply))
         spans = [(0, plan.num_blocks)] if order.local and order.workers else plan.spans
         shards = [architecture.block_shards(range(*span)) for span in spans]
@@ -32,7 +41,9 @@ def prepare(order: Order) -> Plan:
             architecture.checkpoint.digests()
     else:
         architecture = Architecture(open_source(order.model, order.revision, order.model_folder))
-        plan = Sizing(order, architecture, free, draft).share_out(range(architecture.num_blocks))
+        plan = Sizing(order, architecture, free(packed=architecture.packed), draft).share_out(
+            range(architecture.num_blocks)
+        )
         _get_whole(architecture)
         # Once here, rather than in every process at the same time.
         architecture.checkpoint.digests()
@@ -81,8 +92,11 @@ def _choose_span(sizing: Sizing, enrolment: Enrolment, supply: Supply) -> range:
     if not enrolment.gateway:
         return range(count)
     if not count:
+        smaller = (
+            "a smaller quantisation" if sizing.architecture.packed else "a 16-bit --dtype, or --quantize"
+        )
         raise StartupError(
             f"too little memory: not one block of {order.model} fits in {WEIGHT_SHARE:.0%} of what can be used; "
-            "raise --max-memory, or choose a 16-bit --dtype, or --quantize"
+            f"raise --max-memory, or choose {smaller}"
         )
     return supply.claim(count, sizing.context_lengths(count))

@@ -60,8 +60,13 @@ async def serve(settings: WorkerSettings) -> None:
 
 @contextlib.asynccontextmanager
 async def _open_model(placement: Placement, address: str, settings: WorkerSettings) -> AsyncIterator[Model]:
+    # A missing device is refused before any download.
+    list_devices(settings.device)
+    compute = Compute(placement.cores, settings.step_timeout)
+    # Off the event loop, since LocalAI checks our health while a download runs.
+    architecture = await compute(_describe, settings.model, settings.revision, settings.model_folder)
     # LoadModel may ask for another device or type; the process keeps its one share of the cores.
-    device = list_devices(settings.device)[0]
+    device = list_devices(settings.device, packed=architecture.packed)[0]
     placement = dataclasses.replace(
         placement,
         device=device,
@@ -69,9 +74,6 @@ async def _open_model(placement: Placement, address: str, settings: WorkerSettin
         quantize=settings.quantize,
         kv_dtype=settings.kv_dtype,
     )
-    compute = Compute(placement.cores, settings.step_timeout)
-    # Off the event loop, since LocalAI checks our health while a download runs.
-    architecture = await compute(_describe, settings.model, settings.revision, settings.model_folder)
     checkpoint = architecture.checkpoint
     tokenizer = await compute(Tokenizer, checkpoint, architecture.vocab_size, _read_template(settings))
     draft = await compute(_describe, settings.draft_model) if settings.draft_model else None

@@ -116,6 +116,8 @@ class Architecture:
     @functools.cached_property
     def packed(self) -> bool:
         """Whether the blocks have matrices that stay as they are stored, which rules out --quantize."""
+        if self.stock_only:
+            return False
         tensors = (tensor for block in self.block_names(range(1)) for tensor in self._tensors(block))
         return any(self.linear_method(name, shape) for _, name, shape in tensors)
 

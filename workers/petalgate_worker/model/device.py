@@ -31,8 +31,8 @@ class Placement:
     kv_dtype: str = "auto"
 
     @classmethod
-    def choose(cls, settings: ModelSettings) -> Self:
-        device = list_devices(settings.device)[0]
+    def choose(cls, settings: ModelSettings, *, packed: bool = False) -> Self:
+        device = list_devices(settings.device, packed=packed)[0]
         if settings.threads:
             torch.set_num_threads(settings.threads)
         cores = Cores() if device.type == "cpu" and not settings.threads else None
@@ -42,9 +42,10 @@ class Placement:
         return f"{self.device}, {str(self.dtype).removeprefix('torch.')}, quantize {self.quantize}"
 
 
-def list_devices(asked: str) -> list[torch.device]:
-    """The devices that `--device` allows."""
-    gpus = [] if asked == "cpu" else [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+def list_devices(asked: str, *, packed: bool = False) -> list[torch.device]:
+    """The devices that `--device` allows. Only the CPU has kernels for `packed` weights, so `auto` takes it then."""
+    on_cpu = asked == "cpu" or (asked == "auto" and packed)
+    gpus = [] if on_cpu else [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
     if asked in ("auto", "cpu"):
         return gpus or [torch.device("cpu")]
     if found := [gpu for gpu in gpus if asked in ("cuda", str(gpu))]:

@@ -39,7 +39,7 @@ class EmbeddingAndHead:
             return PackedLinear([method.load().to(placement.device)])
         head.weight = nn.Parameter(read_tensor(architecture, name, shape, placement), requires_grad=False)
         # The config alone cannot say so: a fine-tune may have trained a head and still call it tied.
-        shared = self._embedding[0].weight
+        shared = self._embedding[0].get_parameter("weight")
         # A tensor on `meta` has no values to compare.
         if not shared.is_meta and torch.equal(head.weight, shared):
             head.weight = shared

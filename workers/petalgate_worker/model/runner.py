@@ -1,6 +1,7 @@
 """A span of transformer blocks with its KV cache. One thread at a time may call it."""
 
 import itertools
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,8 @@ from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS, KVCacheManager
 from petalgate_worker.model.kv_cache.store import KvStore
 from petalgate_worker.model.loading.weights import load_module
 from petalgate_worker.model.rows import Answer, Row
+
+_log = logging.getLogger(__name__)
 
 
 class Job(NamedTuple):
@@ -47,6 +50,12 @@ class ModelRunner:
             raise StartupError(
                 f"too little memory: the KV cache gets {format_size(kv_bytes)} and needs at least "
                 f"{format_size(page_bytes)}; raise --kv-memory or --max-memory, or hold fewer blocks"
+            )
+        if architecture.packed and (placement.device.type, placement.dtype) != ("cpu", torch.float32):
+            _log.warning(
+                "the kernels for %s need --device cpu and --dtype float32; here it is slow, "
+                "and its text may depend on the batch",
+                architecture.checkpoint.name,
             )
         self.span = span
         self.placement = placement

@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 from petalgate_proto.process import StartupError
 from petalgate_proto.shelf import Content
 from petalgate_proto.stored import write_private
-from petalgate_worker.model.loading.hub import assets_folder, http_status, hub_failure, is_passing
+from petalgate_worker.model.loading.hub import assets_folder, http_status, hub_failure, is_transient
 
 _log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def hub_content(model: str, commit: str, name: str) -> Content | None:
     try:
         found = hub.get_hf_file_metadata(hub.hf_hub_url(model, name, revision=commit))
     except Exception as error:
-        if is_passing(http_status(error)):
+        if is_transient(http_status(error)):
             raise hub_failure(model, commit, error) from error
         _log.warning("cannot check the nodes' copies of %s, since the hub did not answer: %s", name, error)
         return None

@@ -19,7 +19,7 @@ def http_status(error: BaseException) -> int | None:
     return getattr(response, "status_code", None)
 
 
-def is_passing(status: int | None) -> bool:
+def is_transient(status: int | None) -> bool:
     """Whether the hub's answer says nothing about the file, and may differ next time."""
     return status is not None and (status == 429 or status >= 500)
 

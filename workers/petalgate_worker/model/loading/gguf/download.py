@@ -26,7 +26,7 @@ from petalgate_proto.stored import Stored, read_stored, write_private
 from petalgate_proto.values import format_size
 from petalgate_worker.model.loading.gguf.layout import Part
 from petalgate_worker.model.loading.gguf.variants import find_variants, is_gguf_name, offer_variants
-from petalgate_worker.model.loading.hub import assets_folder, http_status, hub_failure, is_passing
+from petalgate_worker.model.loading.hub import assets_folder, http_status, hub_failure, is_transient
 
 _log = logging.getLogger(__name__)
 
@@ -181,7 +181,7 @@ class HubFile:
                 failures, status = failures + 1, http_status(error)
                 if status in (401, 403):
                     raise hub_failure(self._repo, self._commit, error) from error
-                passing = is_passing(status) if status else answered
+                passing = is_transient(status) if status else answered
                 if not passing or failures == _ATTEMPTS:
                     cause = f"it answered {status}" if status else str(error) or type(error).__name__
                     raise self._refusal(f"{cause}; start again, and the download goes on") from error
