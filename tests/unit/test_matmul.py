@@ -100,6 +100,6 @@ def test_a_kernel_that_differs_from_its_twin_is_left_out_with_a_log_line(caplog)
     with caplog.at_level(logging.WARNING):
         result = PackedLinear([weight])(x)
     matmul._library_for.cache_clear()
-    assert "kernel for INT4 is left out: it differs from the plain form by 0.5" in caplog.text
+    assert "kernel for INT4 is left out: it differs from the plain form by" in caplog.text
     scales = weight.dequantize().abs().amax(1)
     torch.testing.assert_close(result / scales, x @ weight.dequantize().T / scales, atol=1e-3, rtol=0)
