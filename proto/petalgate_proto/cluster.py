@@ -52,9 +52,8 @@ class Card(Message):
     defaults: Defaults
 
     def digest(self) -> str:
-        # A machine of a release without --kv-dtype must arrive at the same digest.
-        unknown = {"defaults": {"kv_dtype"}} if self.defaults.kv_dtype == "auto" else None
-        return hashlib.sha256(self.model_dump_json(exclude=unknown).encode()).hexdigest()
+        # A machine of a release without --kv-dtype must arrive at the same digest. Nodes may differ in it.
+        return hashlib.sha256(self.model_dump_json(exclude={"defaults": {"kv_dtype"}}).encode()).hexdigest()
 
 
 class Greeting(Message):

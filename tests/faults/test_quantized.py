@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from tests.support.gguf import mixed_gguf
-from tests.support.streams import REQUESTS, under_way, undisturbed
+from tests.support.streams import REQUESTS, one_busy, under_way, undisturbed
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +24,7 @@ def test_the_text_is_the_same_in_a_batch(swarm, alone):
 
 def test_the_text_is_the_same_after_a_killed_node(swarm, alone):
     streams = under_way(swarm, REQUESTS)
-    psutil.Process(swarm.status()["nodes"][-1]["pid"]).kill()
+    victim = one_busy(swarm, "nodes")["pid"]
+    psutil.Process(victim).kill()
     assert [stream.read().outcome for stream in streams] == alone
-    swarm.process.wait_for_log("cannot be reached")
+    assert victim not in [node["pid"] for node in swarm.status()["nodes"]]

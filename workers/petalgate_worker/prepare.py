@@ -7,6 +7,7 @@ from petalgate_proto.process import StartupError
 from petalgate_proto.shelf import read_manifest
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import free_bytes, list_devices
+from petalgate_worker.model.footprint import imported_bytes
 from petalgate_worker.model.layers.quantized import nf4_kernels
 from petalgate_worker.model.loading.gguf.source import GgufSource
 from petalgate_worker.model.loading.registry import open_source
@@ -20,7 +21,7 @@ def prepare(order: Order) -> Plan:
 
     def free(*, packed: bool) -> dict[torch.device, int]:
         devices = (device for name in sorted(asked) for device in list_devices(name, packed=packed))
-        return {device: free_bytes(device) for device in devices}
+        return {device: free_bytes(device) + imported_bytes(device) for device in devices}
 
     # A missing device is refused before any download.
     for name in asked:

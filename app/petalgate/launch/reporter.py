@@ -88,7 +88,8 @@ class Reporter:
                 self._gateway.ask("POST", "/cluster/card", Message, self._card)
             elif news.card_digest:
                 self.outdated = True
-        self.assigned = news.blocks
+        # Kept until the machine has moved, even if a restarted gateway has forgotten it.
+        self.assigned = news.blocks or self.assigned
         self.complete = self.spans is not None and len(nodes) >= len(self.spans)
         self._pass_on(news.peers)
 

@@ -35,6 +35,8 @@ _IMPORT_BYTES = 315 * _MIB
 _SHARED_IMPORT_BYTES = _IMPORT_BYTES if sys.platform == "linux" else 0
 # The tokenizer, and the sampler's tables.
 _BYTES_PER_VOCABULARY_TOKEN = 1024
+# Only the rows that are sampled get logits: each sequence's last token, and its draft.
+_MAX_LOGIT_ROWS = 512
 # An estimate.
 _CUDA_CONTEXT_BYTES = 500 * _MIB
 # While an unpacked block is converted, copies exist that add up to this many times its largest matrix.
@@ -84,16 +86,16 @@ class Footprint:
             parts[_ENDS] = model.ends_size(dtype)
             copies.append(parts[_ENDS].largest_unpacked_bytes if on_cpu else 0)
         own = _WORKER_BYTES + model.vocab_size * _BYTES_PER_VOCABULARY_TOKEN if worker else _NODE_BYTES
-        # A worker may need logits for every token of a step.
-        step_bytes = model.vocab_size * torch.float32.itemsize if worker else 0
-        step_bytes += model.activations_per_token * dtype.itemsize if blocks else 0
+        tokens = settings.max_step_tokens
+        step_bytes = min(tokens, _MAX_LOGIT_ROWS) * model.vocab_size * torch.float32.itemsize if worker else 0
+        step_bytes += tokens * model.activations_per_token * dtype.itemsize if blocks else 0
         return cls(
             placement.device,
             weight_bytes=sum(size.total_bytes for size in parts.values()),
             kv_memory=(settings.kv_memory or 0) if blocks else 0,
             token_bytes=model.kv_bytes_per_token(len(blocks), dtype, placement.kv_dtype),
             process_bytes=own + _IMPORT_BYTES - _SHARED_IMPORT_BYTES if on_cpu else _CUDA_CONTEXT_BYTES,
-            activation_bytes=settings.max_step_tokens * step_bytes,
+            activation_bytes=step_bytes,
             loading_bytes=max(copies, default=0),
             unused_bytes=sum(size.halving_bytes for size in parts.values())
             if _held_in_16_bits(model, placement)
@@ -130,7 +132,10 @@ class Footprint:
                 beyond = self.draft.weight_bytes
                 _log.warning("the draft model takes %s beyond --max-memory", format_size(beyond))
                 return replace(self, draft=None).caches(limit)._replace(draft_tokens=PAGE_TOKENS)
-        return self.caches(limit)
+        caches = self.caches(limit)
+        if self.draft and caches.draft_tokens == PAGE_TOKENS:
+            _log.warning("--max-memory leaves the draft model a cache of only %d tokens", PAGE_TOKENS)
+        return caches
 
     def caches(self, limit: int) -> Caches:
         """The KV caches take a share of what the weights leave. Both hold equally many tokens, if they can."""
@@ -171,6 +176,11 @@ class Footprint:
 def machine_bytes(device: torch.device, *, gateway: bool) -> int:
     """What a device holds once, however many workers and nodes use it."""
     return _MACHINE_BYTES + _SHARED_IMPORT_BYTES + gateway * _GATEWAY_BYTES if device.type == "cpu" else 0
+
+
+def imported_bytes(device: torch.device) -> int:
+    """The part of the overhead that is already in use when a process that has imported torch reads the free memory."""
+    return _IMPORT_BYTES if device.type == "cpu" else 0
 
 
 def shared_bytes(processes: list[Footprint]) -> int:
