@@ -95,18 +95,14 @@ def test_a_move_stands_until_it_is_made_and_only_a_movable_machine_gets_one(dire
     assert (directory.grant(claim_of(C, 700, 5), now=4), directory.moves) == ((8, 10), {})
 
 
-def test_a_card_without_a_kv_type_has_the_digest_that_the_release_gives_it(directory):
+def test_a_card_with_any_kv_type_has_the_digest_that_the_release_gives_it(directory):
     card = directory.card
     assert (
         card.digest()
         == hashlib.sha256(card.model_dump_json().replace(',"kv_dtype":"auto"', "").encode()).hexdigest()
     )
-    assert (
-        card.digest()
-        != card.model_copy(
-            update={"defaults": card.defaults.model_copy(update={"kv_dtype": "int8"})}
-        ).digest()
-    )
+    narrow = card.model_copy(update={"defaults": card.defaults.model_copy(update={"kv_dtype": "int8"})})
+    assert narrow.digest() == card.digest()
 
 
 def test_a_silent_machines_blocks_go_to_the_next(directory):

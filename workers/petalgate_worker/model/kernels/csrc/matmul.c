@@ -69,21 +69,28 @@ INLINE ints dot_group(const Tile *tile, const int8_t *q, int group, int size, in
   return dot_bytes(low, q + group * size, size / 4, 4, scale) + 16 * dot_bytes(high, q + group * size, size / 4, 4, scale);
 }
 
+// One token's sums within a super-block.
+typedef struct { floats dots, mins; } Sums;
+
+INLINE void add_run(const Tile *tile, const Activations *x, int run, int bits, int size, Sums *sums) {
+  ints dot = {0};
+  EACH(i, 32 / size) dot += dot_group(tile, x->q, run * 32 / size + i, size, bits, tile->scales[run * 32 / size + i]);
+  floats scale = splat(x->scales[run]);
+  sums->dots = fused(to_floats(dot), scale, sums->dots);
+  if (size == 32) sums->mins = fused(tile->mins[run], splat(x->scaled_sums[run]), sums->mins);
+  else sums->mins = fused(to_floats(dot_shorts(tile->min_pairs[run], splat_word(x->sums_16 + 2 * run))), scale, sums->mins);
+}
+
+INLINE floats total(const Tile *tile, Sums sums) { return fused(tile->d[0], sums.dots, -tile->dmin[0] * sums.mins); }
+
 INLINE void multiply_tile(const Tile *tile, int columns, const Activations *x, floats *sums, int tokens,
                           Kind kind, int bits, int size) {
   floats held[TOKEN_TILE];
   EACH(t, tokens) held[t] = sums[t];
   if (kind == SUPER_BLOCKS) {
-    floats dots[TOKEN_TILE] = {0}, mins[TOKEN_TILE] = {0};
-    for (int run = 0; run < CODE_COLUMNS / 32; run++) EACH(t, tokens) {
-      ints dot = {0};
-      EACH(i, 32 / size) dot += dot_group(tile, x[t].q, run * 32 / size + i, size, bits, tile->scales[run * 32 / size + i]);
-      floats scale = splat(x[t].scales[run]);
-      dots[t] = fused(to_floats(dot), scale, dots[t]);
-      if (size == 32) mins[t] = fused(tile->mins[run], splat(x[t].scaled_sums[run]), mins[t]);
-      else mins[t] = fused(to_floats(dot_shorts(tile->min_pairs[run], splat_word(x[t].sums_16 + 2 * run))), scale, mins[t]);
-    }
-    EACH(t, tokens) held[t] += fused(tile->d[0], dots[t], -tile->dmin[0] * mins[t]);
+    Sums within[TOKEN_TILE] = {0};
+    for (int run = 0; run < CODE_COLUMNS / 32; run++) EACH(t, tokens) add_run(tile, x + t, run, bits, size, within + t);
+    EACH(t, tokens) held[t] += total(tile, within[t]);
   } else if (kind == BLOCKS) {
     for (int run = 0; run < columns / 32; run++) EACH(t, tokens) {
       floats dot = to_floats(dot_group(tile, x[t].q, run, 32, bits, multiplier(1 + (ints){0})));
@@ -100,13 +107,13 @@ INLINE void multiply_tile(const Tile *tile, int columns, const Activations *x, f
   EACH(t, tokens) sums[t] = held[t];
 }
 
-#define MULTIPLY(kind, bits, size)                                                                             \
-  static void multiply_##kind##_##bits##_##size(const Tile *tile, int columns, const Activations *x, int tokens, \
-                                                    floats *sums) {                                                \
-    int t = 0;                                                                                                     \
-    for (; t + TOKEN_TILE <= tokens; t += TOKEN_TILE)                                                              \
-      multiply_tile(tile, columns, x + t, sums + t, TOKEN_TILE, kind, bits, size);                             \
-    for (; t < tokens; t++) multiply_tile(tile, columns, x + t, sums + t, 1, kind, bits, size);                \
+#define MULTIPLY(kind, bits, size)                                                                       \
+  static void multiply_##kind##_##bits##_##size(const Tile *tile, int columns, const Activations *x,     \
+                                                int tokens, floats *sums) {                              \
+    int t = 0;                                                                                           \
+    for (; t + TOKEN_TILE <= tokens; t += TOKEN_TILE)                                                    \
+      multiply_tile(tile, columns, x + t, sums + t, TOKEN_TILE, kind, bits, size);                       \
+    for (; t < tokens; t++) multiply_tile(tile, columns, x + t, sums + t, 1, kind, bits, size);          \
   }
 
 MULTIPLY(SUPER_BLOCKS, 4, 16)
@@ -120,15 +127,36 @@ MULTIPLY(BLOCKS, 5, 32)
 MULTIPLY(BLOCKS, 8, 32)
 MULTIPLY(FLOATS, 32, 1)
 
+// The same arithmetic for one token, in the two formats of a Q4_K_M file. Each part is multiplied as soon as it is
+// unpacked, so that the tile stays in registers.
+typedef floats MultiplyOne(const Source *source, const Activations *x);
+
+#define MULTIPLY_ONE(name, read_header, parts, bits, size)                                    \
+  static floats multiply_one_##name(const Source *source, const Activations *x) {             \
+    const uint8_t *block = super_block(source);                                               \
+    Tile tile;                                                                                \
+    Sums sums = {0};                                                                          \
+    read_header(source, block, &tile);                                                        \
+    EACH(part, parts) {                                                                       \
+      read_##name##_part(source, block, &tile, part);                                         \
+      EACH(run, 8 / parts) add_run(&tile, x, part * 8 / parts + run, bits, size, &sums);      \
+    }                                                                                         \
+    return total(&tile, sums);                                                                \
+  }
+
+MULTIPLY_ONE(Q4_K, read_k_header, 4, 4, 32)
+MULTIPLY_ONE(Q6_K, read_Q6_K_header, 2, 6, 16)
+
 typedef struct {
   const char *name;
   Kind kind;
   Unpack *unpack;
   Multiply *multiply;
+  MultiplyOne *multiply_one;
 } Format;
 
 // With the bits of an unpacked code, and the columns that share a scale.
-#define FORMAT(name, kind, bits, size) {#name, kind, unpack_##name, multiply_##kind##_##bits##_##size}
+#define FORMAT(name, kind, bits, size, ...) {#name, kind, unpack_##name, multiply_##kind##_##bits##_##size, __VA_ARGS__}
 
 static const Format formats[] = {
     FORMAT(F32, FLOATS, 32, 1),
@@ -147,9 +175,9 @@ static const Format formats[] = {
     FORMAT(INT8, BLOCKS, 8, 32),
     FORMAT(Q2_K, SUPER_BLOCKS, 4, 16),
     FORMAT(Q3_K, SUPER_BLOCKS, 4, 16),
-    FORMAT(Q4_K, SUPER_BLOCKS, 4, 32),
+    FORMAT(Q4_K, SUPER_BLOCKS, 4, 32, multiply_one_Q4_K),
     FORMAT(Q5_K, SUPER_BLOCKS, 5, 32),
-    FORMAT(Q6_K, SUPER_BLOCKS, 6, 16),
+    FORMAT(Q6_K, SUPER_BLOCKS, 6, 16, multiply_one_Q6_K),
     FORMAT(IQ4_XS, SUPER_BLOCKS, 8, 32),
     FORMAT(IQ1_S, SUPER_BLOCKS, 7, 16),
     FORMAT(IQ1_M, SUPER_BLOCKS, 7, 16),
@@ -194,6 +222,10 @@ static void multiply_rows(const Matrix *matrix, int64_t first_row, int64_t colum
   floats sums[MAX_TOKENS];
   memset(sums, 0, tokens * sizeof *sums);
   for (; source.first_column < columns; source.first_column += width, x += tokens) {
+    if (tokens == 1 && matrix->format->multiply_one) {
+      sums[0] += matrix->format->multiply_one(&source, x);
+      continue;
+    }
     source.columns = MIN(width, columns - source.first_column);
     matrix->format->unpack(&source, &tile);
     matrix->format->multiply(&tile, source.columns, x, tokens, sums);

@@ -33,7 +33,7 @@ typedef struct {
   int64_t first_column, columns;
 } Source;
 
-typedef void Unpack(const Source *source, Tile *tile);
+typedef void Unpack(const Source *restrict source, Tile *tile);
 
 // The processor's prefetcher cannot follow LANES short rows. So each read also asks for as many bytes of the next
 // LANES rows, in the order in which they lie in memory.
@@ -80,10 +80,10 @@ INLINE void unpack_legacy(const Source *source, Tile *tile, int bits, int has_mi
   }
 }
 
-static void unpack_Q4_0(const Source *source, Tile *tile) { unpack_legacy(source, tile, 4, 0); }
-static void unpack_Q4_1(const Source *source, Tile *tile) { unpack_legacy(source, tile, 4, 1); }
-static void unpack_Q5_0(const Source *source, Tile *tile) { unpack_legacy(source, tile, 5, 0); }
-static void unpack_Q5_1(const Source *source, Tile *tile) { unpack_legacy(source, tile, 5, 1); }
+static void unpack_Q4_0(const Source *restrict source, Tile *tile) { unpack_legacy(source, tile, 4, 0); }
+static void unpack_Q4_1(const Source *restrict source, Tile *tile) { unpack_legacy(source, tile, 4, 1); }
+static void unpack_Q5_0(const Source *restrict source, Tile *tile) { unpack_legacy(source, tile, 5, 0); }
+static void unpack_Q5_1(const Source *restrict source, Tile *tile) { unpack_legacy(source, tile, 5, 1); }
 
 INLINE void read_bytes(const Source *source, const uint8_t *address, uint32_t flip, Tile *tile, int64_t run) {
   EACH(half, 2) {
@@ -92,7 +92,7 @@ INLINE void read_bytes(const Source *source, const uint8_t *address, uint32_t fl
   }
 }
 
-static void unpack_Q8_0(const Source *source, Tile *tile) {
+static void unpack_Q8_0(const Source *restrict source, Tile *tile) {
   EACH_32_COLUMNS(run) {
     READ(header, block);
     tile->dmin[run] = 128 * (tile->d[run] = low_halves(header[0]));
@@ -107,7 +107,7 @@ INLINE void read_levels(const Source *source, const uint8_t *address, Tile *tile
   EACH(i, 8) put_8_bits(tile, 8 * run + i, look_up_bytes(source->table, codes[i]));
 }
 
-static void unpack_IQ4_NL(const Source *source, Tile *tile) {
+static void unpack_IQ4_NL(const Source *restrict source, Tile *tile) {
   EACH_32_COLUMNS(run) {
     READ(header, block);
     tile->dmin[run] = 128 * (tile->d[run] = low_halves(header[0]));
@@ -115,7 +115,7 @@ static void unpack_IQ4_NL(const Source *source, Tile *tile) {
   }
 }
 
-static void unpack_MXFP4(const Source *source, Tile *tile) {
+static void unpack_MXFP4(const Source *restrict source, Tile *tile) {
   // Twice each E2M1 value, plus 12.
   static const uint8_t levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
   EACH_32_COLUMNS(run) {
@@ -142,8 +142,8 @@ INLINE void unpack_groups(const Source *source, Tile *tile, int bits) {
   }
 }
 
-static void unpack_INT4(const Source *source, Tile *tile) { unpack_groups(source, tile, 4); }
-static void unpack_INT8(const Source *source, Tile *tile) { unpack_groups(source, tile, 8); }
+static void unpack_INT4(const Source *restrict source, Tile *tile) { unpack_groups(source, tile, 4); }
+static void unpack_INT8(const Source *restrict source, Tile *tile) { unpack_groups(source, tile, 8); }
 
 // Super-blocks.
 
@@ -159,7 +159,7 @@ INLINE void put_scales(Tile *tile, floats d, const ints *scales, int count, int 
   else EACH(i, 8) tile->min_pairs[i] = pair(scales[2 * i] * offset, scales[2 * i + 1] * offset);
 }
 
-static void unpack_Q2_K(const Source *source, Tile *tile) {
+static void unpack_Q2_K(const Source *restrict source, Tile *tile) {
   const uint8_t *block = super_block(source);
   READ(s, block);
   READ(end, block + 68);
@@ -172,7 +172,7 @@ static void unpack_Q2_K(const Source *source, Tile *tile) {
   }
 }
 
-static void unpack_Q3_K(const Source *source, Tile *tile) {
+static void unpack_Q3_K(const Source *restrict source, Tile *tile) {
   const uint8_t *block = super_block(source);
   READ(s, block + 92);
   READ(end, block + 94);
@@ -202,17 +202,22 @@ INLINE void read_k_header(const Source *source, const uint8_t *block, Tile *tile
   EACH(i, 8) tile->mins[i] = to_floats(byte_at(mins[i / 4], i % 4));
 }
 
-static void unpack_Q4_K(const Source *source, Tile *tile) {
-  const uint8_t *block = super_block(source);
-  read_k_header(source, block, tile);
-  for (int part = 0; part < 8; part++) {
-    READ(q, block + 16 + 16 * part);
-    words *codes = tile->codes[0] + part / 2 * 16 + part % 2 * 4;
+// Runs 2 * part and the next, of 32 columns each.
+INLINE void read_Q4_K_part(const Source *source, const uint8_t *block, Tile *tile, int part) {
+  EACH(side, 2) {
+    READ(q, block + 16 + 32 * part + 16 * side);
+    words *codes = tile->codes[0] + 16 * part + 4 * side;
     EACH(i, 4) codes[i] = q[i] & NIBBLES, codes[8 + i] = q[i] >> 4 & NIBBLES;
   }
 }
 
-static void unpack_Q5_K(const Source *source, Tile *tile) {
+static void unpack_Q4_K(const Source *restrict source, Tile *tile) {
+  const uint8_t *block = super_block(source);
+  read_k_header(source, block, tile);
+  EACH(part, 4) read_Q4_K_part(source, block, tile, part);
+}
+
+static void unpack_Q5_K(const Source *restrict source, Tile *tile) {
   const uint8_t *block = super_block(source);
   read_k_header(source, block, tile);
   for (int side = 0; side < 2; side++) {
@@ -225,18 +230,21 @@ static void unpack_Q5_K(const Source *source, Tile *tile) {
   }
 }
 
-static void unpack_Q6_K(const Source *source, Tile *tile) {
-  const uint8_t *block = super_block(source);
+INLINE void read_Q6_K_header(const Source *source, const uint8_t *block, Tile *tile) {
   READ(s, block + 192);
   READ(end, block + 194);
   ints scales[16];
   EACH(i, 16) scales[i] = signed_byte_at(s[i / 4], i % 4);
   put_scales(tile, low_halves(end[3] >> 16), scales, 16, 32);
-  for (int part = 0; part < 4; part++) {
-    READ(top, block + 128 + 16 * part);
-    words *codes = tile->codes[0] + part / 2 * 32 + part % 2 * 4;
+}
+
+// Runs 4 * part and the next three.
+INLINE void read_Q6_K_part(const Source *source, const uint8_t *block, Tile *tile, int part) {
+  EACH(side, 2) {
+    READ(top, block + 128 + 32 * part + 16 * side);
+    words *codes = tile->codes[0] + 32 * part + 4 * side;
     EACH(odd, 2) {
-      READ(q, block + part / 2 * 64 + 32 * odd + part % 2 * 16);
+      READ(q, block + 64 * part + 32 * odd + 16 * side);
       EACH(i, 4) {
         codes[8 * odd + i] = (q[i] & NIBBLES) | (top[i] << (4 - 2 * odd) & 0x30303030);
         codes[16 + 8 * odd + i] = (q[i] >> 4 & NIBBLES) | (top[i] >> 2 * odd & 0x30303030);
@@ -245,7 +253,13 @@ static void unpack_Q6_K(const Source *source, Tile *tile) {
   }
 }
 
-static void unpack_IQ4_XS(const Source *source, Tile *tile) {
+static void unpack_Q6_K(const Source *restrict source, Tile *tile) {
+  const uint8_t *block = super_block(source);
+  read_Q6_K_header(source, block, tile);
+  EACH(part, 2) read_Q6_K_part(source, block, tile, part);
+}
+
+static void unpack_IQ4_XS(const Source *restrict source, Tile *tile) {
   const uint8_t *block = super_block(source);
   READ(h, block);
   ints scales[8];
@@ -256,7 +270,7 @@ static void unpack_IQ4_XS(const Source *source, Tile *tile) {
 
 // Formats that are multiplied in floats.
 
-static void unpack_F32(const Source *source, Tile *tile) {
+static void unpack_F32(const Source *restrict source, Tile *tile) {
   for (int column = 0; column < source->columns; column += 4) {
     READ(q, source->rows + 4 * (source->first_column + column));
     EACH(i, 4) tile->weights[column + i] = (floats)q[i];
@@ -273,10 +287,10 @@ INLINE void unpack_16_bits(const Source *source, Tile *tile, int bfloat) {
   }
 }
 
-static void unpack_F16(const Source *source, Tile *tile) { unpack_16_bits(source, tile, 0); }
-static void unpack_BF16(const Source *source, Tile *tile) { unpack_16_bits(source, tile, 1); }
+static void unpack_F16(const Source *restrict source, Tile *tile) { unpack_16_bits(source, tile, 0); }
+static void unpack_BF16(const Source *restrict source, Tile *tile) { unpack_16_bits(source, tile, 1); }
 
-static void unpack_FP8(const Source *source, Tile *tile) {
+static void unpack_FP8(const Source *restrict source, Tile *tile) {
   EACH_32_COLUMNS(run) {
     READ(header, block);
     floats scale = (floats)header[0] * 256;
@@ -289,7 +303,7 @@ static void unpack_FP8(const Source *source, Tile *tile) {
   }
 }
 
-static void unpack_NF4(const Source *source, Tile *tile) {
+static void unpack_NF4(const Source *restrict source, Tile *tile) {
   EACH_32_COLUMNS(run) {
     READ(header, block);
     READ(q, block + 4 + within / 2);
