@@ -29,11 +29,13 @@ BENCHMARKS = {
     "pause": "faults:pause",
     "slow-replica": "faults:slow_replica",
     "profile": "steps:run",
+    "standard-profile": "steps:standard",
 }
 
 
 # These read the host's memory, or are about the standard model's own weights.
 _STANDARD_ONLY = (
+    "standard-profile",
     "standard",
     "perplexity",
     "plan",

@@ -1,4 +1,4 @@
-"""What a lost process and a slow replica cost, on the standard load."""
+"""What a lost process and a slow replica cost, on the small load."""
 
 import asyncio
 import itertools

@@ -1,4 +1,4 @@
-"""Tokens per second on the standard load: our worker beside the stock client, on the same stock servers."""
+"""Tokens per second on the small load: our worker beside the stock client, on the same stock servers."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""The standard load: closed-loop clients, distinct 32-token prompts, 64 tokens each at temperature 1."""
+"""The clients of every load: closed-loop, distinct 32-token prompts, 64 tokens each at temperature 1."""
 
 import asyncio
 import json

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from benchmarks import load
+from benchmarks import llama, load
 from benchmarks.report import Row
 from petalgate_worker.engine.draw import Draw, Sampling
 from petalgate_worker.engine.sampler import Sampler
@@ -15,7 +15,7 @@ from petalgate_worker.model import rows
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement, choose_dtype, list_devices
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.runner import Job, ModelRunner
 from tests.support.cluster import Launcher
 
@@ -24,12 +24,18 @@ def run(launcher: Launcher) -> Iterator[Row]:
     device = list_devices(launcher.device)[0]
     for quantize, clients in [("none", 1), ("none", 16), ("int8", 16)]:
         placement = Placement(device, choose_dtype(launcher.dtype, device), quantize=quantize)
-        for part, seconds in _profile(placement, clients).items():
+        for part, seconds in _profile(load.MODEL, placement, clients).items():
             yield Row(f"ms per step, {load.clients(clients)}, quantize {quantize}: {part}", 1000 * seconds)
 
 
-def _profile(placement: Placement, clients: int) -> dict[str, float]:
-    architecture = Architecture(Checkpoint(load.MODEL))
+def standard(_: Launcher) -> Iterator[Row]:
+    path, placement = str(llama.standard_gguf()), Placement(torch.device("cpu"), torch.float32)
+    for part, seconds in _profile(path, placement, 1).items():
+        yield Row(f"ms per step of the standard load, 1 client: {part}", 1000 * seconds)
+
+
+def _profile(model: str, placement: Placement, clients: int) -> dict[str, float]:
+    architecture = Architecture(open_source(model))
     blocks = ModelRunner(architecture, range(architecture.num_blocks), placement, 2**30)
     ends, sampler = (
         EmbeddingAndHead(architecture, placement),

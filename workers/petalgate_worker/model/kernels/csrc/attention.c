@@ -26,7 +26,7 @@
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8 } Type;
 
 INLINE int item_bytes(Type type) { return type == FLOAT32 ? 4 : type == INT8 ? 1 : 2; }
-INLINE int64_t head_bytes(Type type, int64_t dim) { return 2 * PAGE * (dim * item_bytes(type) + (type == INT8 ? 4 : 0)); }
+INLINE int64_t head_bytes(Type type, int64_t dim) { return 2 * PAGE * (dim * item_bytes(type) + 4 * (type == INT8)); }
 INLINE const float *int8_scales(const uint8_t *head, int64_t dim) { return (const float *)(head + 2 * PAGE * dim); }
 
 INLINE floats load_cached(Type type, const uint8_t *address) {
@@ -67,7 +67,7 @@ static void write_cached(Type type, uint8_t *head, int part, int slot, const flo
   }
 }
 
-// For x <= 0, within an ulp. A NaN stays one. Below -60 it gives 0, since products with less would be subnormal and slow.
+// For x <= 0, within an ulp. A NaN stays one. Below -60 it gives 0, since subnormal products would be slow.
 INLINE floats exp_or_zero(floats x) {
   ints tiny = x < -60.0f;
   x = blend(tiny, splat(0), x);
@@ -154,12 +154,12 @@ INLINE void attend_tile(Type type, const Block *block, Query *q, int queries) {
 
 typedef void AttendBlock(const Block *block, Query *q, int queries);
 
-#define ATTEND_BLOCK(type)                                                                    \
-  static void attend_##type(const Block *block, Query *q, int queries) {                      \
-    int n = 0;                                                                                \
+#define ATTEND_BLOCK(type)                                                                          \
+  static void attend_##type(const Block *block, Query *q, int queries) {                            \
+    int n = 0;                                                                                      \
     for (; n + QUERY_TILE <= queries; n += QUERY_TILE) attend_tile(type, block, q + n, QUERY_TILE); \
-    for (; n + 2 <= queries; n += 2) attend_tile(type, block, q + n, 2);                      \
-    if (n < queries) attend_tile(type, block, q + n, 1);                                      \
+    for (; n + 2 <= queries; n += 2) attend_tile(type, block, q + n, 2);                            \
+    if (n < queries) attend_tile(type, block, q + n, 1);                                            \
   }
 
 ATTEND_BLOCK(FLOAT32)
@@ -201,7 +201,8 @@ static void rotate(float *x, const float *cos, const float *sin, int64_t half) {
 void attend(float *projected, const float *cos, const float *sin, uint8_t *cache, float *out, const int64_t *plan,
             const int64_t *pages, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t dim, int64_t window,
             int64_t type, float scale) {
-  int64_t size = (heads + 2 * kv_heads) * dim, sharing = heads / kv_heads, page_bytes = kv_heads * head_bytes(type, dim);
+  int64_t size = (heads + 2 * kv_heads) * dim, sharing = heads / kv_heads;
+  int64_t page_bytes = kv_heads * head_bytes(type, dim);
 #pragma omp parallel if ((tokens + plan[0] / 8) * size > PARALLEL_FROM)
   {
 #pragma omp for collapse(2)
@@ -221,16 +222,20 @@ void attend(float *projected, const float *cos, const float *sin, uint8_t *cache
       for (int64_t token = 0; token < tokens; token++) {
         int64_t place = plan[4 * token + 2], all = plan[4 * token + 3] * sharing, offsets[QUERIES];
         // The runs of QUERIES that begin among this token's queries.
-        for (int64_t start = (place * sharing + QUERIES - 1) / QUERIES * QUERIES; start < (place + 1) * sharing; start += QUERIES) {
+        int64_t start = (place * sharing + QUERIES - 1) / QUERIES * QUERIES;
+        for (; start < (place + 1) * sharing; start += QUERIES) {
           int queries = MIN(QUERIES, all - start);
           for (int n = 0; n < queries; n++) {
-            int64_t owner = token - place + (start + n) / sharing, within = (head * sharing + (start + n) % sharing) * dim;
+            int64_t owner = token - place + (start + n) / sharing;
+            int64_t within = (head * sharing + (start + n) % sharing) * dim;
 #pragma omp simd
             for (int64_t i = 0; i < dim; i++) q[n].scaled[i] = projected[owner * size + within + i] * scale;
             memset(q[n].mixed, 0, (dim + LANES - 1) / LANES * sizeof(floats));
-            q[n].best = -1e30f, q[n].sum = 0, q[n].position = plan[4 * owner], offsets[n] = owner * heads * dim + within;
+            q[n].best = -1e30f, q[n].sum = 0, q[n].position = plan[4 * owner];
+            offsets[n] = owner * heads * dim + within;
           }
-          attend_queries(type, q, queries, cache + head * head_bytes(type, dim), page_bytes, pages + plan[4 * token + 1], dim, window);
+          const int64_t *own = pages + plan[4 * token + 1];
+          attend_queries(type, q, queries, cache + head * head_bytes(type, dim), page_bytes, own, dim, window);
           for (int n = 0; n < queries; n++)
 #pragma omp simd
             for (int64_t i = 0; i < dim; i++) out[offsets[n] + i] = q[n].mixed[i] / q[n].sum;

@@ -65,8 +65,9 @@ static void round_activations(const float *x, int columns, Activations *out) {
 
 INLINE ints dot_group(const Tile *tile, const int8_t *q, int group, int size, int bits, words scale) {
   const words *low = tile->codes[0] + group * size / 4, *high = tile->codes[1] + group * size / 4;
-  if (bits <= DOT_BITS) return dot_bytes(low, q + group * size, size / 4, bits, scale);
-  return dot_bytes(low, q + group * size, size / 4, 4, scale) + 16 * dot_bytes(high, q + group * size, size / 4, 4, scale);
+  q += group * size;
+  if (bits <= DOT_BITS) return dot_bytes(low, q, size / 4, bits, scale);
+  return dot_bytes(low, q, size / 4, 4, scale) + 16 * dot_bytes(high, q, size / 4, 4, scale);
 }
 
 // One token's sums within a super-block.
@@ -76,9 +77,10 @@ INLINE void add_run(const Tile *tile, const Activations *x, int run, int bits, i
   ints dot = {0};
   EACH(i, 32 / size) dot += dot_group(tile, x->q, run * 32 / size + i, size, bits, tile->scales[run * 32 / size + i]);
   floats scale = splat(x->scales[run]);
+  words pair_sums = splat_word(x->sums_16 + 2 * run);
   sums->dots = fused(to_floats(dot), scale, sums->dots);
   if (size == 32) sums->mins = fused(tile->mins[run], splat(x->scaled_sums[run]), sums->mins);
-  else sums->mins = fused(to_floats(dot_shorts(tile->min_pairs[run], splat_word(x->sums_16 + 2 * run))), scale, sums->mins);
+  else sums->mins = fused(to_floats(dot_shorts(tile->min_pairs[run], pair_sums)), scale, sums->mins);
 }
 
 INLINE floats total(const Tile *tile, Sums sums) { return fused(tile->d[0], sums.dots, -tile->dmin[0] * sums.mins); }

@@ -84,8 +84,12 @@ INLINE floats load_halves(const void *address) { return _mm256_cvtph_ps(LOAD(__m
 INLINE words load_shorts(const void *address) { return (words)_mm256_cvtepu16_epi32(LOAD(__m128i, address)); }
 INLINE ints load_bytes(const void *address) { return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(address)); }
 #else
-INLINE words load_shorts(const void *address) { return __builtin_convertvector(LOAD(VECTOR(uint16_t, LANES), address), words); }
-INLINE ints load_bytes(const void *address) { return __builtin_convertvector(LOAD(VECTOR(int8_t, LANES), address), ints); }
+INLINE words load_shorts(const void *address) {
+  return __builtin_convertvector(LOAD(VECTOR(uint16_t, LANES), address), words);
+}
+INLINE ints load_bytes(const void *address) {
+  return __builtin_convertvector(LOAD(VECTOR(int8_t, LANES), address), ints);
+}
 INLINE floats load_halves(const void *address) { return low_halves(load_shorts(address)); }
 #endif
 
@@ -100,7 +104,8 @@ INLINE void load_transposed(const uint8_t *first, int64_t stride, words out[4]) 
     v = _mm512_inserti32x4(v, LOAD(__m128i, row + 8 * stride), 2);
     in[i] = (words)_mm512_inserti32x4(v, LOAD(__m128i, row + 12 * stride), 3);
 #elif defined(AVX2)
-    in[i] = (words)_mm256_inserti128_si256(_mm256_castsi128_si256(LOAD(__m128i, row)), LOAD(__m128i, row + 4 * stride), 1);
+    __m256i v = _mm256_castsi128_si256(LOAD(__m128i, row));
+    in[i] = (words)_mm256_inserti128_si256(v, LOAD(__m128i, row + 4 * stride), 1);
 #else
     in[i] = LOAD(words, row);
 #endif

@@ -38,7 +38,8 @@ typedef void Unpack(const Source *restrict source, Tile *tile);
 // The processor's prefetcher cannot follow LANES short rows. So each read also asks for as many bytes of the next
 // LANES rows, in the order in which they lie in memory.
 INLINE void read_rows(const Source *source, const uint8_t *address, words out[4]) {
-  EACH(i, LANES * 16 / CACHE_LINE) prefetch(source->rows + LANES * (source->stride + (address - source->rows)) + CACHE_LINE * i);
+  const uint8_t *ahead = source->rows + LANES * (source->stride + (address - source->rows));
+  EACH(i, LANES * 16 / CACHE_LINE) prefetch(ahead + CACHE_LINE * i);
   load_transposed(address, source->stride, out);
 }
 

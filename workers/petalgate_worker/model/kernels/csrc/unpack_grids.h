@@ -18,7 +18,9 @@ INLINE floats read_block(const Source *source, int count, words *out) {
 }
 
 // Number i of an array of numbers with this many bits, which divides 32.
-INLINE words field(const words *array, int bits, int i) { return array[i * bits / 32] >> i * bits % 32 & ((1u << bits) - 1); }
+INLINE words field(const words *array, int bits, int i) {
+  return array[i * bits / 32] >> i * bits % 32 & ((1u << bits) - 1);
+}
 
 // Seven signs, and an eighth that makes their number even.
 INLINE words with_parity(words signs) {
@@ -99,7 +101,8 @@ static void unpack_IQ3_S(const Source *source, Tile *tile) {
 
 // An IQ1 value is -1, 0 or 1, and an eighth more or less. The table has 8 times the first part, plus GRID_OFFSET.
 INLINE void put_shifted(const Source *source, Tile *tile, int i, words index, words less) {
-  EACH(half, 2) tile->codes[0][2 * i + half] = gather(source->table, 2 * index + half) + 0x01010101 - (-less & 0x02020202);
+  words shift = 0x01010101 - (-less & 0x02020202);
+  EACH(half, 2) tile->codes[0][2 * i + half] = gather(source->table, 2 * index + half) + shift;
 }
 
 static void unpack_IQ1_S(const Source *source, Tile *tile) {
