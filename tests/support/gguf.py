@@ -40,8 +40,8 @@ def as_gguf(folder, kind="F32"):
 
 def mixed_gguf(zoo):
     """A model wide enough for super-blocks, with the types of a Q4_K_M file."""
-    folder = zoo.get("wide", hidden_size=256, intermediate_size=256)
-    path = folder.with_name("wide-Q4_K_M.gguf")
+    folder = zoo.get("super-blocks", hidden_size=256, intermediate_size=256)
+    path = folder.with_name("super-blocks-Q4_K_M.gguf")
     with FileLock(f"{path}.lock"):
         if not path.exists():
             types = {"ffn_down": "Q6_K", "attn_output": "Q5_0", "token_embd": "Q8_0"}
