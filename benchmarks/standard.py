@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks import llama, load
-from benchmarks.report import Row, medians
+from benchmarks.report import ROUNDS, Row, medians
 from tests.support.cluster import Gateway, Launcher
 from tests.support.processes import ROOT
 
@@ -50,7 +50,11 @@ def run(launcher: Launcher) -> Iterator[Row]:
     gateway = launcher.up(model=path, workers=1, nodes=2)
 
     def compare(
-        measure: Callable[[_Server], float], slots: int = 1, context: int = 256, rpc_servers: int = 0
+        measure: Callable[[_Server], float],
+        slots: int = 1,
+        context: int = 256,
+        rpc_servers: int = 0,
+        rounds: int = ROUNDS,
     ) -> tuple[dict[str, float], dict[str, _Server]]:
         with Launcher(launcher.folder) as peers:
             servers = {"ours": _Server(gateway.url, {})}
@@ -59,7 +63,9 @@ def run(launcher: Launcher) -> Iterator[Row]:
                 servers[name] = _Server(
                     llama.serve(peers, path, slots, context, [*settings, *split]), options
                 )
-            return medians({name: partial(measure, server) for name, server in servers.items()}), servers
+            return medians(
+                {name: partial(measure, server) for name, server in servers.items()}, rounds
+            ), servers
 
     yield _row("tokens/s, 1 client", compare(lambda server: server.rate(1))[0], 0.85)
     rates, _ = compare(lambda server: server.rate(1), rpc_servers=2)
@@ -75,7 +81,7 @@ def run(launcher: Launcher) -> Iterator[Row]:
         replies.setdefault(server.url, []).append(reply_rate)
         return prompt_rate
 
-    rates, servers = compare(prefill, context=_LONG_PROMPT + 256)
+    rates, servers = compare(prefill, context=_LONG_PROMPT + 256, rounds=2)
     yield _row(f"tokens/s, prefill of {_LONG_PROMPT:,} tokens", rates, 1.25)
     rates = {name: statistics.median(replies[server.url]) for name, server in servers.items()}
     yield _row(f"tokens/s, 1 client after {_LONG_PROMPT:,} tokens", rates, 0.85)
