@@ -21,9 +21,9 @@ def worker() -> None:
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 
-    from petalgate_proto.settings import GrpcOptions
-    from petalgate_proto.tls import grpc_tls
-    from petalgate_proto.transport import CHANNEL_OPTIONS
+    from petalgate_common.config.settings import GrpcOptions
+    from petalgate_common.rpc.channel_options import CHANNEL_OPTIONS
+    from petalgate_common.security.tls import grpc_tls
 
     tls = grpc_tls(GrpcOptions.model_validate({"secret_file": os.environ["PETALGATE_SECRET_FILE"]}))
     assert tls

@@ -4,8 +4,8 @@ import asyncio
 import os
 from pathlib import Path
 
-from petalgate.access.keys import Keys, Limits, digest_of
-from petalgate_proto.secret import Secret
+from petalgate.storage.keys import KeyLimits, KeyStore, digest_of
+from petalgate_common.security.secret import Secret
 
 _DATA = Path("/data")
 _SECRETS = Path("/secrets")
@@ -17,13 +17,13 @@ async def main() -> None:
     for path in (_SECRETS / "cluster/secret", _SECRETS / "grafana/password"):
         if not path.exists():
             _write(path, Secret.generate())
-    keys = Keys(_DATA)
+    keys = KeyStore(_DATA)
     for name, path in (("admin", _DATA / "admin.key"), ("prometheus", _SECRETS / "prometheus/key")):
         known = await keys.find(digest_of(path.read_text().strip())) if path.exists() else None
         if not known or known.revoked:
             # One whose file was lost still holds the name.
             await keys.revoke(name)
-            _write(path, await keys.create(name, True, Limits(None, None, None)))
+            _write(path, await keys.create(name, True, KeyLimits(None, None, None)))
 
 
 def _write(path: Path, text: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import click
 
-from petalgate.cli import root_command
+from petalgate.cli.root import root_command
 
 HEAD = """# Options
 

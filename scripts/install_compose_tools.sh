@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs what tests/compose needs and this machine lacks.
+# Installs what tests/compose needs and this machine lacks. --no-engine leaves out what builds and runs containers.
 set -eu
 tools="$(cd "$(dirname "$0")/.." && pwd)/.venv-compose"
 PATH="$tools/bin:$PATH:/usr/sbin"
@@ -9,7 +9,7 @@ fail() { echo "$1" >&2; exit 1; }
 conda= debian=
 docker compose version >/dev/null 2>&1 || has docker-compose || conda="$conda docker-compose"
 has nginx || conda="$conda nginx"
-if ! docker info >/dev/null 2>&1; then
+if [ "${1:-}" != --no-engine ] && ! docker info >/dev/null 2>&1; then
     [ "$(id -u)" = 0 ] && has apt-get || fail "Start a Docker engine, or run this as root on Debian to use podman."
     for package in podman buildah runc netavark aardvark-dns catatonit debootstrap iptables iproute2; do
         dpkg-query -s "$package" 2>/dev/null | grep -q 'ok installed' || debian="$debian $package"

@@ -1,11 +1,19 @@
 #!/bin/sh
 # Installs the pinned torch into the venv "$1", in the build that suits this machine.
+# If the venv "$2" has the CPU build for the same Python, the two share its files as hard links.
 set -eu
 python="$1/bin/python"
 pin=$(grep '^torch==' "$(dirname "$0")/../constraints.txt")
 
 "$python" -m pip freeze | grep "^$pin" >/dev/null && exit 0
 if [ "$(uname -s)" = Linux ]; then
+    packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+    donor="${2:-/nonexistent}/lib/${packages##*/lib/}"
+    record="$donor/torch-${pin#*==}+cpu.dist-info"
+    # The record comes last, so that pip installs torch anew if the links cannot be made.
+    if [ -d "$record" ] && [ ! -e "$packages/torch" ]; then
+        cp -al "$donor/torch" "$donor/torchgen" "$donor/functorch" "$packages" 2>/dev/null && cp -a "$record" "$packages"
+    fi
     # The default Linux build brings gigabytes of CUDA libraries, of no use without a GPU.
     if ! nvidia-smi -L >/dev/null 2>&1; then
         "$python" -m pip install --quiet "$pin+cpu" 2>/dev/null && exit 0

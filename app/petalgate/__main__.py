@@ -1,3 +1,3 @@
-from petalgate.cli import main
+from petalgate.cli.root import main
 
 main()

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 _TICK_SECONDS = 0.5
@@ -22,7 +22,7 @@ async def race(*awaitables: Awaitable[Any]) -> None:
             task.result()
 
 
-async def nap(wake: asyncio.Event, seconds: float | None) -> None:
+async def wait_and_clear(wake: asyncio.Event, seconds: float | None) -> None:
     """Sleeps until `wake` is set or the time is up, and clears it."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
@@ -31,7 +31,7 @@ async def nap(wake: asyncio.Event, seconds: float | None) -> None:
 
 
 class Watchdog:
-    """Notices a silent peer. It counts ticks, not time, so a pause of this process blames nobody."""
+    """Times out a silent peer. It counts ticks, not time, so a pause of this process is not taken for silence."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -45,3 +45,13 @@ class Watchdog:
             await asyncio.sleep(_TICK_SECONDS)
             self._ticks += 1
         raise TimeoutError(f"silent for {self._seconds:g} s")
+
+    async def watch_while(self, busy: Callable[[], object]) -> None:
+        """As `watch`, but silence with no work under way is no timeout."""
+        while True:
+            try:
+                await self.watch()
+            except TimeoutError:
+                if busy():
+                    raise
+                self.feed()

@@ -4,10 +4,9 @@ import contextlib
 import resource
 
 
-def allow_many_connections() -> None:
+def raise_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS reports no hard limit but refuses more than this.
+    most = 10240 if hard == resource.RLIM_INFINITY else hard
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (max(soft, 10240 if hard == resource.RLIM_INFINITY else hard), hard)
-        )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -4,9 +4,7 @@ The server sends `READY` after its imports. It answers each `ForkRequest`, which
 the new process's standard input, output and error, with that process's id in decimal.
 """
 
-from typing import Literal
-
-from petalgate_proto.settings import Settings
+from petalgate_common.config.settings import Settings
 
 # No shorter than the name of any role that is forked, since that name is written over it for `ps`.
 FORK_SERVER_ROLE = "forkserver"
@@ -22,7 +20,7 @@ class ForkServerSettings(Settings):
 
 
 class ForkRequest(Settings):
-    role: Literal["prepare", "worker", "node"]
+    role: str
     # Added to the server's environment, which is the supervisor's.
     variables: dict[str, str]
     # Otherwise it gets a new process group in the supervisor's session.

@@ -21,7 +21,7 @@ def adopt_request_id(given: str) -> str:
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         request = f" [{request_id}]" if (request_id := REQUEST_ID.get()) else ""
-        # A peer's words must not start a line of their own, or steer the terminal.
+        # Text from a peer must not start a line of its own, or send the terminal escape codes.
         message = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], record.message)
         return f"{self.formatTime(record)} {record.levelname}{request} {message}"
 
@@ -44,5 +44,5 @@ def start_logging(level: str, form: str) -> None:
     handler.setFormatter(_Json() if form == "json" else _Text())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.captureWarnings(True)
-    for package in ("petalgate", "petalgate_worker", "petalgate_proto"):
+    for package in ("petalgate", "petalgate_worker", "petalgate_common"):
         logging.getLogger(package).setLevel(level.upper())

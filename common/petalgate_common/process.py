@@ -1,29 +1,34 @@
-"""How a role's process starts: its settings, its log, its tie to `petalgate up` and its exit."""
+"""How a role's process (gateway, worker, node, ...) runs: its logging, its tie to a supervisor, and its exit.
+
+A supervised process has one end of a control socket as its standard input. It sends its `StartupError` there, and
+kills its process group when the other end closes.
+"""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from petalgate_proto.logs import start_logging
+from petalgate_common.errors import StartupError
+from petalgate_common.logs import start_logging
 
 # Settings travel as JSON in the environment, so no value shows on a command line.
 SETTINGS_VARIABLE = "_PETALGATE_SETTINGS"
-# Set by `up`, which holds the other end of the process's standard input.
+# Set by a supervisor: "remote" on a machine other than the gateway's, and otherwise "1".
 SUPERVISED_VARIABLE = "_PETALGATE_SUPERVISED"
 ERROR_PREFIX = "error: "
-
-
-class StartupError(Exception):
-    """A fault that the user can mend. The message is one line that says how."""
+# It fits the smallest socket buffer, that of macOS, so the sender never blocks.
+_MAX_ERROR_BYTES = 8000
 
 
 def supervised_pid() -> int | None:
-    """None also on a machine that has joined: on the gateway's, the id would be some other process's."""
+    """This process's id, if a supervisor on the gateway's machine runs it. Only there does the id mean anything."""
     return os.getpid() if os.environ.get(SUPERVISED_VARIABLE, "remote") != "remote" else None
 
 
@@ -36,7 +41,7 @@ def run_role(main: Callable[[], None], log_level: str, log_format: str = "text")
         main()
         code = 0
     except StartupError as error:
-        print(ERROR_PREFIX + " ".join(str(error).split()), file=sys.stderr)
+        _report_error(" ".join(str(error).split()))
     except KeyboardInterrupt:
         code = 130
     except Exception:
@@ -47,17 +52,33 @@ def run_role(main: Callable[[], None], log_level: str, log_format: str = "text")
     os._exit(code)
 
 
+def _report_error(message: str) -> None:
+    if SUPERVISED_VARIABLE in os.environ:
+        with contextlib.suppress(OSError):
+            os.write(0, message.encode(errors="replace")[:_MAX_ERROR_BYTES])
+            return
+    print(ERROR_PREFIX + message, file=sys.stderr)
+
+
+def receive_error(control: socket.socket) -> StartupError | None:
+    """The error that ended a supervised process, if it sent one. Call it once the process has exited."""
+    with contextlib.suppress(OSError):
+        if message := control.recv(_MAX_ERROR_BYTES, socket.MSG_DONTWAIT):
+            return StartupError(message.decode(errors="replace"))
+    return None
+
+
 class Shutdown:
-    """The first SIGINT or SIGTERM sets `asked`; a second one sets `forced`, which ends the grace period."""
+    """The first SIGINT or SIGTERM sets `requested`; a second one sets `forced`, which ends the grace period."""
 
     def __init__(self) -> None:
-        self.asked = asyncio.Event()
+        self.requested = asyncio.Event()
         self.forced = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._signalled)
 
     def _signalled(self) -> None:
-        (self.forced if self.asked.is_set() else self.asked).set()
+        (self.forced if self.requested.is_set() else self.requested).set()
 
     async def drain(self, busy: Callable[[], bool], grace_seconds: float) -> None:
         clock = asyncio.get_running_loop().time
@@ -67,7 +88,8 @@ class Shutdown:
 
 
 def _die_with_supervisor() -> None:
-    # The pipe closes however the supervisor ends, SIGKILL included, and on every system.
-    while os.read(0, 1):
-        pass
+    # The socket closes however the supervisor ends, SIGKILL included, and on every system.
+    with contextlib.suppress(ConnectionResetError):
+        while os.read(0, 1):
+            pass
     os.killpg(os.getpid(), signal.SIGKILL)

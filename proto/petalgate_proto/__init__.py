@@ -1,1 +1,3 @@
-"""What the gateway and the workers agree on: messages, settings and how a process starts."""
+"""The wire formats of the gateway, workers and nodes, and their stubs."""
+
+import petalgate_common._compat  # noqa: F401

@@ -1,5 +1,3 @@
 """Workers, which turn requests into tokens, and nodes, which hold the blocks of a model."""
 
-from petalgate_proto import _old_names
-
-_old_names.install()
+import petalgate_common._compat  # noqa: F401

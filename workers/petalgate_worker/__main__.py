@@ -8,10 +8,12 @@ from collections.abc import Iterator
 
 import uvloop
 
-from petalgate_proto.forking import FORK_SERVER_ROLE, ForkServerSettings
-from petalgate_proto.launching import Errand, Order, PlanSettings
-from petalgate_proto.process import SETTINGS_VARIABLE, StartupError, run_role
-from petalgate_proto.settings import NodeSettings, ProcessOptions, WorkerSettings
+from petalgate_common.config.launch_settings import PlanSettings
+from petalgate_common.config.provision_messages import FetchRequest, PrepareRequest
+from petalgate_common.config.settings import NodeSettings, ProcessOptions, WorkerSettings
+from petalgate_common.errors import StartupError
+from petalgate_common.fork_protocol import FORK_SERVER_ROLE, ForkServerSettings
+from petalgate_common.process import SETTINGS_VARIABLE, run_role
 from petalgate_worker.fork_server import serve_forks
 
 _ENVIRONMENT = {
@@ -29,37 +31,38 @@ _ENVIRONMENT = {
     # Else gRPC logs, and may stall, when p2pd is spawned.
     "GRPC_ENABLE_FORK_SUPPORT": "0",
 }
-_Task = WorkerSettings | NodeSettings | Order | Errand | PlanSettings
-_KINDS: dict[str, type[_Task]] = {
+_RoleSettings = WorkerSettings | NodeSettings | PrepareRequest | FetchRequest | PlanSettings
+_SETTINGS_BY_ROLE: dict[str, type[_RoleSettings]] = {
     "worker": WorkerSettings,
     "node": NodeSettings,
-    "prepare": Order,
-    "fetch": Errand,
+    "prepare": PrepareRequest,
+    "fetch": FetchRequest,
     "plan": PlanSettings,
 }
 
 
-def _run(settings: _Task) -> None:
+def _run(settings: _RoleSettings) -> None:
     if isinstance(settings, WorkerSettings):
         with _importing():
-            from petalgate_worker import worker
+            from petalgate_worker.worker import main as worker
         uvloop.run(worker.serve(settings))
     elif isinstance(settings, NodeSettings):
         with _importing():
-            from petalgate_worker import node
+            from petalgate_worker.node import main as node
         uvloop.run(node.serve(settings))
-    elif isinstance(settings, Order):
+    elif isinstance(settings, PrepareRequest):
         with _importing():
-            from petalgate_worker.prepare import prepare
+            from petalgate_worker.provision.prepare import prepare
         print(prepare(settings).model_dump_json())
-    elif isinstance(settings, Errand):
+    elif isinstance(settings, FetchRequest):
         with _importing():
-            from petalgate_worker.supply import Supply
-        Supply(settings.shelf).get([settings.name])
+            from petalgate_common.model_store.downloader import ModelDownloader
+            from petalgate_worker.provision.hub_client import hub_for
+        ModelDownloader(settings.shelf, hub_for(settings.shelf)).fetch_from_hub(settings.name)
     else:
         with _importing():
-            from petalgate_worker.forecast import forecast
-        forecast(settings)
+            from petalgate_worker.provision.plan import print_plan
+        print_plan(settings)
 
 
 @contextlib.contextmanager
@@ -77,7 +80,7 @@ def _importing() -> Iterator[None]:
 
 
 def set_environment() -> None:
-    """Comes before torch and gRPC are imported, which read it once."""
+    """Call this before importing torch or gRPC, which read the environment once."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
 
@@ -87,7 +90,7 @@ def main() -> None:
     role = sys.argv[1]
     if role == FORK_SERVER_ROLE:
         role = serve_forks(ForkServerSettings.model_validate_json(os.environ.pop(SETTINGS_VARIABLE)))
-    settings = _KINDS[role].model_validate_json(os.environ.pop(SETTINGS_VARIABLE))
+    settings = _SETTINGS_BY_ROLE[role].model_validate_json(os.environ.pop(SETTINGS_VARIABLE))
     logs = settings if isinstance(settings, ProcessOptions) else ProcessOptions()
     run_role(lambda: _run(settings), logs.log_level, logs.log_format)
 

@@ -1,4 +1,4 @@
-"""Why the engine refuses or ends a request."""
+"""Why a worker refuses or ends a request. The gRPC service maps each type to a status code."""
 
 
 class EngineError(Exception):
@@ -10,14 +10,14 @@ class InvalidRequestError(EngineError):
 
 
 class TooLongError(EngineError):
-    pass
+    """The prompt and its reply do not fit in the context length."""
 
 
 class OverloadedError(EngineError):
     pass
 
 
-class UnservedError(EngineError):
+class ModelUnavailableError(EngineError):
     """The swarm cannot run the request, or this worker holds other weights."""
 
 
@@ -26,4 +26,4 @@ class DrainingError(EngineError):
 
 
 class StepFailedError(EngineError):
-    """Another worker may do better."""
+    """A step raised an exception here; the request may succeed on another worker."""

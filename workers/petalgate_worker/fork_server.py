@@ -14,14 +14,9 @@ import sys
 import threading
 from pathlib import Path
 
-from petalgate_proto.forking import (
-    FORK_SERVER_ROLE,
-    MAX_REQUEST_BYTES,
-    READY,
-    ForkRequest,
-    ForkServerSettings,
-)
-from petalgate_proto.logs import start_logging
+from petalgate_common import fork_protocol
+from petalgate_common.fork_protocol import FORK_SERVER_ROLE, ForkRequest, ForkServerSettings
+from petalgate_common.logs import start_logging
 
 _log = logging.getLogger(__name__)
 
@@ -36,9 +31,9 @@ def serve_forks(settings: ForkServerSettings) -> str:
     try:
         _import(settings.modules)
         with socket.socket(fileno=os.dup(0)) as supervisor:
-            supervisor.send(READY)
+            supervisor.send(fork_protocol.READY)
             while True:
-                message, streams, _, _ = socket.recv_fds(supervisor, MAX_REQUEST_BYTES, 3)
+                message, streams, _, _ = socket.recv_fds(supervisor, fork_protocol.MAX_REQUEST_BYTES, 3)
                 if not message:
                     os._exit(0)
                 request = ForkRequest.model_validate_json(message)

@@ -1,1 +1,1 @@
-"""HTTP: each route parses into one request for the pool, and encodes its stream of deltas."""
+"""The HTTP APIs: each route parses its request for the pool, and encodes what comes back."""

@@ -1,4 +1,4 @@
-"""Tells who is calling: the holder of a key, of a response's token, or of the cluster secret."""
+"""Authentication by API key, by a response's token, or by the cluster secret."""
 
 import asyncio
 import hmac
@@ -7,14 +7,14 @@ import re
 import time
 from dataclasses import dataclass
 
-from petalgate.access.keys import Key, Keys, digest_of
-from petalgate.access.quota import Quotas
-from petalgate.access.signatures import BadProofError, Signatures
-from petalgate.access.turnstile import Turnstile
-from petalgate.database import StorageError
+from petalgate.auth.quota import Quotas
+from petalgate.auth.rate_limit import TokenizerLimiter
+from petalgate.auth.signatures import BadSignatureError, SignatureVerifier
 from petalgate.pool.errors import GatewayError
-from petalgate_proto.secret import Secret, Signature
-from petalgate_proto.settings import GatewayOptions
+from petalgate.storage.database import StorageError
+from petalgate.storage.keys import KeyRecord, KeyStore, digest_of
+from petalgate_common.config.settings import GatewayOptions
+from petalgate_common.security.secret import Secret, Signature
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ class BadKeyError(GatewayError):
 class Caller:
     admin: bool
     # None where the gateway has no keys, and for the cluster.
-    key: Key | None = None
-    # Set for a member of the cluster.
+    key: KeyRecord | None = None
+    # Set for a holder of the cluster secret.
     signature: Signature | None = None
 
     @property
@@ -43,23 +43,26 @@ class Caller:
         return owner == self.owner or (self.admin and not owner)
 
 
-class Authority:
-    def __init__(self, settings: GatewayOptions, *, keyed: bool) -> None:
+class Authenticator:
+    """Turns a request's credentials into a `Caller`. The auth middleware calls it on the event loop.
+
+    It owns the key store and each key's quotas, and saves their usage.
+    """
+
+    def __init__(self, settings: GatewayOptions, *, has_keys: bool) -> None:
         self.secret = settings.cluster_secret()
         self.quotas = Quotas()
-        self.turnstile = Turnstile()
-        self._keys = Keys(settings.data_dir)
-        self._given = {
-            digest: Key(digest, "--api-key", admin=True) for digest in map(digest_of, settings.api_key)
-        }
-        self._keyed = keyed
+        self.tokenizer_limiter = TokenizerLimiter()
+        self._keys = KeyStore(settings.data_dir)
+        self._flag_keys = {d: KeyRecord(d, "--api-key", admin=True) for d in map(digest_of, settings.api_key)}
+        self._has_keys = has_keys
         self._token_secret = Secret(Secret.generate())
-        self._signatures = Signatures(self.secret) if self.secret else None
+        self._signatures = SignatureVerifier(self.secret) if self.secret else None
 
-    async def keyed(self) -> bool:
+    async def has_keys(self) -> bool:
         """Once it is true it stays so, even if the keys' file is lost."""
-        self._keyed = self._keyed or await self._keys.exist()
-        return self._keyed
+        self._has_keys = self._has_keys or await self._keys.exist()
+        return self._has_keys
 
     async def by_key(self, authorization: str) -> Caller:
         scheme, _, key = authorization.partition(" ")
@@ -68,16 +71,16 @@ class Authority:
         return await self.by_owner(digest_of(key.strip()))
 
     async def by_owner(self, digest: str) -> Caller:
-        # Clients read PETALGATE_API_KEY too, so a stored key may reach --api-key unmeant. It must gain nothing.
-        key = await self._keys.find(digest) or self._given.get(digest)
+        # Clients read PETALGATE_API_KEY too, so a stored key can become --api-key by accident. Its record wins.
+        key = await self._keys.find(digest) or self._flag_keys.get(digest)
         if key is None or key.revoked:
             raise BadKeyError("the key has been revoked" if key else "the key is wrong")
         return Caller(key.admin, key)
 
     def by_signature(self, signature: Signature, method: str, target: str, body: bytes) -> Caller:
         if not self._signatures:
-            raise BadProofError("this gateway has no cluster secret; give it the same one, or give none")
-        self._signatures.spend(signature, method, target, body)
+            raise BadSignatureError("this gateway has no cluster secret; give it the same one, or give none")
+        self._signatures.verify(signature, method, target, body)
         return Caller(admin=True, signature=signature)
 
     def token(self, response_id: str, expires_at: int) -> str:
@@ -104,4 +107,4 @@ class Authority:
         except StorageError as error:
             _log.warning("the keys' usage is kept in memory for now: %s", error)
             for digest, used in usage.items():
-                self.quotas.note(digest, used)
+                self.quotas.add_usage(digest, used)

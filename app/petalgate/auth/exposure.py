@@ -2,24 +2,24 @@
 
 import asyncio
 
-from petalgate.access.keys import Keys
-from petalgate.database import fatal_storage_errors
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import GatewayOptions
-from petalgate_proto.tls import check_files
-from petalgate_proto.values import is_loopback
+from petalgate.storage.database import fatal_storage_errors
+from petalgate.storage.keys import KeyStore
+from petalgate_common.config.settings import GatewayOptions
+from petalgate_common.config.values import is_loopback
+from petalgate_common.errors import StartupError
+from petalgate_common.security.tls import check_pem_files
 
 
 def check_exposure(settings: GatewayOptions) -> bool:
-    """Raises if the gateway must not or cannot listen. Else, whether it has keys."""
+    """Returns whether the gateway has keys. Raises if it must not or cannot listen."""
     if settings.tls_key and not settings.tls_cert:
         raise StartupError("--tls-key needs --tls-cert")
-    check_files(settings.tls_cert, settings.tls_key, None, "--tls")
+    check_pem_files(settings.tls_cert, settings.tls_key, None, "--tls")
     with fatal_storage_errors():
-        keyed = asyncio.run(Keys(settings.data_dir).exist()) or bool(settings.api_key)
-    if not (keyed or settings.no_auth or is_loopback(settings.host)):
+        has_keys = asyncio.run(KeyStore(settings.data_dir).exist()) or bool(settings.api_key)
+    if not (has_keys or settings.no_auth or is_loopback(settings.host)):
         raise StartupError(
             f"with no key, anyone who reaches {settings.host or 'this machine'} could use the model; run "
             "`petalgate keys create NAME --admin` first, or give --api-key, or --no-auth if that is meant"
         )
-    return keyed
+    return has_keys

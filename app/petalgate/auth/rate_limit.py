@@ -1,4 +1,4 @@
-"""Lets each key have one text at a time tokenized outside a generation, since that work has no queue."""
+"""Lets each key run one /tokenize or /detokenize call at a time, since those bypass the dispatcher's queue."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,13 @@ from petalgate.pool.errors import OverloadedError
 _MAX_WAITING = 256
 
 
-class Turnstile:
+class TokenizerLimiter:
     def __init__(self) -> None:
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._waiting: Counter[str] = Counter()
 
     @contextlib.asynccontextmanager
-    async def turn(self, owner: str) -> AsyncIterator[None]:
+    async def acquire(self, owner: str) -> AsyncIterator[None]:
         if self._waiting[owner] >= _MAX_WAITING:
             raise OverloadedError(f"{_MAX_WAITING} calls of this key already wait for the tokenizer")
         self._waiting[owner] += 1

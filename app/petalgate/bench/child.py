@@ -1,4 +1,4 @@
-"""A process that a benchmark starts: its merged log, and the end of its whole tree."""
+"""A process that a benchmark starts."""
 
 import collections
 import contextlib
@@ -12,8 +12,9 @@ from typing import Self
 
 import psutil
 
-from petalgate.bench.output import say
-from petalgate_proto.process import ERROR_PREFIX, StartupError
+from petalgate.bench.output import log_line
+from petalgate_common.errors import StartupError
+from petalgate_common.process import ERROR_PREFIX
 
 POLL_SECONDS = 0.05
 _GRACE_SECONDS = 20
@@ -21,7 +22,9 @@ _REAP_SECONDS = 5
 _MAX_LINE_BYTES = 2**16
 
 
-class Child:
+class ManagedProcess:
+    """Owns a process group and a thread that relays its log. Leaving the `with` block ends the whole tree."""
+
     def __init__(
         self, name: str, command: Sequence[str], env: Mapping[str, str] | None = None, *, quiet: bool = False
     ) -> None:
@@ -37,8 +40,8 @@ class Child:
             start_new_session=True,
         )
         self._root = psutil.Process(self._process.pid)
-        # Its pipe closes however we end, SIGKILL included.
-        self._guard = subprocess.Popen(
+        # Kills the group when its standard input closes, which happens even if we are killed.
+        self._killer = subprocess.Popen(
             ["/bin/sh", "-c", f"read _; kill -s KILL -- -{self._process.pid}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -55,18 +58,18 @@ class Child:
         # Listed first: those with a group of their own cannot be found once their parent is gone.
         tree = self.tree()
         try:
-            self._signal_group(signal.SIGTERM)
+            # macOS answers EPERM for a group that holds only zombies.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGTERM)
             deadline = time.monotonic() + _GRACE_SECONDS
             while any(map(self._runs_in_group, tree)) and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
         finally:
-            self._signal_group(signal.SIGKILL)
-            for member in tree:
+            for process in tree:
                 with contextlib.suppress(psutil.Error):
-                    member.kill()
-            self._guard.kill()
+                    process.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._guard.communicate(timeout=_REAP_SECONDS)
+                self._killer.communicate(timeout=_REAP_SECONDS)
                 self._process.wait(_REAP_SECONDS)
             self._relay.join(1)
 
@@ -81,8 +84,8 @@ class Child:
             return
         self._relay.join(1)
         ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        last_words = f": {self._lines[-1].removeprefix(ERROR_PREFIX)}" if self._lines else ""
-        raise StartupError(f"{self.name} {ending}{last_words}")
+        last_line = f": {self._lines[-1].removeprefix(ERROR_PREFIX)}" if self._lines else ""
+        raise StartupError(f"{self.name} {ending}{last_line}")
 
     def wait_for_word_after(self, marker: str, seconds: float = 60) -> str:
         """Waits until the log has `marker`, as in "listening on ADDRESS"."""
@@ -102,15 +105,10 @@ class Child:
                 if line := data.decode(errors="replace").rstrip():
                     self._lines.append(line)
                     if not self._quiet:
-                        say(line, self.name)
+                        log_line(line, self.name)
 
-    def _runs_in_group(self, member: psutil.Process) -> bool:
+    def _runs_in_group(self, process: psutil.Process) -> bool:
         try:
-            return member.status() != psutil.STATUS_ZOMBIE and os.getpgid(member.pid) == self._process.pid
+            return process.status() != psutil.STATUS_ZOMBIE and os.getpgid(process.pid) == self._process.pid
         except (OSError, psutil.Error):
             return False
-
-    def _signal_group(self, number: int) -> None:
-        # macOS answers EPERM for a group that holds only zombies.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, number)

@@ -1,4 +1,4 @@
-"""Where a benchmark's words and files go. Only results use standard output."""
+"""A benchmark's log, progress bar and result files. Only results use standard output."""
 
 import contextlib
 import os
@@ -10,12 +10,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from petalgate_proto.process import StartupError
+from petalgate_common.errors import StartupError
 
 _STANDARD_OUTPUT = Path("-")
 
 
-def say(line: str, name: str = "bench") -> None:
+def log_line(line: str, name: str = "bench") -> None:
     # One write, since the children's logs come from threads. A live progress bar reroutes sys.stderr.
     with contextlib.suppress(OSError):
         sys.stderr.write(f"{name:<10}| {line}\n")
@@ -34,7 +34,7 @@ def progress_bar() -> Progress:
 
 
 def check_writable(path: Path | None) -> None:
-    """Called before the run, so that a slip in a path does not cost its results."""
+    """Called before the run, so that a wrong path does not cost its results."""
     if path is None or path == _STANDARD_OUTPUT:
         return
     with writing(path):
@@ -53,7 +53,7 @@ def writing(path: Path) -> Iterator[None]:
         raise StartupError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def publish(table: Table, json_text: str, output: Path | None) -> None:
+def write_results(table: Table, json_text: str, output: Path | None) -> None:
     console = Console(stderr=output == _STANDARD_OUTPUT, markup=False)
     if not console.is_terminal:
         # Else Rich cuts figures short to fit 80 columns.

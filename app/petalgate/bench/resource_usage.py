@@ -11,7 +11,9 @@ import pynvml  # type: ignore[import-untyped]
 _MIB = 2**20
 
 
-class UsageMeter:
+class ResourceMonitor:
+    """Samples a process tree's CPU, memory and GPU use. Only `TensorBoardWriter`'s sampling thread calls it."""
+
     def __init__(self) -> None:
         self._cpu_seconds: dict[psutil.Process, float] = {}
         self._sampled_at = time.monotonic()
@@ -41,7 +43,7 @@ class UsageMeter:
     def _sample_gpus(self, pids: set[int]) -> dict[str, float]:
         figures: dict[str, float] = {}
         for index, gpu in enumerate(self._gpus):
-            # Each query is unsupported on some cards.
+            # Each query is unsupported on some GPUs.
             with contextlib.suppress(pynvml.NVMLError):
                 figures[f"gpu{index}/busy_percent"] = pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu
             with contextlib.suppress(pynvml.NVMLError):

@@ -2,21 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, SecretStr, model_validator
+from pydantic import Field, SecretStr, model_validator
 
-from petalgate_proto.settings import Settings
-from petalgate_proto.values import Count, HttpUrl, Seconds, UserPath
+from petalgate_common.config.settings import Settings
+from petalgate_common.config.values import COMMA_SEPARATED, Count, HttpUrl, Seconds, UserPath
 
 MAX_STREAMS = 4096
 MAX_TOKENS = 2**20
 
-
-def _split_commas(value: object) -> object:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [part for item in items for part in str(item).split(",")]
-
-
-_Sweep = Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_STREAMS)], ...], BeforeValidator(_split_commas)]
+_Sweep = Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_STREAMS)], ...], COMMA_SEPARATED]
 
 
 class ServeSettings(Settings):

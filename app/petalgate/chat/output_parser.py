@@ -1,6 +1,6 @@
 """Splits a reply's text into reasoning, content and tool calls as it arrives.
 
-The result does not depend on how the text is cut. The parser is one generator that reads top to bottom
+The result does not depend on how the text is split into deltas. The parser is one generator that reads top to bottom
 and yields whenever it needs more text.
 """
 
@@ -9,25 +9,29 @@ import re
 from collections.abc import Collection, Generator
 from typing import Literal, NamedTuple, TypeVar
 
-from petalgate.api.dialogue.calls import CallFormat
+from petalgate.chat.tool_formats import ToolCallFormat
 
 _T = TypeVar("_T")
 _Reading = Generator[None, None, _T]
+# "open": the prompt ends inside <think>. "possible": the reply may begin with it.
+ReasoningMode = Literal["open", "possible", "no"]
+_Kind = Literal["reasoning", "content", "call", "arguments"]
 
-_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+# The start of a call, up to its arguments: as a JSON object, and as Mistral's NAME[ARGS].
+_JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _NAMED_HEAD = re.compile(r"([\w.-]*)(?:\[CALL_ID\]\w*|\w{0,9})?\[ARGS\]\s*(?=\{)")
 _MAX_HEAD_CHARACTERS = 256
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 _STRUCTURE = re.compile(r'[{}"\\]')
 
 
-class Part(NamedTuple):
+class OutputPart(NamedTuple):
     # A "call" has the tool's name, and the "arguments" that follow belong to it.
-    kind: Literal["reasoning", "content", "call", "arguments"]
+    kind: _Kind
     text: str
 
 
-class _Braces:
+class _ObjectScanner:
     """Finds the end of a JSON object that comes in pieces."""
 
     def __init__(self, depth: int = 0) -> None:
@@ -53,63 +57,67 @@ class _Braces:
         return None
 
 
-class ReplyParser:
+class OutputParser:
+    """The reasoning and tool-call parser of one choice. An API's encoder feeds it on the event loop.
+
+    It holds back text that may still turn out to be a marker or a call.
+    """
+
     def __init__(
         self,
-        reasoning: Literal["open", "possible", "no"],
-        form: CallFormat | None = None,
+        reasoning: ReasoningMode,
+        call_format: ToolCallFormat | None = None,
         names: Collection[str] = (),
         *,
-        several: bool = True,
+        parallel: bool = True,
     ) -> None:
         self.calls = 0
-        self._form = form
+        self._call_format = call_format
         self._names = names
-        self._several = several
+        self._parallel = parallel
         self._text = ""
         self._ended = False
-        self._parts: list[Part] = []
+        self._parts: list[OutputPart] = []
         self._reading = self._read(reasoning)
 
-    def feed(self, text: str, *, last: bool = False) -> list[Part]:
+    def feed(self, text: str, *, last: bool = False) -> list[OutputPart]:
         self._text += text
         self._ended = last
         next(self._reading, None)
         parts, self._parts = self._parts, []
         return parts
 
-    def _read(self, reasoning: str) -> _Reading[None]:
+    def _read(self, reasoning: ReasoningMode) -> _Reading[None]:
         if reasoning == "open" or (reasoning == "possible" and (yield from self._skip("<think>"))):
             yield from self._skip("")
-            yield from self._pass_until("</think>", "reasoning")
+            yield from self._emit_until("</think>", "reasoning")
             yield from self._skip("")
-        form = self._form
-        if form and not form.marker:
+        call_format = self._call_format
+        if call_format and not call_format.marker:
             # With no marker, only a reply that starts as a call of a known tool is one.
-            space = yield from self._space()
+            space = yield from self._space_end()
             if self._text.startswith("{", space):
                 lead, self._text = self._text[:space], self._text[space:]
-                if not (yield from self._read_calls(form)):
+                if not (yield from self._read_calls(call_format)):
                     self._emit("content", lead)
-        while form and form.marker:
-            if not (yield from self._skip(form.marker)) and not (
-                yield from self._pass_until(form.marker, "content")
-            ):
+        while call_format and call_format.marker:
+            marker = call_format.marker
+            if not (yield from self._skip(marker)) and not (yield from self._emit_until(marker, "content")):
                 return
-            if not (yield from self._read_calls(form)):
-                self._emit("content", form.marker)
+            if not (yield from self._read_calls(call_format)):
+                self._emit("content", marker)
         while True:
             self._emit("content", self._take(len(self._text)))
             yield
 
-    def _read_calls(self, form: CallFormat) -> _Reading[bool]:
+    def _read_calls(self, call_format: ToolCallFormat) -> _Reading[bool]:
         """Reads the calls that follow a marker, and the punctuation after them; else leaves the text alone."""
-        before, start = self.calls, (yield from self._space())
+        before, start = self.calls, (yield from self._space_end())
         if self._text.startswith("[", start):
-            start = yield from self._space(start + 1)
-        while (yield from self._read_call(form, start)):
+            start = yield from self._space_end(start + 1)
+        while (yield from self._read_call(call_format, start)):
             start = 0
-            while not self._several:
+            while not self._parallel:
                 self._take(len(self._text))
                 yield
             if not ((yield from self._skip(",")) or (yield from self._skip(";"))):
@@ -121,17 +129,16 @@ class ReplyParser:
             yield from self._skip(closing)
         return True
 
-    def _read_call(self, form: CallFormat, start: int) -> _Reading[bool]:
-        wrapped = bool(form.before_name)
-        braces, scanned, end = _Braces(), start, None
-        while not (
-            head := (_HEAD if wrapped else _NAMED_HEAD).match(self._text, start, start + _MAX_HEAD_CHARACTERS)
-        ):
-            if wrapped and len(self._text) > start and self._text[start] != "{":
+    def _read_call(self, call_format: ToolCallFormat, start: int) -> _Reading[bool]:
+        is_json = bool(call_format.before_name)
+        scanner, scanned, end = _ObjectScanner(), start, None
+        pattern = _JSON_HEAD if is_json else _NAMED_HEAD
+        while not (head := pattern.match(self._text, start, start + _MAX_HEAD_CHARACTERS)):
+            if is_json and len(self._text) > start and self._text[start] != "{":
                 return False
-            if wrapped and (end := braces.end(self._text[scanned:])) is not None:
+            if is_json and (end := scanner.end(self._text[scanned:])) is not None:
                 return self._whole_call(start, scanned + end)
-            if self._ended or (not wrapped and len(self._text) >= start + _MAX_HEAD_CHARACTERS):
+            if self._ended or (not is_json and len(self._text) >= start + _MAX_HEAD_CHARACTERS):
                 return False
             scanned = len(self._text)
             yield
@@ -140,9 +147,9 @@ class ReplyParser:
         self._take(head.end())
         self.calls += 1
         self._emit("call", head[1])
-        yield from self._pass_object(_Braces(), "arguments")
-        if wrapped:
-            yield from self._pass_object(_Braces(depth=1), None)
+        yield from self._emit_object(_ObjectScanner(), "arguments")
+        if is_json:
+            yield from self._emit_object(_ObjectScanner(depth=1), None)
         return True
 
     def _whole_call(self, start: int, end: int) -> bool:
@@ -162,9 +169,9 @@ class ReplyParser:
         self._emit("arguments", text)
         return True
 
-    def _pass_object(self, braces: _Braces, kind: Literal["arguments"] | None) -> _Reading[None]:
+    def _emit_object(self, scanner: _ObjectScanner, kind: Literal["arguments"] | None) -> _Reading[None]:
         while True:
-            end = braces.end(self._text)
+            end = scanner.end(self._text)
             piece = self._take(len(self._text) if end is None else end)
             if kind:
                 self._emit(kind, piece)
@@ -172,8 +179,8 @@ class ReplyParser:
                 return
             yield
 
-    def _pass_until(self, marker: str, kind: Literal["reasoning", "content"]) -> _Reading[bool]:
-        """Passes on the text before the marker, without the space just before it, and drops the marker."""
+    def _emit_until(self, marker: str, kind: _Kind) -> _Reading[bool]:
+        """Emits the text before the marker, without the space just before it, and drops the marker."""
         while (at := self._text.find(marker)) < 0:
             if self._ended:
                 self._emit(kind, self._take(len(self._text)))
@@ -187,20 +194,16 @@ class ReplyParser:
 
     def _skip(self, marker: str) -> _Reading[bool]:
         """Drops space and the marker, if the marker comes next."""
-        start = yield from self._space()
-        while (
-            not self._ended
-            and len(self._text) < start + len(marker)
-            and marker.startswith(self._text[start:])
-        ):
+        start = yield from self._space_end()
+        end = start + len(marker)
+        while not self._ended and len(self._text) < end and marker.startswith(self._text[start:]):
             yield
-        found = self._text.startswith(marker, start)
-        if found:
-            self._take(start + len(marker))
+        if found := self._text.startswith(marker, start):
+            self._take(end)
         return found
 
-    def _space(self, start: int = 0) -> _Reading[int]:
-        """Where the space from `start` on ends."""
+    def _space_end(self, start: int = 0) -> _Reading[int]:
+        """The index of the first character from `start` on that is not whitespace."""
         while not (rest := self._text[start:].lstrip()) and not self._ended:
             yield
         return len(self._text) - len(rest)
@@ -209,6 +212,6 @@ class ReplyParser:
         taken, self._text = self._text[:count], self._text[count:]
         return taken
 
-    def _emit(self, kind: Literal["reasoning", "content", "call", "arguments"], text: str) -> None:
+    def _emit(self, kind: _Kind, text: str) -> None:
         if text:
-            self._parts.append(Part(kind, text))
+            self._parts.append(OutputPart(kind, text))

@@ -1,11 +1,11 @@
-"""The ways in which models write a tool call, and the grammar that makes a call fit its tool."""
+"""The formats in which models write a tool call, and the grammar that makes a call fit its tool."""
 
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from petalgate.api.structure import Schema, literal, schema_text
+from petalgate.chat.grammar import Schema, lark_string, schema_text
 from petalgate.pool.request import Constraint
 from petalgate_proto.v1 import worker_pb2 as pb
 
@@ -19,8 +19,11 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class CallFormat:
-    """A reply of calls is `marker opening CALL (separator CALL)* closing`. The last three parts are Lark."""
+class ToolCallFormat:
+    """Tool calls read `marker opening CALL (separator CALL)* closing`.
+
+    `opening`, `separator` and `closing` are Lark, where `begin` is the marker and `end` is "</tool_call>".
+    """
 
     marker: str
     opening: str
@@ -31,7 +34,7 @@ class CallFormat:
     # Empty where the model makes one call at a time.
     separator: str
     closing: str = ""
-    # Mistral's templates insist on nine letters and digits.
+    # Mistral's templates insist on ids of nine letters and digits, and on no system turn beside tool results.
     short_ids: bool = False
 
     def call_id(self, source: str) -> str:
@@ -39,42 +42,60 @@ class CallFormat:
         return digest[:9] if self.short_ids else f"call_{digest[:24]}"
 
 
-_NAME, _ARGUMENTS, _BRACE = '{"name": "', '", "arguments": ', "}"
-HERMES = CallFormat(
-    "<tool_call>", '"\\n"?', _NAME, _ARGUMENTS, _BRACE, '"\\n" end "\\n" begin "\\n"', '"\\n" end'
+HERMES = ToolCallFormat(
+    marker="<tool_call>",
+    opening='"\\n"?',
+    before_name='{"name": "',
+    after_name='", "arguments": ',
+    after_arguments="}",
+    separator='"\\n" end "\\n" begin "\\n"',
+    closing='"\\n" end',
 )
-FORMATS = {
+_LLAMA3 = replace(HERMES, marker="", opening="", after_name='", "parameters": ', separator="", closing="")
+_MISTRAL = replace(
+    HERMES, marker="[TOOL_CALLS]", opening='" "? "["', separator='", "', closing='"]"', short_ids=True
+)
+_MISTRAL_ARGS = replace(
+    _MISTRAL,
+    opening="",
+    before_name="",
+    after_name="[ARGS]",
+    after_arguments="",
+    separator="begin",
+    closing="",
+)
+# By the format that a worker recognises in the model's chat template.
+TOOL_CALL_FORMATS = {
     pb.CALL_FORMAT_HERMES: HERMES,
-    pb.CALL_FORMAT_LLAMA3: CallFormat("", "", _NAME, '", "parameters": ', _BRACE, ""),
-    pb.CALL_FORMAT_MISTRAL: CallFormat(
-        "[TOOL_CALLS]", '" "? "["', _NAME, _ARGUMENTS, _BRACE, '", "', '"]"', True
-    ),
-    pb.CALL_FORMAT_MISTRAL_ARGS: CallFormat("[TOOL_CALLS]", "", "", "[ARGS]", "", "begin", short_ids=True),
+    pb.CALL_FORMAT_LLAMA3: _LLAMA3,
+    pb.CALL_FORMAT_MISTRAL: _MISTRAL,
+    pb.CALL_FORMAT_MISTRAL_ARGS: _MISTRAL_ARGS,
 }
 
 
-def call_constraint(
-    form: CallFormat,
+def tool_call_constraint(
+    call_format: ToolCallFormat,
     markers: Mapping[str, int],
     tools: Sequence[Tool],
     *,
     forced: bool,
-    several: bool,
+    parallel: bool,
     otherwise: Constraint | None,
 ) -> Constraint | None:
     """Unless the call is `forced`, the reply may instead be free text, or the JSON of `otherwise`."""
     lazy = not forced and otherwise is None
-    if lazy and not form.marker:
+    if lazy and not call_format.marker:
         return None
 
-    def spelt(text: str) -> str:
+    def terminal(text: str) -> str:
         # llguidance lets no literal match a control token.
-        return f"<[{markers[text]}]>" if text in markers else literal(text) if text else ""
+        return f"<[{markers[text]}]>" if text in markers else lark_string(text) if text else ""
 
-    def head(tool: Tool) -> str:
-        # Cut as JSON is, or llguidance's greedy lexer could not tell a call from a JSON answer.
-        pieces = re.findall(r'"[^"]*"|\[ARGS\]|[^"\[]+', form.before_name + tool.name + form.after_name)
-        return " ".join(map(spelt, pieces))
+    def call(tool: Tool, rule: str) -> str:
+        head = call_format.before_name + tool.name + call_format.after_name
+        # Split as JSON is, or llguidance's greedy lexer could not tell a call from a JSON answer.
+        pieces = re.findall(r'"[^"]*"|\[ARGS\]|[^"\[]+', head)
+        return " ".join([*map(terminal, pieces), rule, terminal(call_format.after_arguments)])
 
     def grammar(loose: bool) -> str:
         def arguments(tool: Tool) -> str:
@@ -83,30 +104,27 @@ def call_constraint(
             # OpenAI takes any schema for such a tool, so one that we cannot follow must not end the chat.
             return schema_text({"type": "object"} if loose else _as_object(tool.parameters), lenient=True)
 
-        # The name shows in llguidance's errors.
+        # A rule has its tool's name, because that shows in llguidance's errors.
         named = {
             f"tool_{i}_{re.sub('[^a-z0-9]', '_', tool.name.lower())}": tool for i, tool in enumerate(tools)
         }
-        more = f"({form.separator} call)*" if several and form.separator else ""
+        more = f"({call_format.separator} call)*" if parallel and call_format.separator else ""
+        begin = "begin" if call_format.marker and not lazy else ""
         rules = [
-            f"start: {'begin' if form.marker and not lazy else ''} {form.opening} call {more} {form.closing}",
-            "call: "
-            + " | ".join(
-                f"{head(tool)} {rule} {spelt(form.after_arguments)}" for rule, tool in named.items()
-            ),
+            f"start: {begin} {call_format.opening} call {more} {call_format.closing}",
+            "call: " + " | ".join(call(tool, rule) for rule, tool in named.items()),
             *(f"{rule}: %json {arguments(tool)}" for rule, tool in named.items()),
         ]
-        if form.marker:
-            rules += [f"begin: {spelt(form.marker)}", f"end: {spelt('</tool_call>')}"]
+        if call_format.marker:
+            rules += [f"begin: {terminal(call_format.marker)}", f"end: {terminal('</tool_call>')}"]
         if otherwise and not forced:
             rules[0] += " | answer"
             rules.append(f"answer: %json {otherwise.text}")
         return "\n".join(rules)
 
     fallback = "" if forced else grammar(loose=True)
-    return Constraint(
-        "grammar", grammar(loose=False), form.marker if lazy else "", uncut=True, fallback_grammar=fallback
-    )
+    trigger = call_format.marker if lazy else ""
+    return Constraint("grammar", grammar(loose=False), trigger, uncut=True, fallback_grammar=fallback)
 
 
 def _as_object(parameters: Schema) -> Schema:

@@ -2,12 +2,11 @@
 
 import contextlib
 import signal
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from petalgate.bench.settings import PlotSettings, ServeSettings, TransportSettings
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import Settings
+from petalgate.cli.options import CommandTable
+from petalgate_common.errors import StartupError
 
 _EXTRA_MODULES = {"aiohttp", "matplotlib", "psutil", "pynvml", "rich", "tensorboard"}
 
@@ -18,8 +17,8 @@ def _serve(settings: ServeSettings) -> None:
     \b
     Example: petalgate bench serve --concurrency 1,4,16 --output run.json --plot run.png
     """
-    with _running():
-        from petalgate.bench.serve import serve
+    with _benchmark_context():
+        from petalgate.bench.serve.sweep import serve
 
         serve(settings)
 
@@ -30,9 +29,9 @@ def _plot(settings: PlotSettings) -> None:
     \b
     Example: petalgate bench plot --compare a.json --compare b.json --plot both.png
     """
-    with _running():
-        from petalgate.bench.plot import check_plot_path, draw
-        from petalgate.bench.results import read_result
+    with _benchmark_context():
+        from petalgate.bench.serve.plot import check_plot_path, draw
+        from petalgate.bench.serve.results import read_result
 
         check_plot_path(settings.plot)
         draw([read_result(path) for path in settings.compare], settings.plot)
@@ -44,27 +43,26 @@ def _transport(settings: TransportSettings) -> None:
     \b
     Example: petalgate bench transport --socket-type local_tcp --batch-size 100
     """
-    with _running():
-        from petalgate.bench.transport import transport
+    with _benchmark_context():
+        from petalgate.bench.transport.measure import transport
 
         transport(settings)
 
 
 @contextlib.contextmanager
-def _running() -> Iterator[None]:
-    # Each of these unwinds as Ctrl-C does, which stops the children in order.
+def _benchmark_context() -> Iterator[None]:
+    # SIGTERM unwinds as Ctrl-C does, which stops the child processes in order.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         yield
     except ModuleNotFoundError as error:
-        module = (error.name or "").partition(".")[0]
-        if module not in _EXTRA_MODULES:
+        if (module := (error.name or "").partition(".")[0]) not in _EXTRA_MODULES:
             raise
         raise StartupError(f"this command needs {module}: pip install '.[bench]'") from error
 
 
-BENCH_COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
+BENCH_COMMANDS: CommandTable = {
     "serve": (ServeSettings, _serve),
     "plot": (PlotSettings, _plot),
     "transport": (TransportSettings, _transport),

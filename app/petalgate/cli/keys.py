@@ -2,18 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 from pydantic import AfterValidator
 
-from petalgate.access.keys import Key, Keys, Limits
-from petalgate.database import fatal_storage_errors
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import POSITIONAL, Settings, StorageOptions
-from petalgate_proto.values import Count
-
-_T = TypeVar("_T")
+from petalgate.cli.options import CommandTable
+from petalgate.storage.database import fatal_storage_errors
+from petalgate.storage.keys import KeyLimits, KeyRecord, KeyStore
+from petalgate_common.config.settings import POSITIONAL, StorageOptions
+from petalgate_common.config.values import Count
+from petalgate_common.errors import StartupError
 
 
 def _check_name(name: str) -> str:
@@ -22,11 +20,11 @@ def _check_name(name: str) -> str:
     return name
 
 
-class _Named(StorageOptions):
+class _NameSettings(StorageOptions):
     name: Annotated[str, AfterValidator(_check_name), POSITIONAL]
 
 
-class _CreateSettings(_Named):
+class _CreateSettings(_NameSettings):
     admin: bool = False
     """Let it read /admin and /metrics."""
     requests_per_minute: Count | None = None
@@ -37,52 +35,45 @@ class _CreateSettings(_Named):
     """Requests that may run or wait at once. Default: no limit."""
 
 
+@fatal_storage_errors()
 def _create(settings: _CreateSettings) -> None:
     """Make a key and print it, once. From then on the gateway asks for a key.
 
     \b
     Example: petalgate keys create laptop --requests-per-minute 60
     """
-    limits = Limits(settings.requests_per_minute, settings.tokens_per_minute, settings.max_concurrent)
-    print(_run(Keys(settings.data_dir).create(settings.name, settings.admin, limits)))
+    limits = KeyLimits(settings.requests_per_minute, settings.tokens_per_minute, settings.max_concurrent)
+    print(asyncio.run(KeyStore(settings.data_dir).create(settings.name, settings.admin, limits)))
 
 
-def _revoke(settings: _Named) -> None:
+@fatal_storage_errors()
+def _revoke(settings: _NameSettings) -> None:
     """Make a key stop working, at once and for good.
 
     \b
     Example: petalgate keys revoke laptop
     """
-    if not _run(Keys(settings.data_dir).revoke(settings.name)):
-        raise StartupError(
-            f"{settings.data_dir} has no working key {settings.name!r}; see petalgate keys list"
-        )
+    folder, name = settings.data_dir, settings.name
+    if not asyncio.run(KeyStore(folder).revoke(name)):
+        raise StartupError(f"{folder} has no working key {name!r}; see petalgate keys list")
 
 
+@fatal_storage_errors()
 def _list(settings: StorageOptions) -> None:
     """Show each key's limits and what it has used.
 
     \b
     Example: petalgate keys list
     """
-    head = [
-        "name",
-        "created",
-        "state",
-        "requests/min",
-        "tokens/min",
-        "at once",
-        "requests",
-        "prompt tokens",
-        "reply tokens",
-    ]
-    rows = [head, *map(_row, _run(Keys(settings.data_dir).all()))]
+    head = ["name", "created", "state", "requests/min", "tokens/min", "at once"]
+    head += ["requests", "prompt tokens", "reply tokens"]
+    rows = [head, *map(_row, asyncio.run(KeyStore(settings.data_dir).all()))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _row(key: Key) -> list[str]:
+def _row(key: KeyRecord) -> list[str]:
     state = "revoked" if key.revoked else "admin" if key.admin else "active"
     limits = (key.requests_per_minute, key.tokens_per_minute, key.max_concurrent)
     used = (key.requests, key.prompt_tokens, key.completion_tokens)
@@ -90,13 +81,8 @@ def _row(key: Key) -> list[str]:
     return [key.name, created, state, *(str(limit or "-") for limit in limits), *map(str, used)]
 
 
-def _run(work: Coroutine[Any, Any, _T]) -> _T:
-    with fatal_storage_errors():
-        return asyncio.run(work)
-
-
-KEY_COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
+KEY_COMMANDS: CommandTable = {
     "create": (_CreateSettings, _create),
     "list": (StorageOptions, _list),
-    "revoke": (_Named, _revoke),
+    "revoke": (_NameSettings, _revoke),
 }

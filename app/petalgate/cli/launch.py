@@ -1,11 +1,8 @@
 """The commands that start several processes. Each imports its work when it runs, so that `--help` is quick."""
 
-from collections.abc import Callable
-from typing import Any
-
-from petalgate.launch.roles import become
-from petalgate_proto.launching import JoinSettings, PlanSettings, StartSettings, UpSettings
-from petalgate_proto.settings import Settings
+from petalgate.cli.options import CommandTable
+from petalgate_common.config.launch_settings import JoinSettings, PlanSettings, StartSettings, UpSettings
+from petalgate_common.roles import exec_role
 
 
 def _up(settings: UpSettings) -> None:
@@ -49,10 +46,10 @@ def _plan(settings: PlanSettings) -> None:
     \b
     Example: petalgate plan HuggingFaceTB/SmolLM2-360M-Instruct --memory 24G,16G,8G
     """
-    become("plan", settings)
+    exec_role("plan", settings)
 
 
-LAUNCH_COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
+LAUNCH_COMMANDS: CommandTable = {
     "up": (UpSettings, _up),
     "join": (JoinSettings, _join),
     "start": (StartSettings, _start),

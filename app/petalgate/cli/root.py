@@ -1,19 +1,18 @@
 """The `petalgate` command."""
 
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import click
 
-from petalgate.access.commands import KEY_COMMANDS
-from petalgate.bench.commands import BENCH_COMMANDS
-from petalgate.launch.commands import LAUNCH_COMMANDS
-from petalgate.launch.roles import become
-from petalgate.options import command
-from petalgate.terminal.commands import TERMINAL_COMMANDS
-from petalgate_proto.process import ERROR_PREFIX, StartupError
-from petalgate_proto.settings import GatewaySettings, NodeSettings, Settings, WorkerSettings
+from petalgate.cli.bench import BENCH_COMMANDS
+from petalgate.cli.keys import KEY_COMMANDS
+from petalgate.cli.launch import LAUNCH_COMMANDS
+from petalgate.cli.options import CommandTable, command
+from petalgate.cli.terminal.commands import TERMINAL_COMMANDS
+from petalgate_common.config.settings import GatewaySettings, NodeSettings, WorkerSettings
+from petalgate_common.errors import StartupError
+from petalgate_common.process import ERROR_PREFIX
+from petalgate_common.roles import exec_role
 
 
 def _gateway(settings: GatewaySettings) -> None:
@@ -22,7 +21,7 @@ def _gateway(settings: GatewaySettings) -> None:
     \b
     Example: petalgate gateway --worker 127.0.0.1:50051
     """
-    become("gateway", settings)
+    exec_role("gateway", settings)
 
 
 def _worker(settings: WorkerSettings) -> None:
@@ -31,7 +30,7 @@ def _worker(settings: WorkerSettings) -> None:
     \b
     Example: petalgate worker --model HuggingFaceTB/SmolLM2-360M-Instruct --local --gateway http://127.0.0.1:8000
     """
-    become("worker", settings)
+    exec_role("worker", settings)
 
 
 def _node(settings: NodeSettings) -> None:
@@ -40,10 +39,10 @@ def _node(settings: NodeSettings) -> None:
     \b
     Example: petalgate node --blocks 0:16
     """
-    become("node", settings)
+    exec_role("node", settings)
 
 
-COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
+COMMANDS: CommandTable = {
     **LAUNCH_COMMANDS,
     "gateway": (GatewaySettings, _gateway),
     "worker": (WorkerSettings, _worker),
@@ -62,7 +61,7 @@ def root_command() -> click.Group:
     tables = [COMMANDS, *(table for table, _ in GROUPS.values())]
     keys = {key for table in tables for kind, _ in table.values() for key in kind.model_fields}
 
-    def commands(table: dict[str, tuple[type[Settings], Callable[[Any], None]]]) -> list[click.Command]:
+    def commands(table: CommandTable) -> list[click.Command]:
         return [command(name, kind, run, keys) for name, (kind, run) in table.items()]
 
     groups = [click.Group(name, commands(table), help=text) for name, (table, text) in GROUPS.items()]

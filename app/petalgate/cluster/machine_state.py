@@ -1,7 +1,6 @@
 """What a machine keeps under --data-dir, so that it comes back as it was."""
 
 import contextlib
-import fcntl
 import itertools
 import re
 import secrets
@@ -9,15 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, TypeVar
 
+import filelock
 from pydantic import Field
 
-from petalgate_proto.launching import MachineOptions
-from petalgate_proto.process import StartupError
-from petalgate_proto.secret import Secret
-from petalgate_proto.settings import ProcessOptions
-from petalgate_proto.shelf import Shelf
-from petalgate_proto.stored import Stored, read_stored, write_private
-from petalgate_proto.values import Span
+from petalgate_common.config.launch_settings import MachineOptions
+from petalgate_common.config.settings import ProcessOptions
+from petalgate_common.config.values import Span
+from petalgate_common.errors import StartupError
+from petalgate_common.files import StoredRecord, read_record, write_private
+from petalgate_common.model_store.store import ModelStore
+from petalgate_common.security.secret import Secret
 
 _O = TypeVar("_O", bound=MachineOptions)
 
@@ -25,7 +25,7 @@ _O = TypeVar("_O", bound=MachineOptions)
 SECRET_FILE = "cluster-secret"
 
 
-class _Record(Stored):
+class _Record(StoredRecord):
     id: str = Field(default_factory=lambda: secrets.token_hex(8), pattern=r"^[0-9a-f]{16}$")
     ports: dict[str, Annotated[int, Field(ge=1, le=65535)]] = {}
     # The blocks that it chose, how many the model had, and a hash of the options that led to that.
@@ -33,43 +33,41 @@ class _Record(Stored):
     chosen_for: str = ""
 
 
-class Home:
+class MachineState:
+    """The folder of one `up`, `join` or `start`: its id, ports, blocks and model files. Only the main thread writes."""
+
     def __init__(self, data_dir: Path, folder: Path) -> None:
         self.folder = folder
-        self.shelf = Shelf(folder=folder / "model", blobs=data_dir / "blobs")
+        self.store = ModelStore(folder=folder / "model", blobs=data_dir / "blobs")
         self._path = folder / "machine.json"
-        self.record = read_stored(self._path, _Record) or _Record()
+        self.record = read_record(self._path, _Record) or _Record()
 
-    def remember(self, **changes: object) -> None:
+    def update(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)
         write_private(self._path, self.record.model_dump_json())
 
 
 @contextlib.contextmanager
-def open_home(data_dir: Path, name: str) -> Iterator[Home]:
+def open_machine_state(data_dir: Path, name: str) -> Iterator[MachineState]:
     """Takes the first folder of that name that no running command holds."""
     data_dir = data_dir.absolute()
     for index in itertools.count():
         folder = data_dir / "machines" / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name)[:200]}-{index}"
         try:
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            lock = (folder / "lock").open("a")
+            lock = filelock.FileLock(folder / "lock").acquire(blocking=False)
+        except filelock.Timeout:
+            continue
         except OSError as error:
             raise StartupError(f"cannot use {folder}: {error.strerror}; change --data-dir") from error
         with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                continue
-            yield Home(data_dir, folder)
+            yield MachineState(data_dir, folder)
             return
 
 
 def read_secret(settings: MachineOptions, kept: Path) -> str | None:
     """The secret that was given, or else the one in the file `kept`."""
-    return settings.secret_text() or (
-        ProcessOptions(secret_file=kept).secret_text() if kept.exists() else None
-    )
+    return settings.secret_text() or ProcessOptions(secret_file=kept if kept.exists() else None).secret_text()
 
 
 def with_own_secret(settings: _O) -> _O:

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Collection, Mapping
 
-from petalgate_proto.cluster import Claim, Machine, extent
-from petalgate_proto.partition import longest_context, partition
+from petalgate_common.cluster.messages import BlockClaim, MachineInfo, enclosing_span
+from petalgate_common.cluster.partition import longest_context, partition
 
 
 def choose_spans(
-    claim: Claim, total: int, others: Collection[Machine], claims: Mapping[str, Claim]
+    claim: BlockClaim, total: int, others: Collection[MachineInfo], claims: Mapping[str, BlockClaim]
 ) -> dict[str, tuple[int, int]]:
     """The new spans by machine: the claimant's, and those of any that should move. `claims` has the movable ones.
 
@@ -29,18 +29,18 @@ def choose_spans(
 
     gap = range(unheld[0], unheld[-1] + 1)
     held = _movable_before(gap.start, others, claims)
-    members = {key: claims[key] for key in held} | {claim.machine: claim}
+    movable = {key: claims[key] for key in held} | {claim.machine: claim}
     region = range(min(span.start for span in (*held.values(), gap)), gap.stop)
     # The first of equally good choices is taken, so no machine moves for nothing.
     choices = [held | {claim.machine: least_served}, held | {claim.machine: gap}]
-    machines = [functools.partial(_context_length, member) for member in members.values()]
+    machines = [functools.partial(_context_length, each) for each in movable.values()]
     longest = longest_context(region, machines, max(claim.context_lengths))
     if longest and (spans := partition(region, machines, longest)) and all(spans):
-        choices.append(dict(zip(members, spans, strict=True)))
+        choices.append(dict(zip(movable, spans, strict=True)))
 
     def context(choice: Mapping[str, range]) -> int:
         return min(
-            max(_context_length(members[key], span) for key, span in choice.items() if block in span)
+            max(_context_length(movable[key], span) for key, span in choice.items() if block in span)
             for block in region
         )
 
@@ -49,13 +49,15 @@ def choose_spans(
 
 
 def _movable_before(
-    block: int, machines: Collection[Machine], claims: Mapping[str, Claim]
+    block: int, machines: Collection[MachineInfo], claims: Mapping[str, BlockClaim]
 ) -> dict[str, range]:
     """The movable machines whose spans follow one another up to `block`, in order."""
     by_stop = {
         span[1]: (machine.id, range(*span))
         for machine in machines
-        if (span := extent(machine.spans)) and machine.id in claims and claims[machine.id].context_lengths
+        if (span := enclosing_span(machine.spans))
+        and machine.id in claims
+        and claims[machine.id].context_lengths
     }
     found = []
     while block in by_stop:
@@ -64,5 +66,5 @@ def _movable_before(
     return dict(reversed(found))
 
 
-def _context_length(claim: Claim, span: range) -> int:
+def _context_length(claim: BlockClaim, span: range) -> int:
     return claim.context_lengths[len(span) - 1] if len(span) <= len(claim.context_lengths) else 0

@@ -13,7 +13,7 @@ MAX_CHARACTERS = 2**15
 _RISKY = ["image", "reference"]
 _OPTIONS = {"html": False, "breaks": True}
 _PARSER = MarkdownIt("commonmark", _OPTIONS).enable(["table", "strikethrough"]).disable(_RISKY)
-# A short row of a table is padded, so a small text could make a vast one.
+# A short row of a table is padded, so a small text could expand to a huge table.
 _MAX_CELLS = 20_000
 _TABLELESS = MarkdownIt("commonmark", _OPTIONS).enable("strikethrough").disable(_RISKY)
 # At this depth the parser drops the rest of the text.
@@ -31,7 +31,7 @@ _CLEANER = nh3.Cleaner(
 _OPEN_BLOCKS = 2
 
 
-class Rendered(BaseModel):
+class RenderedMarkdown(BaseModel):
     """Nothing that is appended can change `settled`, so a growing text need not send those lines again."""
 
     settled: str
@@ -39,15 +39,15 @@ class Rendered(BaseModel):
     open: str
 
 
-def render(text: str) -> Rendered:
+def render(text: str) -> RenderedMarkdown:
     lines_of_text = text.split("\n")
     cells = max(line.count("|") for line in lines_of_text) * len(lines_of_text)
     tokens = (_PARSER if cells <= _MAX_CELLS else _TABLELESS).parse(text)
     if any(token.level >= _MAX_LEVEL for token in tokens):
-        return Rendered(settled="", settled_lines=0, open=f"<pre>{html.escape(text)}</pre>")
+        return RenderedMarkdown(settled="", settled_lines=0, open=f"<pre>{html.escape(text)}</pre>")
     starts = [(index, token.map[0]) for index, token in enumerate(tokens) if token.level == 0 and token.map]
     cut, lines = starts[-_OPEN_BLOCKS] if len(starts) > _OPEN_BLOCKS else (0, 0)
-    return Rendered(settled=_html(tokens[:cut]), settled_lines=lines, open=_html(tokens[cut:]))
+    return RenderedMarkdown(settled=_html(tokens[:cut]), settled_lines=lines, open=_html(tokens[cut:]))
 
 
 def _html(tokens: list[Token]) -> str:

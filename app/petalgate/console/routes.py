@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, Field
 
-from petalgate.api.body import JsonRoute
-from petalgate.api.errors import NotFoundError
-from petalgate.console.markdown import MAX_CHARACTERS, Rendered, render
+from petalgate.console.markdown import MAX_CHARACTERS, RenderedMarkdown, render
 from petalgate.pool.errors import OverloadedError
+from petalgate.server.http.body import JsonRoute
+from petalgate.server.http.errors import NotFoundError
 
 router = APIRouter(route_class=JsonRoute, include_in_schema=False)
 
@@ -35,21 +36,21 @@ _HEADERS = {
 }
 
 
-class _Source(BaseModel):
+class _MarkdownRequest(BaseModel):
     text: str = Field(max_length=MAX_CHARACTERS)
 
 
 class _Renderer:
-    """One thread of its own, so that Markdown keeps neither the streams nor the shared threads waiting."""
+    """Renders on a thread of its own, so that Markdown blocks neither the event loop nor its thread pool."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "markdown")
-        self._places = asyncio.Semaphore(MAX_WAITING_RENDERS)
+        self._slots = asyncio.Semaphore(MAX_WAITING_RENDERS)
 
-    async def render(self, text: str) -> Rendered:
-        if self._places.locked():
+    async def render(self, text: str) -> RenderedMarkdown:
+        if self._slots.locked():
             raise OverloadedError(f"{MAX_WAITING_RENDERS} texts are already waiting to be rendered")
-        async with self._places:
+        async with self._slots:
             return await asyncio.wrap_future(self._thread.submit(render, text))
 
 
@@ -58,9 +59,12 @@ async def page(request: Request) -> Response:
     return await asset("index.html", request)
 
 
-@router.get("/console/{name}")
+@router.get("/console/{name:path}")
 async def asset(name: str, request: Request) -> Response:
     if name not in _files():
+        # A file also answers to its name without its folder.
+        if path := next((path for path in _files() if path.endswith(f"/{name}")), None):
+            return RedirectResponse(path, 308)
         raise NotFoundError(f"the console has no file {name[:100]!r}")
     data, tag = _files()[name]
     headers = {**_HEADERS, "ETag": tag}
@@ -70,7 +74,7 @@ async def asset(name: str, request: Request) -> Response:
 
 
 @router.post("/console/markdown")
-async def markdown(body: _Source, request: Request) -> Rendered:
+async def markdown(body: _MarkdownRequest, request: Request) -> RenderedMarkdown:
     if not hasattr(request.app.state, "renderer"):
         request.app.state.renderer = _Renderer()
     renderer: _Renderer = request.app.state.renderer
@@ -80,5 +84,6 @@ async def markdown(body: _Source, request: Request) -> Rendered:
 @functools.cache
 def _files() -> dict[str, tuple[bytes, str]]:
     folder = Path(__file__).with_name("static")
-    found = {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in _TYPES}
+    paths = [path for path in folder.rglob("*") if path.suffix in _TYPES]
+    found = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     return {name: (data, f'"{hashlib.sha256(data).hexdigest()[:32]}"') for name, data in found.items()}

@@ -1,1 +1,1 @@
-"""Starting, watching and stopping processes."""
+"""`up`, `join` and `start`: which processes a machine runs, on which ports, and their supervision."""

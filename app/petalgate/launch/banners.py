@@ -1,25 +1,30 @@
-"""What the gateway's machine tells its user: how to join it, what it waits for, and that it is ready."""
+"""What a launcher tells its user: how to join it, what it waits for, and that it is ready."""
 
 import json
 import os
 import shlex
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from petalgate.launch.crew import Status, name_blocks
+from petalgate.cluster.heartbeat import HeartbeatSender
+from petalgate.launch.gateway_status import GatewayStatus
+from petalgate.launch.supervisor.log_mux import LogMux
+from petalgate_common.block_ranges import format_ranges
 
 
-def ready(model: str, url: str, *, keyed: bool) -> str:
+def ready_banner(model: str, url: str, *, has_keys: bool) -> str:
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}], "stream": True})
     target = shlex.quote(f"{url}/v1/chat/completions")
-    key = ' -H "Authorization: Bearer $KEY"' if keyed else ""
+    key = ' -H "Authorization: Bearer $KEY"' if has_keys else ""
     return (
         f"\nPetalgate is ready at {url}/v1 (console: {url}/, API docs: {url}/docs). "
-        f"Try{', with your key in $KEY' if keyed else ''}:\n\n"
+        f"Try{', with your key in $KEY' if has_keys else ''}:\n\n"
         f"  curl -N {target}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
     )
 
 
-def invitation(url: str, secret: str) -> str:
+def join_banner(url: str, secret: str) -> str:
     # A secret that starts with a dash would read as an option.
     words = [f"--secret={secret}"] if secret.startswith("-") else ["--secret", secret]
     output = os.fstat(sys.stdout.fileno())
@@ -29,9 +34,43 @@ def invitation(url: str, secret: str) -> str:
     return f"\nTo add a machine, run this on it:\n\n  {shlex.join(['petalgate', 'join', url, *words])}\n"
 
 
-def awaited(status: Status) -> str | None:
-    """What keeps the cluster from serving."""
+def describe_blocks(spans: Sequence[tuple[int, int]]) -> str:
+    return f"blocks {format_ranges(sorted(set(spans)))}" if spans else "no blocks"
+
+
+def describe_missing(status: GatewayStatus) -> str | None:
+    """What the cluster lacks in order to serve."""
     if any(worker.state == "ready" for worker in status.workers):
         return None
     gaps = [worker.missing_blocks for worker in status.workers if worker.state == "incomplete"]
-    return name_blocks(min(gaps, key=lambda spans: sum(b - a for a, b in spans))) if gaps else "a worker"
+    return describe_blocks(min(gaps, key=lambda spans: sum(b - a for a, b in spans))) if gaps else "a worker"
+
+
+@dataclass
+class ClusterProgress:
+    """On the gateway's machine, prints each banner once when it is due, and logs what the cluster is waiting for."""
+
+    heartbeat: HeartbeatSender
+    log: LogMux
+    join_banner: str
+    ready_banner: str
+    _missing: str | None = None
+
+    def on_status(self, status: GatewayStatus | None, started: bool) -> bool:
+        if status:
+            self.heartbeat.send_if_changed()
+        if not (status and self.heartbeat.complete):
+            return True
+        if self.join_banner:
+            print(self.join_banner, flush=True)
+            self.join_banner = ""
+        # Without a worker, nothing shows whether our nodes have started.
+        if started or not status.workers:
+            missing = describe_missing(status)
+            if not missing and self.ready_banner:
+                print(self.ready_banner, flush=True)
+                self.ready_banner = ""
+            elif missing != self._missing:
+                self.log.info(f"waiting for {missing}" if missing else "the model is whole again")
+            self._missing = missing
+        return True

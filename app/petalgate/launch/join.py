@@ -4,223 +4,208 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from petalgate.launch.checks import check_greeting, check_ports, own_address
-from petalgate.launch.crew import Crew, Status, make_logdir, name_blocks
-from petalgate.launch.depot import run_depot
-from petalgate.launch.home import SECRET_FILE, Home, open_home, read_secret
-from petalgate.launch.ports import Ports, berths_of
-from petalgate.launch.reporter import Reporter
-from petalgate.launch.scratch import scratch_folder
-from petalgate.launch.seats import Layout, Site, is_wildcard
-from petalgate.launch.voice import Voice
-from petalgate_proto.cluster import FILES, Card, extent
-from petalgate_proto.launching import Enrolment, JoinSettings, Plan, StartSettings
-from petalgate_proto.process import StartupError
-from petalgate_proto.rendezvous import Rendezvous
-from petalgate_proto.secret import Secret
-from petalgate_proto.stored import write_private
-from petalgate_proto.tls import check_files
+from petalgate.cluster.file_server import run_file_server
+from petalgate.cluster.heartbeat import HeartbeatSender
+from petalgate.cluster.machine_state import SECRET_FILE, MachineState, open_machine_state, read_secret
+from petalgate.launch.banners import describe_blocks
+from petalgate.launch.gateway_status import GatewayStatus
+from petalgate.launch.ports import PortReservations, port_requests
+from petalgate.launch.preflight import check_gateway, check_ports, own_address
+from petalgate.launch.process_group import ProcessGroup, make_logdir
+from petalgate.launch.process_specs import HostAddresses, MachineLayout
+from petalgate.launch.supervisor.log_mux import LogMux
+from petalgate.launch.supervisor.runtime_dir import temporary_runtime_dir
+from petalgate_common.cluster.gateway_client import GatewayClient
+from petalgate_common.cluster.messages import FILE_SERVER, ClusterConfig, enclosing_span
+from petalgate_common.config.launch_settings import JoinSettings, StartSettings
+from petalgate_common.config.provision_messages import JoinParams, MachinePlan
+from petalgate_common.config.values import is_wildcard, wildcard_for
+from petalgate_common.errors import StartupError
+from petalgate_common.files import write_private
+from petalgate_common.security.secret import Secret
+from petalgate_common.security.tls import check_pem_files
 
 _Settings = JoinSettings | StartSettings
 
-_RETRY_SECONDS = 1
-
-
-class _Admission(NamedTuple):
-    card: Card
-    layout: Layout
-    ports: Ports
+_RETRY_SECONDS = 0.5
 
 
 def join(settings: JoinSettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with open_home(settings.data_dir, f"join-{settings.url.partition('://')[2]}") as home:
-        kept = home.folder / SECRET_FILE
-        secret = read_secret(settings, kept)
-        if not secret:
+    with open_machine_state(settings.data_dir, f"join-{settings.url.partition('://')[2]}") as state:
+        stored = state.folder / SECRET_FILE
+        if not (secret := read_secret(settings, stored)):
             raise StartupError("give --secret or --secret-file: `up --host` prints the whole command")
-        gateway = Rendezvous(settings.url, Secret(secret), settings.tls_ca)
+        gateway = GatewayClient(settings.url, Secret(secret), settings.tls_ca)
 
-        def lay_out(card: Card) -> Layout:
-            site = _site(settings, gateway)
-            if not card.local:
-                return Layout.uniform(site, settings.workers, settings.nodes, 1, settings.blocks)
+        def lay_out(config: ClusterConfig) -> MachineLayout:
+            addresses = _own_addresses(settings, gateway)
+            if not config.local:
+                return MachineLayout.uniform(addresses, settings.workers, settings.nodes, 1, settings.blocks)
             if settings.blocks:
                 raise StartupError(
                     "the cluster runs with --nodes 0, so a machine holds all the blocks or none"
                 )
-            return Layout.uniform(site, settings.workers or 1, 0, 1, None)
+            return MachineLayout.uniform(addresses, settings.workers or 1, 0, 1, None)
 
-        # Whoever pastes the command is there to mend a fault. After a power cut, waiting mends most.
-        returning = kept.exists() and kept.read_bytes().strip() == secret.encode()
-        Follower(
-            settings, secret, gateway, home, lay_out, Voice("join", settings.log_format), patient=returning
-        ).run()
+        # On a first join someone is there to read an error. A machine that returns, as after a power cut, retries.
+        returning = stored.exists() and stored.read_bytes().strip() == secret.encode()
+        log = LogMux("join", settings.log_format)
+        JoiningMachine(settings, secret, gateway, state, lay_out, log, retry=returning).run()
 
 
-def _site(settings: JoinSettings, gateway: Rendezvous) -> Site:
+def _own_addresses(settings: JoinSettings, gateway: GatewayClient) -> HostAddresses:
     if settings.announce:
-        return Site.at(
-            settings.listen or ("::" if ":" in settings.announce else "0.0.0.0"), settings.announce
-        )
+        return HostAddresses.at(settings.listen or wildcard_for(settings.announce), settings.announce)
     if settings.listen and not is_wildcard(settings.listen):
-        return Site.at(settings.listen, None)
+        return HostAddresses.at(settings.listen)
     address = own_address(gateway)
-    return Site.at(settings.listen or address, address if settings.listen else None)
+    return HostAddresses.at(settings.listen or address, address if settings.listen else None)
 
 
-class Follower:
-    def __init__(
-        self,
-        settings: _Settings,
-        secret: str,
-        gateway: Rendezvous,
-        home: Home,
-        lay_out: Callable[[Card], Layout],
-        voice: Voice,
-        *,
-        patient: bool,
-    ) -> None:
-        """A `patient` one waits for what it lacks, where another ends with the reason."""
-        self._settings = settings
-        self._secret = secret
-        self._gateway = gateway
-        self._home = home
-        self._lay_out = lay_out
-        self._voice = voice
-        self._patient = patient
+@dataclass
+class JoiningMachine:
+    """Joins a cluster and serves it until a signal, joining anew whenever its config or this machine's blocks change.
+
+    For each round it owns the ports, the file server, the heartbeat and a `ProcessGroup`. It runs on the main thread.
+    """
+
+    settings: _Settings
+    secret: str = field(repr=False)
+    gateway: GatewayClient
+    state: MachineState
+    lay_out: Callable[[ClusterConfig], MachineLayout]
+    log: LogMux
+    # Whether a failure to join is logged and retried, instead of raised.
+    retry: bool
 
     def run(self) -> None:
-        check_files(None, None, self._settings.tls_ca, "--tls")
-        logdir = make_logdir(self._settings, self._home.folder.name)
+        check_pem_files(None, None, self.settings.tls_ca, "--tls")
+        self._logdir = make_logdir(self.settings, self.state.folder.name)
+        logged = ""
         while True:
-            admission = self._wait_for_admission()
-            with admission.ports, scratch_folder() as scratch:
-                if self._serve(admission, scratch, logdir):
-                    return
-            # The event loop took its handlers with it.
+            with PortReservations(self.settings.port_range, self.state.record.ports) as ports:
+                try:
+                    config, layout = self._preflight(ports)
+                except StartupError as error:
+                    if not self.retry:
+                        raise
+                    if str(error) != logged:
+                        self.log.info(f"waiting: {error}")
+                    logged = str(error)
+                    time.sleep(_RETRY_SECONDS)
+                    continue
+                with temporary_runtime_dir() as runtime_dir:
+                    if self._serve(config, layout, ports, runtime_dir):
+                        return
+            # Closing the event loop has reset the signal handlers.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            self._patient = True
+            self.retry, logged = True, ""
 
-    def _wait_for_admission(self) -> _Admission:
-        said = ""
-        while True:
-            try:
-                return self._check()
-            except StartupError as error:
-                if not self._patient:
-                    raise
-                if said != (said := str(error)):
-                    self._voice.say(f"waiting: {said}")
-            time.sleep(_RETRY_SECONDS)
+    def _preflight(self, ports: PortReservations) -> tuple[ClusterConfig, MachineLayout]:
+        """Reads the cluster's config, reserves the ports that it calls for, and checks them."""
+        check_gateway(self.gateway)
+        config = self.gateway.request("GET", "/cluster/card", ClusterConfig)
+        served, named = config.manifest.model, self.settings.model
+        if "model" in self.settings.model_fields_set and named != served and not self._local_copy(served):
+            raise StartupError(f"the cluster serves {served}, not {named}; leave --model out")
+        layout = self.lay_out(config)
+        ports.reserve(port_requests(layout, beside_gateway=False))
+        # Stored before the check, so that the next attempt uses the ports that a failure tells the user to open.
+        if ports.numbers != self.state.record.ports:
+            self.state.update(ports=ports.numbers)
+        check_ports(self.gateway, ports, self.state.record.id, self.log)
+        return config, layout
 
-    def _check(self) -> _Admission:
-        check_greeting(self._gateway)
-        card = self._gateway.ask("GET", "/cluster/card", Card)
-        named = self._settings.model if "model" in self._settings.model_fields_set else card.manifest.model
-        if named != card.manifest.model and not self._local_copy():
-            raise StartupError(f"the cluster serves {card.manifest.model}, not {named}; leave --model out")
-        layout = self._lay_out(card)
-        with contextlib.ExitStack() as failing:
-            ports = failing.enter_context(Ports(self._settings.port_range, self._home.record.ports))
-            ports.reserve(berths_of(layout, beside_gateway=False))
-            # Before the check, so that the ports that it names are the ones that the next attempt needs open.
-            if ports.numbers != self._home.record.ports:
-                self._home.remember(ports=ports.numbers)
-            check_ports(self._gateway, ports, self._home.record.id, self._voice)
-            failing.pop_all()
-        return _Admission(card, layout, ports)
-
-    def _serve(self, admission: _Admission, scratch: Path, logdir: Path) -> bool:
-        """False if it ended because the cluster changed."""
-        (card, layout, ports), home, gateway = admission, self._home, self._gateway
-        home.shelf.dedicate(card.manifest)
-        crew = Crew(
-            self._adopt(card, scratch),
+    def _serve(
+        self, config: ClusterConfig, layout: MachineLayout, ports: PortReservations, runtime_dir: Path
+    ) -> bool:
+        """Returns true after a signal, and false when the machine must join anew."""
+        state, gateway = self.state, self.gateway
+        state.store.set_manifest(config.manifest)
+        group = ProcessGroup(
+            self._with_cluster_defaults(config, runtime_dir),
             layout,
             gateway,
-            self._voice,
-            local=card.local,
-            scratch=scratch,
-            logdir=logdir,
-            home=home,
+            self.log,
+            local=config.local,
+            runtime_dir=runtime_dir,
+            logdir=self._logdir,
+            state=state,
             ports=ports.numbers,
         )
-        enrolment = Enrolment(
-            machine=home.record.id,
-            shelf=home.shelf,
+        join_params = JoinParams(
+            machine=state.record.id,
+            shelf=state.store,
             gateway=gateway.url,
             tls_ca=gateway.ca_file,
-            card_digest=card.digest(),
-            patient=self._patient,
+            card_digest=config.digest(),
+            patient=self.retry,
         )
-        reporter = Reporter(gateway, home, card, ports.public, crew.peer_dir, self._voice)
-        # So that they count as taken during the download.
-        reporter.spans = (
-            tuple(filter(None, [layout.blocks, *(seat.wish.blocks for seat in layout.nodes)])) or None
-        )
-        reporter.movable = bool(layout.nodes) and not reporter.spans
-        with (
-            run_depot(ports.sockets[FILES], home.shelf, gateway.secret),
-            reporter.running(),
-            contextlib.closing(crew),
-        ):
+        heartbeat = HeartbeatSender(gateway, state, config, ports.public, group.peer_dir, self.log)
+        # Blocks that the user named count as taken during the download.
+        named = [layout.blocks, *(spec.resources.blocks for spec in layout.nodes)]
+        heartbeat.spans = tuple(filter(None, named)) or None
+        heartbeat.movable = bool(layout.nodes) and not heartbeat.spans
+        file_server = run_file_server(ports.sockets[FILE_SERVER], state.store, gateway.secret)
+        with file_server, heartbeat.running(), contextlib.closing(group):
             try:
-                plan = crew.prepare(enrolment)
-            except SystemExit:
-                if self._must_restart(reporter, None):
+                plan = group.prepare(join_params)
+            except (StartupError, SystemExit):
+                if self._must_rejoin(heartbeat, None):
                     return False
                 raise
-            if isinstance(self._settings, JoinSettings):
-                write_private(home.folder / SECRET_FILE, self._secret + "\n")
-            if self._must_restart(reporter, plan):
+            if isinstance(self.settings, JoinSettings):
+                write_private(state.folder / SECRET_FILE, self.secret + "\n")
+            if self._must_rejoin(heartbeat, plan):
                 return False
-            reporter.spans = plan.spans
+            heartbeat.spans = plan.spans
             ports.release()
-            held = name_blocks([(0, plan.num_blocks)] if card.local else plan.spans)
-            self._voice.say(f"this machine holds {held} of {plan.num_blocks}")
-            unsaid = [f"\nJoined {gateway.url} with {held} of {card.manifest.model}.\n"]
+            held = describe_blocks([(0, plan.num_blocks)] if config.local else plan.spans)
+            self.log.info(f"this machine holds {held} of {plan.num_blocks}")
+            banner = f"\nJoined {gateway.url} with {held} of {config.manifest.model}.\n"
 
-            def look(_: Status | None, started: bool) -> bool:
-                if started and unsaid:
-                    print(unsaid.pop(), flush=True)
-                return not self._must_restart(reporter, plan)
+            def on_status(status: GatewayStatus | None, _started: bool) -> bool:
+                if status:
+                    heartbeat.send_if_changed()
+                return not self._must_rejoin(heartbeat, plan)
 
-            return crew.run(plan, look)
+            return group.run(plan, on_status, banner)
 
-    def _must_restart(self, reporter: Reporter, plan: Plan | None) -> bool:
-        """Says why, if so."""
-        if reporter.outdated:
-            self._voice.say("the cluster has changed its model or its options; joining it anew")
+    def _must_rejoin(self, heartbeat: HeartbeatSender, plan: MachinePlan | None) -> bool:
+        """If so, logs why and stores any new span."""
+        if heartbeat.outdated:
+            self.log.info("the cluster has changed its model or its options; joining it anew")
             return True
-        if plan and (span := reporter.assigned) and span != extent(plan.spans):
-            self._voice.say(f"another machine has joined; taking {name_blocks([span])} for a longer context")
-            self._home.remember(chosen=(span, plan.num_blocks))
+        if plan and (span := heartbeat.assigned) and span != enclosing_span(plan.spans):
+            blocks = describe_blocks([span])
+            self.log.info(f"another machine has joined; taking {blocks} for a longer context")
+            self.state.update(chosen=(span, plan.num_blocks))
             return True
         return False
 
-    def _adopt(self, card: Card, scratch: Path) -> _Settings:
+    def _with_cluster_defaults(self, config: ClusterConfig, runtime_dir: Path) -> _Settings:
         """This machine's options, with the cluster's where it has none of its own."""
-        settings = self._settings
+        settings, model = self.settings, config.manifest.model
         template = settings.chat_template
-        if template is None and card.chat_template is not None:
-            (template := scratch / "chat-template.jinja").write_text(card.chat_template, "utf-8")
-        return settings.model_copy(
-            update={key: value for key, value in card.defaults if key not in settings.model_fields_set}
-            | {
-                "model": card.manifest.model,
-                "model_folder": settings.model_folder
-                or (self._local_copy() if settings.model != card.manifest.model else None),
-                "dht_prefix": card.dht_prefix,
-                "chat_template": template,
-                "secret": self._secret,
-                "secret_file": None,
-            }
-        )
+        if template is None and config.chat_template is not None:
+            template = runtime_dir / "chat-template.jinja"
+            template.write_text(config.chat_template, "utf-8")
+        defaults = {key: value for key, value in config.defaults if key not in settings.model_fields_set}
+        overrides = {
+            "model": model,
+            "model_folder": settings.model_folder or self._local_copy(model),
+            "dht_prefix": config.dht_prefix,
+            "chat_template": template,
+            "secret": self.secret,
+            "secret_file": None,
+        }
+        return settings.model_copy(update=defaults | overrides)
 
-    def _local_copy(self) -> Path | None:
-        folder = Path(self._settings.model).expanduser()
-        return folder if self._settings.model and folder.exists() else None
+    def _local_copy(self, served: str) -> Path | None:
+        """The folder or file that --model names, unless that is the name of the model that is `served`."""
+        path = Path(self.settings.model).expanduser()
+        return path if self.settings.model not in ("", served) and path.exists() else None

@@ -6,36 +6,39 @@ import socket
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from petalgate.launch.seats import Layout, Site, family_of
-from petalgate_proto.cluster import FILES, Endpoint
-from petalgate_proto.process import StartupError
-from petalgate_proto.values import join_address
+from petalgate.launch.process_specs import HostAddresses, MachineLayout
+from petalgate_common.cluster.messages import FILE_SERVER, Endpoint
+from petalgate_common.config.values import family_of, join_address
+from petalgate_common.errors import StartupError
 
 
-class Berth(NamedTuple):
+class PortRequest(NamedTuple):
     name: str
-    site: Site
-    # 0 leaves the choice to us.
+    addresses: HostAddresses
+    # 0 takes any free port.
     port: int = 0
-    # Other machines connect to it, which they need not to a worker's end of the swarm.
+    # Other machines must be able to connect to it. A worker's swarm port only dials out.
     public: bool = True
 
 
-def berths_of(layout: Layout, *, beside_gateway: bool) -> list[Berth]:
-    berths = [Berth(FILES, layout.site), *(Berth(seat.name, seat.site, seat.port) for seat in layout.nodes)]
-    for seat in layout.workers:
-        # Beside the gateway, a Unix socket does unless a port was asked for.
-        if seat.port or not beside_gateway:
-            berths.append(Berth(seat.name, seat.site, seat.port, public=not beside_gateway))
-        berths.append(Berth(swarm_berth(seat.name), seat.site, public=False))
-    return berths
+def port_requests(layout: MachineLayout, *, beside_gateway: bool) -> list[PortRequest]:
+    requests = [PortRequest(FILE_SERVER, layout.addresses)]
+    requests += [PortRequest(spec.name, spec.addresses, spec.port) for spec in layout.nodes]
+    for spec in layout.workers:
+        # Beside the gateway, a worker uses a Unix socket unless a port was asked for.
+        if spec.port or not beside_gateway:
+            requests.append(PortRequest(spec.name, spec.addresses, spec.port, public=not beside_gateway))
+        requests.append(PortRequest(swarm_port_name(spec.name), spec.addresses, public=False))
+    return requests
 
 
-def swarm_berth(worker: str) -> str:
+def swarm_port_name(worker: str) -> str:
     return f"{worker}-swarm"
 
 
-class Ports(contextlib.ExitStack):
+class PortReservations(contextlib.ExitStack):
+    """Owns a listening socket for each port, so that nothing else takes it before its process starts."""
+
     def __init__(self, port_range: tuple[int, int] | None, earlier: Mapping[str, int]) -> None:
         super().__init__()
         self.sockets: dict[str, socket.socket] = {}
@@ -44,30 +47,29 @@ class Ports(contextlib.ExitStack):
         self._range = port_range
         self._earlier = earlier
 
-    def reserve(self, berths: Iterable[Berth]) -> None:
+    def reserve(self, requests: Iterable[PortRequest]) -> None:
         first, last = self._range or (1, 65535)
-        # In this order, so that a newcomer cannot take a port that another needs.
-        for berth in sorted(berths, key=lambda berth: (not berth.port, berth.name not in self._earlier)):
-            earlier = self._earlier.get(berth.name, 0)
-            choices = [earlier] * (first <= earlier <= last) + (
-                list(range(first, last + 1)) if self._range else [0]
-            )
-            if not any(self._take(berth, port) for port in ([berth.port] if berth.port else choices)):
+        # Fixed and earlier ports first, so that a new process cannot take one of them.
+        for request in sorted(requests, key=lambda each: (not each.port, each.name not in self._earlier)):
+            earlier = self._earlier.get(request.name, 0)
+            free = range(first, last + 1) if self._range else [0]
+            choices = [earlier, *free] if first <= earlier <= last else free
+            if not any(self._take(request, port) for port in ([request.port] if request.port else choices)):
                 raise StartupError(
-                    f"port {berth.port} of {berth.name} is in use; stop what holds it, or give another"
-                    if berth.port
-                    else f"no port of {first}-{last} is left for {berth.name}; widen --port-range"
+                    f"port {request.port} of {request.name} is in use; stop what holds it, or give another"
+                    if request.port
+                    else f"no port of {first}-{last} is left for {request.name}; widen --port-range"
                 )
 
     def release(self) -> None:
-        """Hands the ports over to the children."""
-        for name in self.sockets.keys() - {FILES}:
+        """Frees the ports for the children. The file server keeps its socket."""
+        for name in self.sockets.keys() - {FILE_SERVER}:
             self.sockets.pop(name).close()
 
-    def _take(self, berth: Berth, port: int) -> bool:
-        host = berth.site.listen
+    def _take(self, request: PortRequest, port: int) -> bool:
+        host = request.addresses.listen
         try:
-            holder = self.enter_context(socket.create_server((host, port), family=family_of(host)))
+            listener = self.enter_context(socket.create_server((host, port), family=family_of(host)))
         except (OSError, TypeError) as error:
             if getattr(error, "errno", None) == errno.EADDRINUSE:
                 return False
@@ -75,7 +77,7 @@ class Ports(contextlib.ExitStack):
                 f"cannot listen on {join_address(host, port)}: {error}; --listen takes an address of this "
                 "machine, and --announce one that only the others see"
             ) from error
-        self.sockets[berth.name], self.numbers[berth.name] = holder, holder.getsockname()[1]
-        if berth.public:
-            self.public[berth.name] = berth.site.host, self.numbers[berth.name]
+        self.sockets[request.name], self.numbers[request.name] = listener, listener.getsockname()[1]
+        if request.public:
+            self.public[request.name] = request.addresses.host, self.numbers[request.name]
         return True

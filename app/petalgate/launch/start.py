@@ -6,22 +6,22 @@ import signal
 import socket
 from typing import Literal
 
-from petalgate.launch.home import open_home
-from petalgate.launch.join import Follower
-from petalgate.launch.seats import Layout, Seat, Site, family_of, is_wildcard
-from petalgate.launch.static import read_static
-from petalgate.launch.up import lead
-from petalgate.launch.voice import Voice
-from petalgate_proto.launching import StartSettings
-from petalgate_proto.process import StartupError
-from petalgate_proto.rendezvous import Rendezvous
-from petalgate_proto.secret import Secret
-from petalgate_proto.values import is_loopback, join_address
+from petalgate.cluster.machine_state import open_machine_state
+from petalgate.launch.join import JoiningMachine
+from petalgate.launch.process_specs import HostAddresses, MachineLayout, ProcessSpec
+from petalgate.launch.static_file import read_static_file
+from petalgate.launch.supervisor.log_mux import LogMux
+from petalgate.launch.up import run_gateway_machine
+from petalgate_common.cluster.gateway_client import GatewayClient
+from petalgate_common.config.launch_settings import StartSettings
+from petalgate_common.config.values import family_of, is_loopback, is_wildcard, join_address, wildcard_for
+from petalgate_common.errors import StartupError
+from petalgate_common.security.secret import Secret
 
 
 def start(given: StartSettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    settings, gateway, processes = read_static(given)
+    settings, gateway, processes = read_static_file(given)
     secret = settings.secret_text()
     if not secret:
         raise StartupError(
@@ -29,48 +29,41 @@ def start(given: StartSettings) -> None:
             f"file as secret-file in {settings.file}"
         )
     hosts = dict.fromkeys(entry.host for entry in (gateway, *processes))
-    sites = {host: site for host in hosts if (site := _own_site(settings, host))}
-    if not sites:
+    own = {host: addresses for host in hosts if (addresses := _own_addresses(settings, host))}
+    if not own:
         raise StartupError(
             f"none of the addresses in {settings.file} ({', '.join(hosts)}) is this machine's; "
             "behind a NAT, say which is with --announce"
         )
 
-    def seats(role: Literal["worker", "node"]) -> list[Seat]:
+    def specs(role: Literal["worker", "node"]) -> list[ProcessSpec]:
         # Numbered over the whole file, so that a log's name says which entry it is.
         return [
-            Seat(f"{role}-{index}", role, sites[entry.host], entry.wish, entry.port)
+            ProcessSpec(f"{role}-{index}", role, own[entry.host], entry.resources, entry.port)
             for index, entry in enumerate(entry for entry in processes if entry.role == role)
-            if entry.host in sites
+            if entry.host in own
         ]
 
-    layout = Layout(next(iter(sites.values())), seats("worker"), seats("node"))
-    voice = Voice("start", settings.log_format)
-    if gateway.host in sites:
-        host = settings.host if "host" in settings.model_fields_set else sites[gateway.host].listen
-        local = not any(entry.role == "node" for entry in processes)
-        lead(
-            settings.model_copy(update={"host": host, "port": gateway.port, "secret": secret}),
-            layout,
-            voice,
-            local=local,
-        )
-        return
-    address = join_address(gateway.host, gateway.port)
-    rendezvous = Rendezvous(
-        f"{'https' if settings.tls_cert else 'http'}://{address}", Secret(secret), settings.tls_ca
-    )
-    with open_home(settings.data_dir, f"start-{address}") as home:
-        Follower(settings, secret, rendezvous, home, lambda _: layout, voice, patient=True).run()
+    layout = MachineLayout(next(iter(own.values())), specs("worker"), specs("node"))
+    log = LogMux("start", settings.log_format)
+    if gateway.host in own:
+        host = settings.host if "host" in settings.model_fields_set else own[gateway.host].listen
+        settings = settings.model_copy(update={"host": host, "port": gateway.port, "secret": secret})
+        run_gateway_machine(settings, layout, log, local=not any(entry.role == "node" for entry in processes))
+    else:
+        address, scheme = join_address(gateway.host, gateway.port), "https" if settings.tls_cert else "http"
+        client = GatewayClient(f"{scheme}://{address}", Secret(secret), settings.tls_ca)
+        with open_machine_state(settings.data_dir, f"start-{address}") as state:
+            JoiningMachine(settings, secret, client, state, lambda _: layout, log, retry=True).run()
 
 
-def _own_site(settings: StartSettings, host: str) -> Site | None:
+def _own_addresses(settings: StartSettings, host: str) -> HostAddresses | None:
     """Where to listen for the entries of that host, if it is this machine."""
-    everywhere = settings.listen or ("::" if ":" in host else "0.0.0.0")
+    everywhere = settings.listen or wildcard_for(host)
     if settings.announce:
-        return Site(everywhere, host, host) if host == settings.announce.lower() else None
+        return HostAddresses(everywhere, host, host) if host == settings.announce.lower() else None
     if settings.listen and not is_wildcard(settings.listen):
-        return Site(host, None, host) if host == settings.listen.lower() else None
+        return HostAddresses(host, None, host) if host == settings.listen.lower() else None
     try:
         with socket.socket(family_of(host)) as trial:
             trial.bind((host, 0))
@@ -78,6 +71,6 @@ def _own_site(settings: StartSettings, host: str) -> Site | None:
         return None
     with contextlib.suppress(ValueError):
         ipaddress.ip_address(host)
-        return Site(settings.listen or host, host if settings.listen else None, host)
+        return HostAddresses(settings.listen or host, host if settings.listen else None, host)
     # Many systems resolve their own name to loopback, where no other machine would find them.
-    return Site(host if is_loopback(host) else everywhere, None, host)
+    return HostAddresses(host if is_loopback(host) else everywhere, None, host)

@@ -5,45 +5,40 @@ import signal
 import socket
 from pathlib import Path
 
-from petalgate.access.exposure import check_exposure
-from petalgate.launch import welcome
-from petalgate.launch.crew import Crew, Status, find_gaps, make_logdir, name_blocks
-from petalgate.launch.depot import run_depot
-from petalgate.launch.home import Home, open_home, with_own_secret
-from petalgate.launch.ports import Berth, Ports, berths_of
-from petalgate.launch.reporter import Reporter
-from petalgate.launch.scratch import scratch_folder
-from petalgate.launch.seats import Layout, Site, is_wildcard
-from petalgate.launch.voice import Voice
-from petalgate.listener import listen
-from petalgate_proto.cluster import FILES, Card, Defaults
-from petalgate_proto.launching import Enrolment, StartSettings, UpSettings
-from petalgate_proto.process import StartupError
-from petalgate_proto.rendezvous import Rendezvous
-from petalgate_proto.values import is_loopback, join_address, split_address
+from petalgate.auth.exposure import check_exposure
+from petalgate.cluster.file_server import run_file_server
+from petalgate.cluster.heartbeat import HeartbeatSender
+from petalgate.cluster.machine_state import open_machine_state, with_own_secret
+from petalgate.launch.banners import ClusterProgress, describe_blocks, join_banner, ready_banner
+from petalgate.launch.ports import PortRequest, PortReservations, port_requests
+from petalgate.launch.process_group import ProcessGroup, make_logdir
+from petalgate.launch.process_specs import HostAddresses, MachineLayout
+from petalgate.launch.supervisor.log_mux import LogMux
+from petalgate.launch.supervisor.runtime_dir import temporary_runtime_dir
+from petalgate.server.listener import listen
+from petalgate_common.block_ranges import uncovered_ranges
+from petalgate_common.cluster.gateway_client import GatewayClient
+from petalgate_common.cluster.messages import FILE_SERVER, ClusterConfig, ClusterDefaults
+from petalgate_common.config.launch_settings import StartSettings, UpSettings
+from petalgate_common.config.provision_messages import JoinParams
+from petalgate_common.config.values import family_of, is_loopback, is_wildcard, join_address, split_address
+from petalgate_common.errors import StartupError
 
 _Settings = UpSettings | StartSettings
 
 
 def up(settings: UpSettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    voice = Voice("up", settings.log_format)
-    if is_loopback(settings.host) and not is_loopback(split_address(settings.listen or "localhost", 0)[0]):
+    log, host = LogMux("up", settings.log_format), settings.host
+    if is_loopback(host) and not is_loopback(split_address(settings.listen or "localhost", 0)[0]):
         raise StartupError("other machines must reach the gateway too: give --host as well as --listen")
-    _check_reachable(settings.host)
+    _check_reachable(host)
     wants_others = settings.listen or settings.announce or settings.blocks or not settings.workers
-    alone = is_loopback(settings.host) and not wants_others
-    layout = Layout.uniform(
-        Site.at("127.0.0.1" if alone else settings.listen or settings.host, settings.announce),
-        settings.workers,
-        0 if settings.blocks == "none" else settings.nodes,
-        settings.replicas,
-        None if settings.blocks == "none" else settings.blocks,
-    )
-    if alone:
-        _run_alone(settings, layout, voice)
-    else:
-        lead(settings, layout, voice, local=not settings.nodes)
+    alone = is_loopback(host) and not wants_others
+    addresses = HostAddresses.at("127.0.0.1" if alone else settings.listen or host, settings.announce)
+    nodes, blocks = (0, None) if settings.blocks == "none" else (settings.nodes, settings.blocks)
+    layout = MachineLayout.uniform(addresses, settings.workers, nodes, settings.replicas, blocks)
+    (_run_alone if alone else run_gateway_machine)(settings, layout, log, local=not settings.nodes)
 
 
 def _check_reachable(host: str) -> None:
@@ -56,149 +51,105 @@ def _check_reachable(host: str) -> None:
             )
 
 
-def _run_alone(settings: UpSettings, layout: Layout, voice: Voice) -> None:
-    keyed = check_exposure(settings)
+def _run_alone(settings: _Settings, layout: MachineLayout, log: LogMux, *, local: bool) -> None:
+    has_keys = check_exposure(settings)
     settings = with_own_secret(settings)
     # Held through the download, so that a busy port shows first and a free one stays free.
-    with listen(settings.host, settings.port) as reserved, scratch_folder() as scratch:
+    with listen(settings.host, settings.port) as reserved, temporary_runtime_dir() as folder:
         settings = settings.model_copy(update={"port": reserved.getsockname()[1]})
         gateway, logdir = _own_gateway(settings), make_logdir(settings, str(settings.port))
-        crew = Crew(
-            settings, layout, gateway, voice, local=not settings.nodes, scratch=scratch, logdir=logdir
-        )
-        unsaid = [welcome.ready(settings.model, gateway.url, keyed=keyed)]
-
-        def look(_: Status | None, started: bool) -> bool:
-            if started and unsaid:
-                print(unsaid.pop(), flush=True)
-            return True
-
-        with contextlib.closing(crew):
-            plan = crew.prepare()
+        group = ProcessGroup(settings, layout, gateway, log, local=local, runtime_dir=folder, logdir=logdir)
+        with contextlib.closing(group):
+            plan = group.prepare()
             reserved.close()
-            crew.run(plan, look)
+            group.run(plan, banner=ready_banner(settings.model, gateway.url, has_keys=has_keys))
 
 
-def lead(settings: _Settings, layout: Layout, voice: Voice, *, local: bool) -> None:
+def run_gateway_machine(settings: _Settings, layout: MachineLayout, log: LogMux, *, local: bool) -> None:
     """Runs the gateway and this machine's part of the model, and tells the other machines what is served."""
-    keyed = check_exposure(settings)
+    has_keys = check_exposure(settings)
     settings = with_own_secret(settings)
     if not Path(settings.model).name and not settings.dht_prefix:
         # The default would be the name of each machine's current folder.
         settings = settings.model_copy(update={"dht_prefix": "model"})
     with contextlib.ExitStack() as stack:
-        # Before the home is taken, so that a second command on a busy port leaves nothing behind.
+        # Before the state folder is made, so that a second command on a busy port leaves nothing behind.
         reserved = stack.enter_context(listen(settings.host, settings.port)) if settings.port else None
-        home = stack.enter_context(open_home(settings.data_dir, f"gateway-{settings.port}"))
-        ports = stack.enter_context(Ports(settings.port_range, home.record.ports))
-        own = [] if reserved else [Berth("gateway", Site.at(settings.host, None), public=False)]
-        ports.reserve([*own, *berths_of(layout, beside_gateway=True)])
-        home.remember(ports=ports.numbers)
+        state = stack.enter_context(open_machine_state(settings.data_dir, f"gateway-{settings.port}"))
+        ports = stack.enter_context(PortReservations(settings.port_range, state.record.ports))
+        http = [] if reserved else [PortRequest("gateway", HostAddresses.at(settings.host), public=False)]
+        ports.reserve([*http, *port_requests(layout, beside_gateway=True)])
+        state.update(ports=ports.numbers)
         settings = settings.model_copy(update={"port": settings.port or ports.numbers["gateway"]})
         gateway = _own_gateway(settings)
-        crew = Crew(
+        group = ProcessGroup(
             settings,
             layout,
             gateway,
-            voice,
+            log,
             local=local,
-            scratch=stack.enter_context(scratch_folder()),
+            runtime_dir=stack.enter_context(temporary_runtime_dir()),
             logdir=make_logdir(settings, str(settings.port)),
-            home=home,
+            state=state,
             ports=ports.numbers,
         )
-        stack.callback(crew.close)
+        stack.callback(group.close)
         template = _read_template(settings)
-        plan = crew.prepare(Enrolment(machine=home.record.id, shelf=home.shelf))
+        plan = group.prepare(JoinParams(machine=state.record.id, shelf=state.store))
         if not local:
-            gaps = find_gaps(plan.spans, plan.num_blocks)
-            rest = f"; other machines must bring {name_blocks(gaps)}" if gaps else ""
-            voice.say(f"this machine holds {name_blocks(plan.spans)} of {plan.num_blocks}{rest}")
+            gaps = uncovered_ranges(plan.spans, plan.num_blocks)
+            rest = f"; other machines must bring {describe_blocks(gaps)}" if gaps else ""
+            log.info(f"this machine holds {describe_blocks(plan.spans)} of {plan.num_blocks}{rest}")
 
-        url = _url(settings, _outer_host(settings, layout.site))
-        card = _card(settings, home, template, local=local)
-        reporter = Reporter(gateway, home, card, ports.public, crew.peer_dir, voice, url)
-        reporter.spans = plan.spans
-        stack.enter_context(run_depot(ports.sockets[FILES], home.shelf, gateway.secret))
+        url = _url(settings, _external_host(settings.host, layout.addresses))
+        config = ClusterConfig(
+            manifest=state.store.manifest(),
+            local=local,
+            dht_prefix=settings.dht_prefix,
+            chat_template=template,
+            defaults=ClusterDefaults.model_validate(dict(settings)),
+        )
+        heartbeat = HeartbeatSender(gateway, state, config, ports.public, group.peer_dir, log, url)
+        heartbeat.spans = plan.spans
+        stack.enter_context(run_file_server(ports.sockets[FILE_SERVER], state.store, gateway.secret))
         ports.release()
         if reserved:
             reserved.close()
-        stack.enter_context(reporter.running())
+        stack.enter_context(heartbeat.running())
         # With a static file the other machines have their command already.
-        invitation = (
-            welcome.invitation(url, settings.secret or "") if isinstance(settings, UpSettings) else ""
-        )
-        crew.run(
-            plan,
-            _Announcer(reporter, voice, invitation, welcome.ready(settings.model, url, keyed=keyed)).look,
-        )
+        how_to_join = join_banner(url, settings.secret or "") if isinstance(settings, UpSettings) else ""
+        ready = ready_banner(settings.model, url, has_keys=has_keys)
+        group.run(plan, ClusterProgress(heartbeat, log, how_to_join, ready).on_status)
 
 
-class _Announcer:
-    def __init__(self, reporter: Reporter, voice: Voice, invitation: str, ready: str) -> None:
-        self._reporter = reporter
-        self._voice = voice
-        self._invitation, self._ready = invitation, ready
-        self._awaited: str | None = None
-
-    def look(self, status: Status | None, started: bool) -> bool:
-        if not (status and self._reporter.complete):
-            return True
-        if self._invitation:
-            print(self._invitation, flush=True)
-            self._invitation = ""
-        awaited = welcome.awaited(status)
-        # Without a worker, nothing shows whether our nodes have started.
-        if not started and status.workers:
-            return True
-        if not awaited and self._ready:
-            print(self._ready, flush=True)
-            self._ready = ""
-        elif awaited != self._awaited:
-            self._voice.say(f"waiting for {awaited}" if awaited else "the model is whole again")
-        self._awaited = awaited
-        return True
-
-
-def _own_gateway(settings: _Settings) -> Rendezvous:
+def _own_gateway(settings: _Settings) -> GatewayClient:
     secret = settings.cluster_secret()
     assert secret
     host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    return Rendezvous(_url(settings, host), secret, own=True)
+    return GatewayClient(_url(settings, host), secret, is_child_process=True)
 
 
 def _url(settings: _Settings, host: str) -> str:
     return f"{'https' if settings.tls_cert else 'http'}://{join_address(host, settings.port)}"
 
 
-def _outer_host(settings: _Settings, site: Site) -> str:
-    """Where other machines reach the gateway."""
-    if not is_wildcard(settings.host):
-        return site.announce if site.announce and not is_loopback(settings.host) else settings.host
-    if site.host:
-        return site.host
-    # Of the worker extra, which the download has shown to be there.
+def _external_host(host: str, addresses: HostAddresses) -> str:
+    """Where other machines reach a gateway that listens on `host`."""
+    if not is_wildcard(host):
+        return addresses.announce if addresses.announce and not is_loopback(host) else host
+    if addresses.host:
+        return addresses.host
+    # psutil comes with the worker extra, which `prepare` has shown to be installed.
     import psutil
 
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    running = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    hosts = (
-        address.address
-        for name, addresses in psutil.net_if_addrs().items()
-        for address in addresses
-        if name in running and address.family == family and "%" not in address.address
+    running = {name for name, interface in psutil.net_if_stats().items() if interface.isup}
+    candidates = (
+        entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in running and entry.family == family_of(host) and "%" not in entry.address
     )
-    return next((host for host in hosts if not is_loopback(host)), "localhost")
-
-
-def _card(settings: _Settings, home: Home, template: str | None, *, local: bool) -> Card:
-    return Card(
-        manifest=home.shelf.manifest(),
-        local=local,
-        dht_prefix=settings.dht_prefix,
-        chat_template=template,
-        defaults=Defaults.model_validate(dict(settings)),
-    )
+    return next((address for address in candidates if not is_loopback(address)), "localhost")
 
 
 def _read_template(settings: _Settings) -> str | None:

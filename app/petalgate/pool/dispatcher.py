@@ -1,109 +1,113 @@
-"""Admission and the choice of worker. No I/O; the caller gives the time.
-
-A request holds one ticket from its arrival to its end. The ticket is new while the prompt is tokenized,
-then waits in its model's queue, then is seated on a worker; if that worker is lost it waits again.
-"""
+"""Admission control, the queue of each model, and the choice of worker."""
 
 import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from petalgate.pool.errors import (
-    GatewayError,
-    GenerationFailedError,
-    OverloadedError,
-    UnavailableError,
-    UnknownModelError,
-)
+from petalgate.pool import errors
+from petalgate.pool.errors import GatewayError, OverloadedError, UnavailableError
 
-# A request that has lost this many workers in a row is given up; one less, and it is a suspect.
-MAX_STRIKES = 3
-_PREFIX_BLOCK_TOKENS = 32
-_MAX_PREFIX_BLOCKS = 256
+# A request fails once this many workers in a row have crashed on it. After one fewer, `_eligible` isolates it.
+MAX_CRASHES = 3
+_PREFIX_CHUNK_TOKENS = 32
+_MAX_PREFIX_CHUNKS = 256
 _MAX_PREFIXES = 2**16
 # A cached token saves more than a queued one costs, since decoding is batched.
-_PREFIX_WORTH = 2
+_CACHED_TOKEN_WEIGHT = 2
 
 
 @dataclass(frozen=True)
 class WorkerView:
+    """What the dispatcher knows of a worker."""
+
     address: str
     model: str
     fingerprint: str
     max_active: int
-    window: int
+    context_length: int
     # Why it takes no request; empty if it is ready.
     problem: str = ""
     reachable: bool = True
 
 
 @dataclass(eq=False)
-class Ticket:
+class QueuedRequest:
+    """A request from arrival to end: tokenizing, waiting, assigned, and waiting again if its worker is lost."""
+
     model: str
     sequences: int
-    # Hears of the worker's address, or of why there will be none.
+    # Called once for each `enqueue`, with the assigned worker's address or with why there will be none.
     notify: Callable[[str | GatewayError], None]
     owner: str = ""
-    # The longest of its sequences, and all the tokens that are still to be computed.
-    window: int = 0
+    context_length: int = 0
+    # An estimate of the tokens still to be computed, which is its load on a worker.
     outstanding_tokens: int = 0
     prefixes: Sequence[int] = ()
     # Set by the first worker; the later ones must hold the same weights.
     fingerprint: str | None = None
-    strikes: float = 0
+    crash_count: float = 0
     worker: str | None = None
     _deadline: float = 0.0
 
+    @property
+    def moved(self) -> bool:
+        """For a waiting request: whether it has had a worker before."""
+        return self.fingerprint is not None
+
 
 @dataclass
-class _Line:
-    """One model's tickets."""
+class _ModelQueue:
+    requests: set[QueuedRequest] = field(default_factory=set)
+    waiting: list[QueuedRequest] = field(default_factory=list)
+    # By owner, the number of its latest assignment.
+    last_assigned: dict[str, int] = field(default_factory=dict)
 
-    tickets: set[Ticket] = field(default_factory=set)
-    waiting: list[Ticket] = field(default_factory=list)
-    # When each owner last got a seat, as a count of seatings.
-    turns: dict[str, int] = field(default_factory=dict)
-
-    def in_fair_order(self) -> list[Ticket]:
-        """Moved tickets first. Then the owner with the fewest seats, and of equals the one passed over longest."""
-        if len({ticket.owner for ticket in self.waiting}) < 2:
+    def in_fair_order(self) -> list[QueuedRequest]:
+        """Moved requests first. Then the owner with the fewest sequences, and of equals the one served longest ago."""
+        if len({request.owner for request in self.waiting}) < 2:
             return self.waiting
         ahead = Counter[str]()
-        for ticket in self.tickets:
-            ahead[ticket.owner] += ticket.sequences if ticket.worker else 0
+        for request in self.requests:
+            ahead[request.owner] += request.sequences if request.worker else 0
 
-        def rank(ticket: Ticket) -> tuple[int, int]:
-            before = ahead[ticket.owner]
-            ahead[ticket.owner] += ticket.sequences
-            return (0, 0) if ticket.fingerprint is not None else (before + 1, self.turns.get(ticket.owner, 0))
+        def rank(request: QueuedRequest) -> tuple[int, int]:
+            before = ahead[request.owner]
+            ahead[request.owner] += request.sequences
+            return (0, 0) if request.moved else (before + 1, self.last_assigned.get(request.owner, 0))
 
         return sorted(self.waiting, key=rank)
 
 
 def prefix_keys(token_ids: Sequence[int], owner: str = "") -> list[int]:
-    """A key for each of the prompt's prefixes of whole blocks, shortest first."""
+    """A key for each of the prompt's prefixes of whole chunks, shortest first."""
     keys = [hash(owner)]
-    for end in range(_PREFIX_BLOCK_TOKENS, len(token_ids) + 1, _PREFIX_BLOCK_TOKENS)[:_MAX_PREFIX_BLOCKS]:
-        keys.append(hash((keys[-1], *token_ids[end - _PREFIX_BLOCK_TOKENS : end])))
+    for end in range(_PREFIX_CHUNK_TOKENS, len(token_ids) + 1, _PREFIX_CHUNK_TOKENS)[:_MAX_PREFIX_CHUNKS]:
+        keys.append(hash((keys[-1], *token_ids[end - _PREFIX_CHUNK_TOKENS : end])))
     return keys[1:]
 
 
 class Dispatcher:
+    """Admits requests, queues them fairly among owners, and assigns each to a worker with room.
+
+    It owns the queues and the count of each worker's sequences. `WorkerPool` calls it on the gateway's event
+    loop, keeps `workers` current and gives the time; it does no I/O.
+    """
+
     def __init__(self, max_queued: int, queue_seconds: float, recovery_seconds: float) -> None:
         self.workers: dict[str, WorkerView] = {}
         self._max_queued = max_queued
         self._queue_seconds = queue_seconds
         self._recovery_seconds = recovery_seconds
-        self._lines: dict[str, _Line] = {}
-        self._seated: dict[str, set[Ticket]] = {}
+        self._queues: dict[str, _ModelQueue] = {}
+        self._assigned: dict[str, set[QueuedRequest]] = {}
         self._sequences: Counter[str] = Counter()
-        self._seatings = itertools.count(1)
-        self._served_prefix: OrderedDict[int, str] = OrderedDict()
+        self._assignment_numbers = itertools.count(1)
+        self._prefix_workers: OrderedDict[int, str] = OrderedDict()
 
     @property
     def queued(self) -> int:
-        return sum(len(line.waiting) for line in self._lines.values())
+        return sum(len(queue.waiting) for queue in self._queues.values())
 
     def models(self) -> list[str]:
         return sorted({worker.model for worker in self.workers.values()})
@@ -116,150 +120,148 @@ class Dispatcher:
             return known[0]
         if model not in known:
             asked = "name a model" if model is None else f"there is no model {model[:200]!r}"
-            raise UnknownModelError(f"{asked}; the models are: {', '.join(known)}", "model")
+            raise errors.UnknownModelError(f"{asked}; the models are: {', '.join(known)}", "model")
         return model
 
+    def workers_of(self, model: str) -> list[WorkerView]:
+        return [worker for worker in self.workers.values() if worker.model == model]
+
     def ready(self, model: str) -> list[WorkerView]:
-        return [worker for worker in self.workers.values() if worker.model == model and not worker.problem]
+        return [worker for worker in self.workers_of(model) if not worker.problem]
 
     def why_unavailable(self, model: str) -> str:
-        problems = {
-            w.problem for w in self.workers.values() if w.model == model and w.reachable and w.problem
-        }
+        problems = {w.problem for w in self.workers_of(model) if w.reachable and w.problem}
         return f"{model} cannot be served: {'; '.join(sorted(problems)) or 'no worker for it is in reach'}"
 
     def open(
         self, model: str, sequences: int, notify: Callable[[str | GatewayError], None], owner: str = ""
-    ) -> Ticket:
-        ready = self.ready(model)
-        if not ready:
+    ) -> QueuedRequest:
+        """Admits a request before its prompt is tokenized, or raises. The caller must `close` it."""
+        if not (ready := self.ready(model)):
             raise UnavailableError(self.why_unavailable(model))
-        line = self._lines.setdefault(model, _Line())
-        seated = sum(len(self._seated.get(w.address, ())) for w in self.workers.values() if w.model == model)
+        queue = self._queues.setdefault(model, _ModelQueue())
+        assigned = sum(len(self._assigned.get(w.address, ())) for w in self.workers_of(model))
         free = sum(max(worker.max_active - self._sequences[worker.address], 0) for worker in ready)
-        if len(line.tickets) - seated >= free + self._max_queued:
-            # An owner who has less of the queue than another will take a place from that one.
-            places = Counter(ticket.owner for ticket in line.tickets if not ticket.worker)
-            if places[owner] + 1 >= max(places.values(), default=0):
+        if len(queue.requests) - assigned >= free + self._max_queued:
+            # An owner with fewer waiting requests than another gets in, and `enqueue` evicts one of the other's.
+            counts = Counter(request.owner for request in queue.requests if not request.worker)
+            if counts[owner] + 1 >= max(counts.values(), default=0):
                 raise self._queue_full(model)
-        ticket = Ticket(model, sequences, notify, owner)
-        line.tickets.add(ticket)
-        return ticket
+        request = QueuedRequest(model, sequences, notify, owner)
+        queue.requests.add(request)
+        return request
 
-    def enqueue(self, ticket: Ticket, now: float) -> None:
-        """Puts a new ticket at the back of the queue, and one whose worker was lost at the front."""
-        line = self._lines[ticket.model]
-        self._unseat(ticket)
-        if ticket.strikes >= MAX_STRIKES:
-            ticket.notify(
-                GenerationFailedError(
-                    f"gave up on the request: {MAX_STRIKES} or more workers in a row failed on it"
-                )
-            )
+    def enqueue(self, request: QueuedRequest, now: float) -> None:
+        """Puts a new request at the back of the queue, and one whose worker was lost at the front."""
+        queue = self._queues[request.model]
+        self._unassign(request)
+        if request.crash_count >= MAX_CRASHES:
+            reason = f"gave up on the request: {MAX_CRASHES} or more workers in a row failed on it"
+            request.notify(errors.GenerationFailedError(reason))
             return
-        moved = ticket.fingerprint is not None
-        ticket._deadline = now + (self._recovery_seconds if moved else self._queue_seconds)
-        line.waiting.insert(
-            sum(t.fingerprint is not None for t in line.waiting) if moved else len(line.waiting), ticket
-        )
+        moved = request.moved
+        request._deadline = now + (self._recovery_seconds if moved else self._queue_seconds)
+        position = sum(other.moved for other in queue.waiting) if moved else len(queue.waiting)
+        queue.waiting.insert(position, request)
         self.dispatch(now)
-        new = [other for other in line.waiting if other.fingerprint is None]
-        if not moved and ticket.worker is None and len(new) > self._max_queued:
-            places = Counter(other.owner for other in new)
-            last = max(new, key=lambda other: (places[other.owner], other is ticket, other._deadline))
-            line.waiting.remove(last)
-            last.notify(self._queue_full(ticket.model))
+        new = [other for other in queue.waiting if not other.moved]
+        if not moved and request.worker is None and len(new) > self._max_queued:
+            # The newest request of the owner with the most is evicted.
+            counts = Counter(other.owner for other in new)
+            evicted = max(new, key=lambda other: (counts[other.owner], other is request, other._deadline))
+            queue.waiting.remove(evicted)
+            evicted.notify(self._queue_full(request.model))
 
-    def close(self, ticket: Ticket, now: float) -> None:
-        line = self._lines[ticket.model]
-        line.tickets.remove(ticket)
-        self._unseat(ticket)
-        if ticket in line.waiting:
-            line.waiting.remove(ticket)
-        if not line.tickets:
-            del self._lines[ticket.model]
+    def close(self, request: QueuedRequest, now: float) -> None:
+        queue = self._queues[request.model]
+        queue.requests.remove(request)
+        self._unassign(request)
+        if request in queue.waiting:
+            queue.waiting.remove(request)
+        if not queue.requests:
+            del self._queues[request.model]
         self.dispatch(now)
 
     def dispatch(self, now: float) -> None:
-        """Seats what can be seated, and ends the waits that have run out."""
-        for model, line in self._lines.items():
+        """Assigns the requests that fit on a worker, and fails those whose wait has timed out."""
+        for model, queue in self._queues.items():
             ready = self.ready(model)
-            # Once a ticket waits for room, later ones must not take it, or a large request would starve.
+            # Once a request waits for room, later ones must not take it, or a large request would starve.
             blocked = False
-            owners = len({ticket.owner for ticket in line.tickets}) if line.waiting else 0
-            waiting, line.waiting = line.in_fair_order(), []
-            for ticket in waiting:
-                fitting = [] if blocked and owners == 1 else self._fitting(ticket, ready, now)
-                roomy = [worker for worker in fitting if not blocked and self._has_room(worker, ticket)]
-                roomy = roomy or [worker for worker in fitting if self._is_owed_room(worker, ticket, owners)]
-                if roomy:
-                    self._seat(ticket, self._best(ticket, roomy))
-                elif now >= ticket._deadline:
-                    ticket.notify(self._timed_out(ticket, ready))
+            owners = len({request.owner for request in queue.requests}) if queue.waiting else 0
+            waiting, queue.waiting = queue.in_fair_order(), []
+            for request in waiting:
+                eligible = [] if blocked and owners == 1 else self._eligible(request, ready, now)
+                with_room = [w for w in eligible if not blocked and self._has_room(w, request)]
+                with_room = with_room or [w for w in eligible if self._is_below_share(w, request, owners)]
+                if with_room:
+                    self._assign(request, self._least_loaded(request, with_room))
+                elif now >= request._deadline:
+                    request.notify(self._timed_out(request, ready))
                 else:
-                    line.waiting.append(ticket)
-                    blocked |= bool(fitting)
+                    queue.waiting.append(request)
+                    blocked |= bool(eligible)
 
-    def _fitting(self, ticket: Ticket, ready: list[WorkerView], now: float) -> list[WorkerView]:
-        if ticket.strikes >= MAX_STRIKES - 1:
-            # A suspect goes alone, and gives the pool half its time to have a second worker again.
-            patient = ticket._deadline - now > self._recovery_seconds / 2
-            known = sum(worker.model == ticket.model for worker in self.workers.values()) if patient else 1
-            others = (other for other in self._lines[ticket.model].tickets if other.worker)
-            if len(ready) < min(known, 2) or any(other.strikes >= MAX_STRIKES - 1 for other in others):
+    def _eligible(self, request: QueuedRequest, ready: list[WorkerView], now: float) -> list[WorkerView]:
+        if request.crash_count >= MAX_CRASHES - 1:
+            # Requests that may be what crashes workers run one at a time. So that one does not crash the last
+            # ready worker, it waits up to half its timeout for a second worker to return.
+            may_wait = request._deadline - now > self._recovery_seconds / 2
+            needed = min(len(self.workers_of(request.model)), 2) if may_wait else 1
+            running = (other for other in self._queues[request.model].requests if other.worker)
+            if len(ready) < needed or any(other.crash_count >= MAX_CRASHES - 1 for other in running):
                 return []
-        return [w for w in ready if w.window >= ticket.window and ticket.fingerprint in (None, w.fingerprint)]
+        long_enough = (worker for worker in ready if worker.context_length >= request.context_length)
+        return [worker for worker in long_enough if request.fingerprint in (None, worker.fingerprint)]
 
-    def _has_room(self, worker: WorkerView, ticket: Ticket) -> bool:
-        # A moved stream was admitted once. It waits at the worker, where it outranks later arrivals.
+    def _has_room(self, worker: WorkerView, request: QueuedRequest) -> bool:
+        # A moved request was admitted before. It waits at the worker, where it outranks later arrivals.
         taken = self._sequences[worker.address]
-        return ticket.fingerprint is not None or not taken or taken + ticket.sequences <= worker.max_active
+        return request.moved or not taken or taken + request.sequences <= worker.max_active
 
-    def _is_owed_room(self, worker: WorkerView, ticket: Ticket, owners: int) -> bool:
-        """An owner below its share of a full worker waits there, and gets the next sequence's place."""
-        seated = self._seated.get(worker.address, ()) if owners > 1 else None
-        return seated is not None and (
-            sum(other.sequences for other in seated if other.owner == ticket.owner)
-            < worker.max_active // owners
-        )
+    def _is_below_share(self, worker: WorkerView, request: QueuedRequest, owners: int) -> bool:
+        """An owner below its fair share of a full worker is assigned anyway, and gets the next free place there."""
+        if owners < 2:
+            return False
+        assigned = self._assigned.get(worker.address, ())
+        return sum(r.sequences for r in assigned if r.owner == request.owner) < worker.max_active // owners
 
-    def _best(self, ticket: Ticket, workers: list[WorkerView]) -> WorkerView:
-        cached = {self._served_prefix.get(key): blocks for blocks, key in enumerate(ticket.prefixes, 1)}
+    def _least_loaded(self, request: QueuedRequest, workers: list[WorkerView]) -> WorkerView:
+        cached = {self._prefix_workers.get(key): chunks for chunks, key in enumerate(request.prefixes, 1)}
 
         def cost(worker: WorkerView) -> int:
-            outstanding = sum(other.outstanding_tokens for other in self._seated.get(worker.address, ()))
-            return outstanding - _PREFIX_WORTH * _PREFIX_BLOCK_TOKENS * cached.get(worker.address, 0)
+            outstanding = sum(other.outstanding_tokens for other in self._assigned.get(worker.address, ()))
+            return outstanding - _CACHED_TOKEN_WEIGHT * _PREFIX_CHUNK_TOKENS * cached.get(worker.address, 0)
 
         return min(workers, key=cost) if len(workers) > 1 else workers[0]
 
-    def _seat(self, ticket: Ticket, worker: WorkerView) -> None:
-        ticket.worker, ticket.fingerprint = worker.address, worker.fingerprint
-        self._seated.setdefault(worker.address, set()).add(ticket)
-        self._sequences[worker.address] += ticket.sequences
-        self._lines[ticket.model].turns[ticket.owner] = next(self._seatings)
-        for key in ticket.prefixes:
-            self._served_prefix[key] = worker.address
-            self._served_prefix.move_to_end(key)
-        while len(self._served_prefix) > _MAX_PREFIXES:
-            self._served_prefix.popitem(last=False)
-        ticket.notify(worker.address)
+    def _assign(self, request: QueuedRequest, worker: WorkerView) -> None:
+        request.worker, request.fingerprint = worker.address, worker.fingerprint
+        self._assigned.setdefault(worker.address, set()).add(request)
+        self._sequences[worker.address] += request.sequences
+        self._queues[request.model].last_assigned[request.owner] = next(self._assignment_numbers)
+        for key in request.prefixes:
+            self._prefix_workers[key] = worker.address
+            self._prefix_workers.move_to_end(key)
+        while len(self._prefix_workers) > _MAX_PREFIXES:
+            self._prefix_workers.popitem(last=False)
+        request.notify(worker.address)
 
-    def _unseat(self, ticket: Ticket) -> None:
-        address, ticket.worker = ticket.worker, None
+    def _unassign(self, request: QueuedRequest) -> None:
+        address, request.worker = request.worker, None
         if address is not None:
-            self._seated[address].remove(ticket)
-            self._sequences[address] -= ticket.sequences
-            if not self._seated[address]:
-                del self._seated[address], self._sequences[address]
+            self._assigned[address].remove(request)
+            self._sequences[address] -= request.sequences
+            if not self._assigned[address]:
+                del self._assigned[address], self._sequences[address]
 
     def _queue_full(self, model: str) -> OverloadedError:
         return OverloadedError(f"the workers of {model} are busy and its queue of {self._max_queued} is full")
 
-    def _timed_out(self, ticket: Ticket, ready: list[WorkerView]) -> GatewayError:
+    def _timed_out(self, request: QueuedRequest, ready: list[WorkerView]) -> GatewayError:
         if not ready:
-            return UnavailableError(self.why_unavailable(ticket.model))
-        if ticket.fingerprint is None:
-            return OverloadedError(f"no worker of {ticket.model} had room within {self._queue_seconds:g} s")
-        return UnavailableError(
-            f"the request lost its worker, and none could take it within {self._recovery_seconds:g} s"
-        )
+            return UnavailableError(self.why_unavailable(request.model))
+        if not request.moved:
+            return OverloadedError(f"no worker of {request.model} had room within {self._queue_seconds:g} s")
+        seconds = self._recovery_seconds
+        return UnavailableError(f"the request lost its worker, and none could take it within {seconds:g} s")

@@ -1,8 +1,8 @@
-"""Why the gateway refuses or ends a request. `api/errors.py` gives each its HTTP status."""
+"""Why the gateway refuses or ends a request. `server/http/errors.py` gives each its HTTP status."""
 
 
 class GatewayError(Exception):
-    # Where waiting helps: for how long.
+    # Sent as Retry-After, for the errors where a retry can help.
     retry_seconds = 1
 
     def __init__(self, message: str, param: str | None = None) -> None:

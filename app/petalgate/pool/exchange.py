@@ -1,4 +1,4 @@
-"""All of this gateway's generations on one worker, over one gRPC stream."""
+"""The gateway's end of the `Exchange` RPC."""
 
 import asyncio
 import itertools
@@ -7,15 +7,21 @@ from typing import Any
 
 import grpc
 
-from petalgate_proto.exchange import Outbox
-from petalgate_proto.tasks import race
+from petalgate_common.async_tasks import race
+from petalgate_common.rpc.exchange import Outbox
 from petalgate_proto.v1 import worker_pb2 as pb
 
 Listener = Callable[[pb.GenerateResponse], None]
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
-class Exchange:
+class DrainingRpcError(grpc.aio.AioRpcError):
+    """A call failed on a worker that is shutting down."""
+
+
+class ExchangeClient:
+    """Runs all of the gateway's generations on one worker over one stream, which it owns, on the event loop."""
+
     def __init__(self, stub: Any) -> None:
         self._stream = stub.Exchange()
         self._outbox = Outbox[pb.Order]()
@@ -54,13 +60,13 @@ class Exchange:
             self._stream.cancel()
             for _, ended in self._calls.values():
                 if not ended.done():
-                    ended.set_exception(_failure(grpc.StatusCode.UNAVAILABLE, details))
+                    ended.set_exception(_rpc_error(grpc.StatusCode.UNAVAILABLE, details))
 
     async def _send(self) -> None:
         try:
             await self._outbox.run(lambda orders: self._stream.write(pb.Orders(orders=orders)))
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            # The reader still gets what has arrived, and then the true reason.
+            # `_listen` still reads what has arrived, and then raises the stream's real status.
             await asyncio.Event().wait()
 
     async def _listen(self) -> None:
@@ -69,20 +75,20 @@ class Exchange:
                 if (call := self._calls.get(report.call)) is None or call[1].done():
                     continue
                 listener, ended = call
-                if report.HasField("code"):
-                    del self._calls[report.call]
-                    if report.code:
-                        ended.set_exception(
-                            _failure(_CODES.get(report.code, grpc.StatusCode.UNKNOWN), report.details)
-                        )
-                    else:
-                        ended.set_result(None)
+                if not report.HasField("code"):
+                    try:
+                        listener(report.response)
+                    except Exception as error:
+                        ended.set_exception(error)
                     continue
-                try:
-                    listener(report.response)
-                except Exception as error:
-                    ended.set_exception(error)
+                del self._calls[report.call]
+                if report.code:
+                    code = _CODES.get(report.code, grpc.StatusCode.UNKNOWN)
+                    ended.set_exception(_rpc_error(code, report.details, draining=report.draining))
+                else:
+                    ended.set_result(None)
 
 
-def _failure(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:
-    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
+def _rpc_error(code: grpc.StatusCode, details: str, *, draining: bool = False) -> grpc.aio.AioRpcError:
+    kind = DrainingRpcError if draining else grpc.aio.AioRpcError
+    return kind(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details)

@@ -1,15 +1,16 @@
-"""One running request, as its reader sees it. It is also all that another worker needs to go on."""
+"""One running request: its progress, and the deltas that its HTTP handler has yet to read."""
 
 import asyncio
 import hashlib
 import secrets
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 
-from petalgate.pool.errors import GatewayError, GenerationCancelledError
-from petalgate.pool.request import Delta, FinishReason, Request
-from petalgate_proto.logs import REQUEST_ID
+from petalgate.pool.errors import GenerationCancelledError
+from petalgate.pool.request import Delta, FinishReason, GenerationRequest
+from petalgate_common.delta_queue import DeltaQueue
+from petalgate_common.logs import REQUEST_ID
 from petalgate_proto.v1 import worker_pb2 as pb
 
 _FINISH: dict[int, FinishReason] = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
@@ -17,10 +18,14 @@ _FINISH: dict[int, FinishReason] = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REA
 _LIKELY_REPLY_TOKENS = 512
 
 
-class Generation:
-    """Deltas that the reader has not taken are merged, so a slow reader holds up no worker."""
+class Generation(DeltaQueue[Delta]):
+    """`WorkerPool` records a worker's responses here, and an HTTP handler iterates over them, on the event loop.
 
-    def __init__(self, request: Request, model: str, defaults: pb.Sampling) -> None:
+    It owns the pool's task for the request, and all that another worker needs to resume it.
+    """
+
+    def __init__(self, request: GenerationRequest, model: str, defaults: pb.Sampling) -> None:
+        super().__init__()
         self.request = request
         self.model = model
         self.prompt_tokens = 0
@@ -29,15 +34,12 @@ class Generation:
         # Of the deltas that the reader has taken.
         self.completion_tokens = 0
         self.task: asyncio.Task[None] | None = None
-        # When it first leaves the queue, which this may refuse by raising, and when it is over.
+        # Hooks for quotas. `on_start` runs when the request first leaves the queue, and may raise to refuse it.
         self.on_start: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
         self._message = _first_message(request, defaults)
         self._unfinished = request.choices
         self._accepted = self._queued = False
-        self._pending: dict[int, Delta] = {}
-        self._error: GatewayError | None = None
-        self._changed = asyncio.Event()
 
     @property
     def finished(self) -> bool:
@@ -52,36 +54,20 @@ class Generation:
     async def accepted(self, *, or_queued: bool = False) -> None:
         """Waits until a worker has taken the request; whatever refuses it is raised here."""
         while not self._accepted and not (or_queued and self._queued):
-            if self._error:
-                raise self._error
-            await self._changed.wait()
-            self._changed.clear()
+            await self._wait_for_change()
 
-    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
-        while True:
-            if self._pending:
-                deltas, self._pending = list(self._pending.values()), {}
-                self.completion_tokens += sum(len(delta.token_ids) for delta in deltas)
-                yield deltas
-            elif self.finished:
-                return
-            elif self._error:
-                raise self._error
-            else:
-                await self._changed.wait()
-                self._changed.clear()
+    def _take(self) -> list[Delta]:
+        deltas = super()._take()
+        self.completion_tokens += sum(len(delta.token_ids) for delta in deltas)
+        return deltas
 
     def close(self) -> None:
-        """Frees the request's place here, its sequences on the worker and their KV on the nodes."""
+        """Cancels the pool's task, which frees the request's place and tells the worker to end its sequences."""
         if self.task and not self.finished:
             self.fail(GenerationCancelledError("the request was cancelled"))
             self.task.cancel()
 
-    def fail(self, error: GatewayError) -> None:
-        self._error = self._error or error
-        self._changed.set()
-
-    def note_queued(self) -> None:
+    def mark_queued(self) -> None:
         self._queued = True
         self._changed.set()
 
@@ -89,8 +75,8 @@ class Generation:
         self._message.prompts.add(token_ids=token_ids, max_tokens=self.request.max_tokens)
         self.prompt_tokens += len(token_ids)
 
-    def window_needed(self) -> int:
-        """With no limit of its own, a request runs to the window of whichever worker has it."""
+    def context_length_needed(self) -> int:
+        """With no limit of its own, a request runs to the context length of whichever worker has it."""
         so_far = max(len(progress.token_ids) for progress in self._message.resume)
         reply = so_far + 1 if self.request.max_tokens is None else self.request.max_tokens
         return max(len(prompt.token_ids) for prompt in self._message.prompts) + reply
@@ -109,16 +95,15 @@ class Generation:
         """Takes a worker's response, and returns how many tokens it brought."""
         tokens = 0
         for message in response.deltas:
-            delta = Delta(
-                message.choice, message.text, list(message.token_ids), _FINISH.get(message.finish_reason)
-            )
+            finish = _FINISH.get(message.finish_reason)
+            delta = Delta(message.choice, message.text, list(message.token_ids), finish)
             progress = self._message.resume[delta.choice]
             if message.logprobs:
                 delta.logprobs = list(message.logprobs)
             if message.prompt_logprobs or message.embedding:
                 delta.prompt_logprobs, delta.embedding = message.prompt_logprobs, message.embedding
                 progress.prompt_read = True
-            # A prompt is counted once, and as the first worker found it.
+            # A prompt is counted once, and with the cache hits of the first worker.
             if not progress.token_ids and not delta.choice % self.request.n:
                 self.cached_tokens += message.cached_tokens
             progress.token_ids.extend(delta.token_ids)
@@ -127,14 +112,13 @@ class Generation:
                 progress.finished = True
                 self._unfinished -= 1
             tokens += len(delta.token_ids)
-            if (waiting := self._pending.setdefault(delta.choice, delta)) is not delta:
-                waiting.absorb(delta)
+            self.publish(delta)
         self._accepted = True
         self._changed.set()
         return tokens
 
 
-def _first_message(request: Request, defaults: pb.Sampling) -> pb.GenerateRequest:
+def _first_message(request: GenerationRequest, defaults: pb.Sampling) -> pb.GenerateRequest:
     """Every sampling value is settled here, so that a later worker's own defaults do not matter."""
     message = pb.GenerateRequest(
         request_id=REQUEST_ID.get() or request.id,

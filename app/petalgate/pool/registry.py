@@ -1,4 +1,4 @@
-"""Which addresses may hold a worker: the configured ones, what their names resolve to, and the registered."""
+"""Worker discovery: the addresses that --worker resolves to, and those that workers register."""
 
 import asyncio
 import contextlib
@@ -8,25 +8,27 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from petalgate.pool.errors import OverloadedError
-from petalgate.pool.member import Member
-from petalgate_proto.tasks import nap
-from petalgate_proto.tls import Tls
+from petalgate.pool.worker_client import WorkerClient
+from petalgate_common.async_tasks import wait_and_clear
+from petalgate_common.config.values import join_address, split_address
+from petalgate_common.security.tls import Tls
 from petalgate_proto.v1 import worker_pb2 as pb
-from petalgate_proto.values import join_address, split_address
 
 MAX_REGISTERED = 256
 _LOOKUP_SECONDS = 2
 _LOOKUP_TIMEOUT_SECONDS = 5
 
 
-class Node(NamedTuple):
+class NodeReport(NamedTuple):
     model: str
     state: pb.NodeState
-    # How many workers are linked to it.
+    # How many workers are connected to it.
     workers: int
 
 
-class Roster:
+class WorkerRegistry:
+    """Owns a `WorkerClient` and its task for each address that may hold a worker. It runs on the event loop."""
+
     def __init__(
         self,
         targets: Sequence[str],
@@ -34,7 +36,7 @@ class Roster:
         on_change: Callable[[], None],
         tls: Tls | None = None,
     ) -> None:
-        self.members: dict[str, Member] = {}
+        self.clients: dict[str, WorkerClient] = {}
         self._resolved: dict[str, set[str]] = {target: set() for target in targets}
         self._registered: dict[str, float] = {}
         self._lease_seconds = lease_seconds
@@ -49,60 +51,55 @@ class Roster:
             self._changed.set()
         self._registered[address] = time.monotonic()
 
-    def distinct(self) -> list[Member]:
-        """One member per worker, though a name such as localhost may stand for several addresses."""
-        spare = {
+    def distinct(self) -> list[WorkerClient]:
+        """One client per worker, though a name such as localhost may stand for several addresses."""
+        redundant = {
             address
             for addresses in self._resolved.values()
-            if any(address in self.members and self.members[address].state for address in addresses)
+            if any(address in self.clients and self.clients[address].state for address in addresses)
             for address in addresses
         }
-        found: dict[str, Member] = {}
-        for member in sorted(self.members.values(), key=lambda member: not member.connected):
-            if member.state or member.address not in spare:
-                found.setdefault(member.state.id if member.state else member.address, member)
-        return sorted(found.values(), key=lambda member: member.address)
+        found: dict[str, WorkerClient] = {}
+        for client in sorted(self.clients.values(), key=lambda client: not client.connected):
+            if client.state or client.address not in redundant:
+                found.setdefault(client.state.id if client.state else client.address, client)
+        return sorted(found.values(), key=lambda client: client.address)
 
-    def nodes(self) -> dict[str, Node]:
-        """By peer id. Every worker reports the nodes that it is linked to; the freshest report wins."""
-        found: dict[str, Node] = {}
-        for member in sorted(self.distinct(), key=lambda member: member.heard_at):
-            if member.state and member.connected:
-                for node in member.state.nodes:
+    def nodes(self) -> dict[str, NodeReport]:
+        """By peer id. Every worker reports the nodes that it is connected to; the freshest report wins."""
+        found: dict[str, NodeReport] = {}
+        for client in sorted(self.distinct(), key=lambda client: client.updated_at):
+            if client.state and client.connected:
+                for node in client.state.nodes:
                     workers = found[node.peer_id].workers if node.peer_id in found else 0
-                    found[node.peer_id] = Node(member.state.model, node, workers + 1)
+                    found[node.peer_id] = NodeReport(client.state.model, node, workers + 1)
         return found
 
     async def run(self) -> None:
         tasks: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             for target in self._resolved:
-                group.create_task(self._follow(target))
+                group.create_task(self._keep_resolving(target))
             while True:
                 oldest = time.monotonic() - self._lease_seconds
                 self._registered = {address: at for address, at in self._registered.items() if at > oldest}
                 listed = set(self._registered).union(*self._resolved.values())
-                for address in listed - self.members.keys():
-                    self.members[address] = Member(
-                        address, self._on_change, self._tls, self._name_of(address)
-                    )
-                    tasks[address] = group.create_task(self.members[address].run())
-                # One that still answers keeps its streams, whatever the list says.
-                for address in [
-                    a for a, member in self.members.items() if a not in listed and not member.connected
-                ]:
-                    del self.members[address]
-                    tasks.pop(address).cancel()
-                    self._on_change()
-                await nap(self._changed, _LOOKUP_SECONDS)
+                for address in listed - self.clients.keys():
+                    client = WorkerClient(address, self._on_change, self._tls, self._host_name(address))
+                    self.clients[address], tasks[address] = client, group.create_task(client.run())
+                for address in self.clients.keys() - listed:
+                    # An unlisted worker that still answers keeps its streams.
+                    if not self.clients[address].connected:
+                        del self.clients[address]
+                        tasks.pop(address).cancel()
+                        self._on_change()
+                await wait_and_clear(self._changed, _LOOKUP_SECONDS)
 
-    def _name_of(self, address: str) -> str:
-        targets = (
-            target for target, found in self._resolved.items() if address in found and target != address
-        )
+    def _host_name(self, address: str) -> str:
+        targets = (name for name, found in self._resolved.items() if address in found and name != address)
         return next((split_address(target)[0] for target in targets), "")
 
-    async def _follow(self, target: str) -> None:
+    async def _keep_resolving(self, target: str) -> None:
         while True:
             # A failed lookup keeps the last answer.
             with contextlib.suppress(OSError, UnicodeError):

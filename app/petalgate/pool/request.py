@@ -11,17 +11,17 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatPrompt:
     messages_json: str
     variables_json: str = ""
 
 
-Prompt = str | Chat | tuple[int, ...]
+Prompt = str | ChatPrompt | tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """The fields of the message of that name in `worker.proto`. None leaves the value to the model."""
+class SamplingParams:
+    """The fields of `Sampling` in `worker.proto`. None leaves the value to the model."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -55,21 +55,21 @@ class Constraint:
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     id: str
     # None: the only model.
     model: str | None
     prompts: tuple[Prompt, ...]
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     n: int = 1
-    # None: up to the end of the window.
+    # None: up to the context length.
     max_tokens: int | None = None
     constraint: Constraint | None = None
     # How many alternatives to give with each token's logprob.
     logprobs: int | None = None
     score_prompt: bool = False
     embed_prompt: bool = False
-    # Stands for the key that sent it. Owners take turns in the queue, and share no cached prefix.
+    # The digest of the key that sent it. Owners take turns in the queue, and share no cached prefix.
     owner: str = ""
 
     @property
@@ -88,7 +88,7 @@ class Delta:
     prompt_logprobs: Sequence[TokenScore] = ()
     embedding: Sequence[float] = ()
 
-    def absorb(self, later: "Delta") -> None:
+    def merge(self, later: "Delta") -> None:
         self.text += later.text
         self.token_ids += later.token_ids
         self.finish = later.finish

@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 
 from petalgate.pool import errors
-from petalgate.pool.member import Member
-from petalgate_proto.transport import SHUTTING_DOWN
+from petalgate.pool.exchange import DrainingRpcError
+from petalgate.pool.worker_client import WorkerClient
 from petalgate_proto.v1.worker_pb2 import PHASE_READY
 
 _Code = grpc.StatusCode
@@ -28,23 +28,23 @@ class WorkerLostError(Exception):
 
 
 @contextlib.contextmanager
-def calling(member: Member, call: Any) -> Iterator[None]:
-    def lost(details: str = "it went silent or lost its nodes") -> WorkerLostError:
-        member.doubt()
-        serving = member.state is not None and member.state.phase == PHASE_READY
-        return WorkerLostError(details, crashed=serving and details != SHUTTING_DOWN)
+def translate_errors(client: WorkerClient, call: Any) -> Iterator[None]:
+    def lost(reason: str, *, draining: bool = False) -> WorkerLostError:
+        client.mark_failing()
+        was_ready = client.state is not None and client.state.phase == PHASE_READY
+        return WorkerLostError(reason, crashed=was_ready and not draining)
 
     try:
-        with member.track(call):
+        with client.track(call):
             yield
     except grpc.aio.AioRpcError as error:
         details = error.details() or error.code().name
         if error.code() in (_Code.UNAVAILABLE, _Code.CANCELLED):
-            raise lost(details) from error
+            raise lost(details, draining=isinstance(error, DrainingRpcError)) from error
         raise _REFUSALS.get(error.code(), errors.GenerationFailedError)(details) from error
     except asyncio.CancelledError:
-        # gRPC reports a call that the member cancelled as if our task had been.
+        # gRPC also raises this for a call that `WorkerClient.cancel_calls` cancelled.
         task = asyncio.current_task()
         if task is None or task.cancelling():
             raise
-        raise lost() from None
+        raise lost("it went silent or lost its nodes") from None

@@ -1,4 +1,4 @@
-"""The gateway's connection to one worker address: its state while it answers, and probes while it does not."""
+"""The gateway's connection to one worker."""
 
 import asyncio
 import contextlib
@@ -11,32 +11,38 @@ from typing import Any
 import grpc
 
 from petalgate.pool.dispatcher import WorkerView
-from petalgate.pool.exchange import Exchange, Listener
-from petalgate_proto.tasks import Watchdog, race
-from petalgate_proto.tls import Tls
-from petalgate_proto.transport import CHANNEL_OPTIONS
+from petalgate.pool.exchange import ExchangeClient, Listener
+from petalgate_common.async_tasks import Watchdog, race
+from petalgate_common.block_ranges import format_ranges
+from petalgate_common.config.values import split_address
+from petalgate_common.rpc.channel_options import CHANNEL_OPTIONS
+from petalgate_common.security.tls import Tls
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerStub
-from petalgate_proto.values import split_address
 
 _log = logging.getLogger(__name__)
 
 _SILENCE_SECONDS = 5
 _PROBE_SECONDS = 0.2
-# Something listens there, and does not speak as we do.
-_HANDSHAKE = re.compile(r"(?i)ssl_error|certificate|socket closed")
+# gRPC has no code for a failed TLS handshake. This only adds a hint to the log.
+_HANDSHAKE_HINT = re.compile(r"(?i)ssl_error|certificate|socket closed")
 _PHASES = {pb.PHASE_READY: "ready", pb.PHASE_INCOMPLETE: "incomplete", pb.PHASE_DRAINING: "draining"}
 
 
-class Member:
+class WorkerClient:
+    """Follows the state of the worker at one address, and reconnects when it is lost.
+
+    It owns the gRPC channel and the calls on it. `WorkerRegistry` runs it on the event loop.
+    """
+
     def __init__(
         self, address: str, on_change: Callable[[], None], tls: Tls | None = None, name: str = ""
     ) -> None:
         """`name` is the host that was looked up to get the address, and that its certificate must show."""
         self.address = address
-        # The last one heard, also after the worker is lost.
+        # The latest state, kept after the worker is lost.
         self.state: pb.WorkerState | None = None
-        self.heard_at = 0.0
+        self.updated_at = 0.0
         self.connected = False
         self._on_change = on_change
         if tls:
@@ -47,8 +53,8 @@ class Member:
             self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         self.stub = WorkerStub(self._channel)
         self._calls: set[grpc.aio.Call] = set()
-        self._doubted = self._explained = False
-        self._exchange: Exchange | None = None
+        self._failing = self._hinted = False
+        self._exchange: ExchangeClient | None = None
 
     @property
     def phase(self) -> str:
@@ -57,34 +63,24 @@ class Member:
         return _PHASES.get(self.state.phase, "unknown") if self.connected else "lost"
 
     def view(self) -> WorkerView | None:
-        state = self.state
-        if state is None:
+        if (state := self.state) is None:
             return None
         problem = ""
         if self.phase == "incomplete":
-            problem = "no node serves blocks " + ", ".join(
-                f"{gap.start}:{gap.end}" for gap in state.missing_blocks
-            )
-        elif self.phase != "ready" or self._doubted:
+            problem = f"no node serves blocks {format_ranges((r.start, r.end) for r in state.missing_blocks)}"
+        elif self.phase != "ready" or self._failing:
             problem = f"a worker is {'failing' if self.phase == 'ready' else self.phase}"
-        return WorkerView(
-            self.address,
-            state.model,
-            state.fingerprint,
-            state.max_active,
-            state.window,
-            problem,
-            self.connected,
-        )
+        limits = state.max_active, state.window
+        return WorkerView(self.address, state.model, state.fingerprint, *limits, problem, self.connected)
 
     def generate(self, request: pb.GenerateRequest, listener: Listener) -> asyncio.Future[None]:
         if self._exchange is None or self._exchange.closed:
-            self._exchange = Exchange(self.stub)
+            self._exchange = ExchangeClient(self.stub)
         return self._exchange.generate(request, listener)
 
-    def doubt(self) -> None:
-        """Takes the worker out until its next state, since a failed call can be ahead of the state stream."""
-        self._doubted = True
+    def mark_failing(self) -> None:
+        """Excludes the worker until its next state arrives, since a call can fail before the state shows why."""
+        self._failing = True
         self._on_change()
 
     def cancel_calls(self) -> None:
@@ -107,11 +103,11 @@ class Member:
                 watchdog = Watchdog(_SILENCE_SECONDS)
                 try:
                     await race(self._listen(watchdog), watchdog.watch())
-                    self._lose("it ended its state stream")
+                    self._disconnect("it ended its state stream")
                 except grpc.aio.AioRpcError as error:
-                    self._lose(error.details() or error.code().name)
+                    self._disconnect(error.details() or error.code().name)
                 except TimeoutError as error:
-                    self._lose(str(error))
+                    self._disconnect(str(error))
                 await asyncio.sleep(_PROBE_SECONDS)
         finally:
             await self._channel.close()
@@ -124,35 +120,25 @@ class Member:
                 before = self.view()
                 if not self.connected:
                     _log.info("worker %s serves %r", self.address, state.model)
-                self.state, self.heard_at, self.connected, self._doubted = (
-                    state,
-                    time.monotonic(),
-                    True,
-                    False,
-                )
+                self.state, self.updated_at = state, time.monotonic()
+                self.connected, self._failing = True, False
                 if self.view() != before:
                     self._on_change()
         finally:
             call.cancel()
 
-    def _lose(self, reason: str) -> None:
+    def _disconnect(self, reason: str) -> None:
         if self.connected:
-            left = self.phase == "draining"
-            _log.log(
-                logging.INFO if left else logging.WARNING,
-                "lost worker %s: %s",
-                self.address,
-                "it shut down" if left else reason,
-            )
+            if self.phase == "draining":
+                _log.info("lost worker %s: it shut down", self.address)
+            else:
+                _log.warning("lost worker %s: %s", self.address, reason)
             self.connected = False
             self._on_change()
-        elif self.state is None and not self._explained and _HANDSHAKE.search(reason):
-            self._explained = True
-            _log.warning(
-                "worker %s and this gateway may differ in their secret or certificates: %s",
-                self.address,
-                reason,
-            )
+        elif self.state is None and not self._hinted and _HANDSHAKE_HINT.search(reason):
+            self._hinted = True
+            hint = "may differ in their secret or certificates"
+            _log.warning("worker %s and this gateway %s: %s", self.address, hint, reason)
         self.cancel_calls()
         if self._exchange:
             self._exchange.close()

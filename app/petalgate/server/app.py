@@ -1,4 +1,12 @@
-"""Puts the routes together."""
+"""Assembles the ASGI app. A request passes, in this order:
+
+server/connection.py              timeouts, and the size of headers
+server/middleware/request_log.py  its id, log line and metrics
+server/middleware/auth.py         origin, key and request rate
+server/http/body.py               bytes to JSON, within the limits
+api/openai/chat.py (or another)   JSON to a `GenerationRequest`, and the choice of an encoder
+server/http/streaming.py          token quota, `WorkerPool.generate`, and deltas back to the client
+"""
 
 from importlib.metadata import version
 
@@ -6,27 +14,34 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
-from petalgate.access.authority import Authority
-from petalgate.api import admin, chat, cluster, completions, embeddings, metrics, models, tokens
-from petalgate.api.cluster_directory import Directory
-from petalgate.api.errors import ERROR_RESPONSES, install_handlers
-from petalgate.api.guard import Guard
-from petalgate.api.responses import routes as responses
-from petalgate.api.responses.runs import Runs
-from petalgate.api.trace import Trace
+from petalgate.api.admin import cluster, metrics
+from petalgate.api.admin import routes as admin
+from petalgate.api.openai import chat, completions, embeddings, models, tokenize
+from petalgate.api.openai.responses import routes as responses
+from petalgate.auth.authenticator import Authenticator
+from petalgate.cluster.machine_registry import MachineRegistry
 from petalgate.console import routes as console
-from petalgate.pool.pool import Pool
-from petalgate_proto.settings import GatewaySettings
+from petalgate.pool.pool import WorkerPool
+from petalgate.server.http.errors import ERROR_RESPONSES, install_error_handlers
+from petalgate.server.http.response_runner import ResponseRunner
+from petalgate.server.middleware.auth import AuthMiddleware
+from petalgate.server.middleware.request_log import RequestLogMiddleware
+from petalgate_common.config.settings import GatewaySettings
+
+_API_MODULES = (chat, completions, responses, embeddings, tokenize, models, admin, metrics, cluster)
 
 
-def create_app(settings: GatewaySettings, pool: Pool, runs: Runs, authority: Authority) -> ASGIApp:
+def create_app(
+    settings: GatewaySettings, pool: WorkerPool, runner: ResponseRunner, authenticator: Authenticator
+) -> ASGIApp:
     app = create_routes()
     app.state.settings = settings
     app.state.pool = pool
-    app.state.runs = runs
-    app.state.authority = authority
-    app.state.directory = Directory()
-    return Trace(Guard(app, settings, authority, runs.store), pool.meters, app.routes)
+    app.state.runner = runner
+    app.state.authenticator = authenticator
+    app.state.machine_registry = MachineRegistry()
+    authenticated = AuthMiddleware(app, settings, authenticator, runner.store)
+    return RequestLogMiddleware(authenticated, pool.metrics, app.routes)
 
 
 def create_routes() -> FastAPI:
@@ -38,19 +53,8 @@ def create_routes() -> FastAPI:
         responses=ERROR_RESPONSES,
         swagger_ui_parameters={"validatorUrl": None},
     )
-    install_handlers(app)
-    for routes in (
-        chat,
-        completions,
-        responses,
-        embeddings,
-        tokens,
-        models,
-        admin,
-        metrics,
-        cluster,
-        console,
-    ):
+    install_error_handlers(app)
+    for routes in (*_API_MODULES, console):
         app.include_router(routes.router)
     # Gives the docs page its button for a key.
     app.openapi()["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

@@ -3,16 +3,15 @@
 import errno
 import socket
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.values import join_address
+from petalgate_common.config.values import family_of, join_address
+from petalgate_common.errors import StartupError
 
 BACKLOG = 4096
 
 
 def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+        return socket.create_server((host, port), family=family_of(host), backlog=BACKLOG)
     except (OSError, TypeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(

@@ -1,4 +1,4 @@
-"""The gateway process."""
+"""The gateway process: builds its parts, serves until SIGTERM, then drains."""
 
 import asyncio
 import contextlib
@@ -10,24 +10,24 @@ import uvicorn
 import uvloop
 from sse_starlette.sse import AppStatus
 
-from petalgate.access.authority import Authority
-from petalgate.access.exposure import check_exposure
-from petalgate.api.app import create_app
-from petalgate.api.responses.runs import Runs
-from petalgate.api.responses.store import Store
-from petalgate.connection import bounded_protocol
-from petalgate.descriptors import allow_many_connections
-from petalgate.listener import BACKLOG, listen
-from petalgate.pool.pool import Pool
-from petalgate_proto.process import SETTINGS_VARIABLE, Shutdown, run_role
-from petalgate_proto.settings import GatewaySettings
-from petalgate_proto.tasks import race
-from petalgate_proto.values import join_address
+from petalgate.auth.authenticator import Authenticator
+from petalgate.auth.exposure import check_exposure
+from petalgate.pool.pool import WorkerPool
+from petalgate.server.app import create_app
+from petalgate.server.connection import http_protocol_class
+from petalgate.server.http.response_runner import ResponseRunner
+from petalgate.server.listener import BACKLOG, listen
+from petalgate.storage.responses import ResponseStore
+from petalgate_common.async_tasks import race
+from petalgate_common.config.settings import GatewaySettings
+from petalgate_common.config.values import join_address
+from petalgate_common.file_limit import raise_file_limit
+from petalgate_common.process import SETTINGS_VARIABLE, Shutdown, run_role
 
 _log = logging.getLogger("petalgate.gateway")
 
-# For the last events of the streams that the end of the grace period cuts.
-_FAREWELL_SECONDS = 1
+# Time to send an error event on each stream that is still open when the grace period ends.
+_FINAL_EVENTS_SECONDS = 1
 # Longer than clients keep an idle connection, so that none is closed under a new request.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -35,60 +35,56 @@ _KEEP_ALIVE_SECONDS = 75
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
+        # `Shutdown` handles the signals, so that streams can drain first.
         yield
 
 
-async def serve(settings: GatewaySettings, *, keyed: bool) -> None:
-    allow_many_connections()
+async def serve(settings: GatewaySettings, *, has_keys: bool) -> None:
+    raise_file_limit()
     listener = listen(settings.host, settings.port)
     shutdown = Shutdown()
     # Else sse-starlette ends streams at SIGTERM as if they were complete.
     AppStatus.disable_automatic_graceful_drain()
-    pool, authority = Pool(settings), Authority(settings, keyed=keyed)
-    runs = Runs(await Store.open(settings.data_dir, settings.retention_days, settings.max_stored))
-    server = _Server(
-        uvicorn.Config(
-            create_app(settings, pool, runs, authority),
-            http=bounded_protocol(settings, pool.meters),
-            ssl_certfile=settings.tls_cert,
-            ssl_keyfile=settings.tls_key,
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_FAREWELL_SECONDS,
-        )
+    pool, auth = WorkerPool(settings), Authenticator(settings, has_keys=has_keys)
+    store = await ResponseStore.open(settings.data_dir, settings.retention_days, settings.max_stored)
+    runner = ResponseRunner(store)
+    config = uvicorn.Config(
+        create_app(settings, pool, runner, auth),
+        http=http_protocol_class(settings, pool.metrics),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_FINAL_EVENTS_SECONDS,
     )
+    server = _Server(config)
 
     async def drain() -> None:
-        await shutdown.asked.wait()
+        await shutdown.requested.wait()
         _log.info("draining")
         pool.draining = True
-        await shutdown.drain(lambda: bool(server.server_state.tasks) or runs.busy, settings.grace)
-        pool.abandon()
-        await runs.settle(_FAREWELL_SECONDS)
+        await shutdown.drain(lambda: bool(server.server_state.tasks) or runner.busy, settings.grace)
+        pool.abort_all()
+        await runner.wait_idle(_FINAL_EVENTS_SECONDS)
         server.should_exit = True
         await asyncio.Event().wait()
 
     scheme = "https" if settings.tls_cert else "http"
     _log.info("listening on %s://%s", scheme, join_address(settings.host, listener.getsockname()[1]))
-    await race(
-        server.serve([listener]), pool.run(), runs.store.keep_tidy(), authority.keep_saving_usage(), drain()
-    )
-    await authority.save_usage()
+    await race(server.serve([listener]), pool.run(), store.run_cleanup(), auth.keep_saving_usage(), drain())
+    await auth.save_usage()
 
 
 def _main() -> None:
     settings = GatewaySettings.model_validate_json(os.environ.pop(SETTINGS_VARIABLE))
-    run_role(
-        lambda: uvloop.run(serve(settings, keyed=check_exposure(settings))),
-        settings.log_level,
-        settings.log_format,
-    )
+    level, style = settings.log_level, settings.log_format
+    run_role(lambda: uvloop.run(serve(settings, has_keys=check_exposure(settings))), level, style)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""An SQLite file with a format version. All work on it runs on one thread, so the event loop never waits."""
+"""An SQLite file with a format version and migrations."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from petalgate.pool.errors import GatewayError
-from petalgate_proto.process import StartupError
+from petalgate_common.errors import StartupError
 
 _T = TypeVar("_T")
 
@@ -30,7 +30,10 @@ def fatal_storage_errors() -> Iterator[None]:
 
 
 class Database:
-    """The file is made when something is first written. Several processes may share it."""
+    """Owns one connection and the thread that uses it, so that the event loop never waits for the disk.
+
+    The file is created by the first write. Several processes may share it.
+    """
 
     def __init__(self, path: Path, pragmas: str, formats: Sequence[Sequence[str]]) -> None:
         """`formats` has, for each version from 1 on, the statements that lead to it from the one before."""
@@ -42,7 +45,7 @@ class Database:
         self._inode = 0
 
     async def call(self, work: Callable[[sqlite3.Connection], _T], absent: _T, *, make: bool = False) -> _T:
-        """One transaction. Gives `absent` if there is no file yet."""
+        """Runs `work` as one transaction. If there is no file, `make` creates it; else `absent` is returned."""
 
         def run() -> _T:
             try:
@@ -68,9 +71,9 @@ class Database:
         self._inode = self._path.stat().st_ino
         database = sqlite3.connect(self._path, timeout=_LOCK_SECONDS)
         try:
-            old = self._version(database) < len(self._formats)
+            outdated = self._version(database) < len(self._formats)
             database.executescript(self._pragmas)
-            if old:
+            if outdated:
                 with database:
                     database.execute("BEGIN IMMEDIATE")
                     # Another process may have got here first.

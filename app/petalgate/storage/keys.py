@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from petalgate.database import Database
-from petalgate_proto.process import StartupError
+from petalgate.storage.database import Database
+from petalgate_common.errors import StartupError
 
 # With a rollback journal, keys can still be read from a full disk.
 _PRAGMAS = "PRAGMA synchronous = EXTRA;"
@@ -34,7 +34,7 @@ _FORMATS = [
 ]
 
 
-class Key(NamedTuple):
+class KeyRecord(NamedTuple):
     digest: str
     name: str
     admin: bool
@@ -48,13 +48,13 @@ class Key(NamedTuple):
     completion_tokens: int = 0
 
 
-class Limits(NamedTuple):
+class KeyLimits(NamedTuple):
     requests_per_minute: int | None
     tokens_per_minute: int | None
     max_concurrent: int | None
 
 
-class Usage(NamedTuple):
+class KeyUsage(NamedTuple):
     requests: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -64,52 +64,48 @@ def digest_of(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-class Keys:
+class KeyStore:
+    """Owns `keys.sqlite3`: the digest, limits and usage of each API key. Called on an event loop."""
+
     def __init__(self, folder: Path) -> None:
         self._database = Database(folder / "keys.sqlite3", _PRAGMAS, _FORMATS)
 
-    async def create(self, name: str, admin: bool, limits: Limits) -> str:
-        """The key itself, which is on the disk by then and cannot be had again."""
+    async def create(self, name: str, admin: bool, limits: KeyLimits) -> str:
+        """Returns the key, once its digest is on the disk. It cannot be recovered later."""
         text = f"pg-{secrets.token_hex(24)}"
-        key = Key(digest_of(text), name, admin, *limits, created=time.time())
+        key = KeyRecord(digest_of(text), name, admin, *limits, created=time.time())
 
-        def create(database: sqlite3.Connection) -> None:
+        def create(db: sqlite3.Connection) -> None:
             try:
-                database.execute(f"INSERT INTO keys VALUES ({', '.join('?' * len(key))})", key)
+                db.execute(f"INSERT INTO keys VALUES ({', '.join('?' * len(key))})", key)
             except sqlite3.IntegrityError as error:
-                raise StartupError(
-                    f"there is already a key {name!r}; revoke it, or choose another name"
-                ) from error
+                advice = "revoke it, or choose another name"
+                raise StartupError(f"there is already a key {name!r}; {advice}") from error
 
         await self._database.call(create, None, make=True)
         return text
 
     async def revoke(self, name: str) -> bool:
         query = "UPDATE keys SET revoked = ? WHERE name = ? AND revoked IS NULL"
-        return await self._database.call(
-            lambda database: database.execute(query, (time.time(), name)).rowcount > 0, False
-        )
+        return await self._database.call(lambda db: db.execute(query, (time.time(), name)).rowcount, 0) > 0
 
-    async def all(self) -> list[Key]:
+    async def all(self) -> list[KeyRecord]:
         return await self._select("ORDER BY created")
 
     async def exist(self) -> bool:
-        """Revoked ones count, so that revoking the last key opens nothing."""
+        """Revoked ones count, so that revoking the last key does not open the gateway to all."""
         return bool(await self._select("LIMIT 1"))
 
-    async def find(self, digest: str) -> Key | None:
+    async def find(self, digest: str) -> KeyRecord | None:
         return next(iter(await self._select("WHERE digest = ?", digest)), None)
 
-    async def add_usage(self, usage: Mapping[str, Usage]) -> None:
-        query = (
-            f"UPDATE keys SET {', '.join(f'{name} = {name} + ?' for name in Usage._fields)} WHERE digest = ?"
-        )
+    async def add_usage(self, usage: Mapping[str, KeyUsage]) -> None:
+        increments = ", ".join(f"{name} = {name} + ?" for name in KeyUsage._fields)
+        query = f"UPDATE keys SET {increments} WHERE digest = ?"
         rows = [(*used, digest) for digest, used in usage.items()]
-        await self._database.call(lambda database: database.executemany(query, rows), None)
+        await self._database.call(lambda db: db.executemany(query, rows), None)
 
-    async def _select(self, clause: str, *values: str) -> list[Key]:
-        query = f"SELECT {', '.join(Key._fields)} FROM keys {clause}"
-        rows: list[Any] = await self._database.call(
-            lambda database: database.execute(query, values).fetchall(), []
-        )
-        return [Key(*row)._replace(admin=bool(row[2])) for row in rows]
+    async def _select(self, clause: str, *values: str) -> list[KeyRecord]:
+        query = f"SELECT {', '.join(KeyRecord._fields)} FROM keys {clause}"
+        rows: list[Any] = await self._database.call(lambda db: db.execute(query, values).fetchall(), [])
+        return [KeyRecord(*row)._replace(admin=bool(row[2])) for row in rows]

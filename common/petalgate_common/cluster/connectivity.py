@@ -7,18 +7,18 @@ import socket
 import ssl
 from collections.abc import Mapping
 
-from petalgate_proto.cluster import PROBE_SECONDS, Endpoint
+from petalgate_common.cluster.messages import PROBE_SECONDS, Endpoint
 
 
-async def probe(endpoints: Mapping[str, Endpoint]) -> dict[str, str]:
-    """The cause for each endpoint that does not take a connection."""
+async def probe_endpoints(endpoints: Mapping[str, Endpoint]) -> dict[str, str]:
+    """By name, why each endpoint that accepts no TCP connection failed."""
 
     async def attempt(host: str, port: int) -> str:
         try:
             async with asyncio.timeout(PROBE_SECONDS):
                 _, writer = await asyncio.open_connection(host, port)
         except (OSError, UnicodeError) as error:
-            return explain(error)
+            return describe_connection_error(error)
         writer.close()
         return ""
 
@@ -26,10 +26,10 @@ async def probe(endpoints: Mapping[str, Endpoint]) -> dict[str, str]:
     return {name: cause for name, cause in zip(endpoints, causes, strict=True) if cause}
 
 
-def explain(error: BaseException) -> str:
-    # urllib wraps the cause.
-    if isinstance(reason := getattr(error, "reason", None), BaseException):
-        error = reason
+def describe_connection_error(error: BaseException) -> str:
+    # httpx wraps the socket's own error twice.
+    while not isinstance(error, OSError | UnicodeError) and (cause := error.__cause__ or error.__context__):
+        error = cause
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({error.verify_message}); give its CA's file as --tls-ca"
     if isinstance(error, ssl.SSLError):

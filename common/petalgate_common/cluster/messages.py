@@ -1,25 +1,25 @@
-"""What the machines of a cluster tell one another through the gateway's /cluster/ routes."""
+"""What the machines of a cluster tell one another through the gateway's /cluster/ routes.
+
+The routes and the fields `card_digest` call a `ClusterConfig` a card.
+"""
 
 import hashlib
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from petalgate_proto import values
-from petalgate_proto.shelf import MAX_FILES, Content, FileName, Manifest
+from petalgate_common.config import values
+from petalgate_common.model_store.store import MAX_FILES, FileInfo, FileName, Manifest
 
 # A machine that has not reported for this long is forgotten, and its blocks count as unheld.
 LEASE_SECONDS = 10
 PROBE_SECONDS = 3
-# The endpoint at which a machine hands out the model's files.
-FILES = "files"
+# The endpoint at which a machine serves the model's files.
+FILE_SERVER = "files"
 _MAX_PROCESSES = 2048
 _MAX_BLOCKS = 4096
 
-Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-Quantize = Literal["none", "int8", "nf4"]
-KvDtype = Literal["auto", "float32", "float16", "bfloat16", "int8"]
 _MachineId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 # An empty host stands for whichever host the gateway is reached at.
 Endpoint = tuple[
@@ -28,20 +28,20 @@ Endpoint = tuple[
 _Endpoints = Annotated[dict[Annotated[str, Field(max_length=40)], Endpoint], Field(max_length=_MAX_PROCESSES)]
 
 
-class Message(BaseModel):
+class ClusterMessage(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Defaults(Message):
+class ClusterDefaults(ClusterMessage):
     """Options that a machine takes from the gateway's unless it is given its own."""
 
-    dtype: Dtype
-    quantize: Quantize
+    dtype: values.Dtype
+    quantize: values.Quantize
     max_context: int | None = Field(ge=2)
-    kv_dtype: KvDtype = "auto"
+    kv_dtype: values.KvDtype = "auto"
 
 
-class Card(Message):
+class ClusterConfig(ClusterMessage):
     """What the cluster serves. The gateway's machine decides it."""
 
     manifest: Manifest
@@ -49,44 +49,44 @@ class Card(Message):
     local: bool
     dht_prefix: values.DhtPrefix | None
     chat_template: str | None
-    defaults: Defaults
+    defaults: ClusterDefaults
 
     def digest(self) -> str:
         # A machine of a release without --kv-dtype must arrive at the same digest. Nodes may differ in it.
         return hashlib.sha256(self.model_dump_json(exclude={"defaults": {"kv_dtype"}}).encode()).hexdigest()
 
 
-class Greeting(Message):
-    """Every version must be able to read this."""
+class VersionInfo(ClusterMessage):
+    """The gateway's version and clock. Every release must be able to read this."""
 
     version: str
     time: float = Field(allow_inf_nan=False)
 
 
-class Machine(Message):
+class MachineInfo(ClusterMessage):
+    """A heartbeat: what one machine holds, and where it listens."""
+
     id: _MachineId
-    # Of the card that its spans and files belong to.
+    # The digest of the config that its spans and files belong to.
     card_digest: str | None = Field(default=None, max_length=64)
     # Set by the gateway's own machine.
     join_url: values.HttpUrl | None = None
     # By process, once it listens.
     endpoints: _Endpoints = {}
-    # None while the machine has not settled them; a claim of its own then stands.
+    # None until the machine has planned its blocks; the gateway keeps those that it granted meanwhile.
     spans: tuple[values.Span, ...] | None = Field(default=None, max_length=_MAX_PROCESSES)
     peers: tuple[values.Multiaddr, ...] = Field(default=(), max_length=_MAX_PROCESSES)
-    files: dict[FileName, Content] = Field(default={}, max_length=MAX_FILES)
-    # It chose its blocks itself, and takes those of `News.blocks` in their place.
+    files: dict[FileName, FileInfo] = Field(default={}, max_length=MAX_FILES)
+    # It chose its blocks itself, and takes those of `HeartbeatReply.blocks` in their place.
     movable: bool = False
 
 
-def extent(spans: Sequence[tuple[int, int]] | None) -> tuple[int, int] | None:
+def enclosing_span(spans: Sequence[tuple[int, int]] | None) -> tuple[int, int] | None:
     """From the first of these blocks to the last."""
     return (min(start for start, _ in spans), max(stop for _, stop in spans)) if spans else None
 
 
-class News(Message):
-    """The answer to a machine's report."""
-
+class HeartbeatReply(ClusterMessage):
     card_digest: str | None
     # The other machines' nodes.
     peers: tuple[values.Multiaddr, ...]
@@ -94,12 +94,14 @@ class News(Message):
     blocks: values.Span | None = None
 
 
-class Listing(Message):
+class MachineList(ClusterMessage):
     card_digest: str | None
-    machines: tuple[Machine, ...]
+    machines: tuple[MachineInfo, ...]
 
 
-class Claim(Message):
+class BlockClaim(ClusterMessage):
+    """A joining machine asks which blocks to hold."""
+
     machine: _MachineId
     num_blocks: int = Field(ge=1)
     # The context length that it has room for with 1, 2, ... `num_blocks` blocks.
@@ -108,14 +110,14 @@ class Claim(Message):
     )
 
 
-class Grant(Message):
+class BlockGrant(ClusterMessage):
     blocks: values.Span
 
 
-class Probe(Message):
+class ProbeRequest(ClusterMessage):
     endpoints: _Endpoints
 
 
-class Findings(Message):
+class ProbeReply(ClusterMessage):
     # Why an endpoint could not be reached, by its name.
     failures: dict[str, str]

@@ -1,4 +1,4 @@
-"""The options of the commands that start several processes, and what they work out before they do."""
+"""The options of `up`, `join`, `start` and `plan`."""
 
 import contextlib
 import ipaddress
@@ -6,21 +6,11 @@ import re
 import urllib.parse
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from petalgate_proto import values
-from petalgate_proto.cluster import Dtype, KvDtype, Quantize
-from petalgate_proto.settings import (
-    DEFAULT_MODEL,
-    POSITIONAL,
-    GatewayOptions,
-    ProcessOptions,
-    Settings,
-    StorageOptions,
-    WorkerOptions,
-)
-from petalgate_proto.shelf import FileName, Shelf
-from petalgate_proto.values import UserPath
+from petalgate_common.config import settings, values
+from petalgate_common.config.settings import DEFAULT_MODEL, POSITIONAL, GatewayOptions, Settings
+from petalgate_common.config.values import Dtype, KvDtype, Quantize, UserPath
 
 MAX_PROCESSES = 64
 
@@ -43,15 +33,10 @@ def _check_gateway_url(url: str) -> str:
     raise ValueError(f"expected a URL such as http://10.0.0.1:8000, got {url!r}")
 
 
-def _split_commas(value: object) -> object:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [part for item in items for part in str(item).split(",")]
-
-
 _Host = Annotated[str, AfterValidator(_check_host)]
 
 
-class MachineOptions(WorkerOptions, StorageOptions):
+class MachineOptions(settings.WorkerOptions, settings.StorageOptions):
     listen: _Host | None = None
     """Address that nodes and workers listen on. Default: the one that the other machines reach."""
     announce: _Host | None = None
@@ -79,12 +64,12 @@ class UpSettings(GatewayOptions, MachineOptions):
         return self
 
 
-class _Joining(MachineOptions):
+class _JoinOptions(MachineOptions):
     tls_ca: UserPath | None = None
     """PEM file of the CA that signed the gateway's certificate, if the system does not trust it."""
 
 
-class JoinSettings(_Joining):
+class JoinSettings(_JoinOptions):
     url: Annotated[str, AfterValidator(_check_gateway_url), POSITIONAL]
     """The gateway."""
     model: str = Field(default_factory=str)
@@ -109,7 +94,7 @@ class JoinSettings(_Joining):
         return self
 
 
-class StartSettings(GatewayOptions, _Joining):
+class StartSettings(GatewayOptions, _JoinOptions):
     file: Annotated[UserPath, POSITIONAL]
     """The TOML file that lists every machine's processes."""
     host: str = Field(default_factory=lambda: "127.0.0.1")
@@ -121,9 +106,7 @@ class StartSettings(GatewayOptions, _Joining):
 class PlanSettings(Settings):
     model: Annotated[str, POSITIONAL] = Field(default=DEFAULT_MODEL, min_length=1)
     """Hugging Face model id, a folder, or a GGUF file. ORG/REPO:Q4_K_M chooses a GGUF variant."""
-    memory: Annotated[tuple[values.Size, ...], BeforeValidator(_split_commas)] = Field(
-        min_length=1, max_length=256
-    )
+    memory: Annotated[tuple[values.Size, ...], values.COMMA_SEPARATED] = Field(min_length=1, max_length=256)
     """The free memory of each machine or GPU, such as 24G,16G,8G. The first also runs the workers."""
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
@@ -140,72 +123,6 @@ class PlanSettings(Settings):
     nodes: int = Field(default=1, ge=1, le=MAX_PROCESSES)
     """Spans that the first machine's blocks are cut into."""
     draft_model: str | None = None
-    """A small model with the same tokenizer, which each worker runs to guess tokens."""
+    """A small model with the same tokenizer, which each worker runs to draft tokens."""
     max_context: int | None = Field(default=None, ge=2)
     """The context length to plan for. Default: the longest that the model and the memory allow."""
-
-
-class Wish(Settings):
-    """What one process asks for, where that differs from its machine's options."""
-
-    blocks: values.Span | None = None
-    device: values.Device | None = None
-    dtype: Dtype | None = None
-    quantize: Quantize | None = None
-    kv_dtype: KvDtype | None = None
-    max_memory: values.Size | None = None
-    threads: values.Count | None = None
-
-
-class Share(Settings):
-    """What one process is given."""
-
-    device: str
-    max_memory: int
-    blocks: values.Span | None = None
-
-
-class Plan(Settings):
-    """How a machine's part of a model is spread over its processes."""
-
-    revision: str | None
-    num_blocks: int
-    workers: tuple[Share, ...]
-    nodes: tuple[Share, ...]
-
-    @property
-    def spans(self) -> tuple[tuple[int, int], ...]:
-        return tuple(share.blocks for share in self.nodes if share.blocks)
-
-
-class Enrolment(Settings):
-    """What a machine of a cluster knows before it has its weights."""
-
-    machine: str
-    shelf: Shelf
-    # The blocks that it chose on its last run, and how many the model had.
-    chosen: tuple[values.Span, int] | None = None
-    # These are for the machines other than the gateway's.
-    gateway: str | None = None
-    tls_ca: UserPath | None = None
-    card_digest: str | None = None
-    patient: bool = False
-
-
-class Order(WorkerOptions):
-    """The input of `python -m petalgate_worker prepare`, which answers with a `Plan`."""
-
-    workers: tuple[Wish, ...] = (Wish(),)
-    # Either all name their blocks, or `blocks` is cut among them.
-    nodes: tuple[Wish, ...] = (Wish(),)
-    replicas: int = 1
-    blocks: values.Span | None = None
-    local: bool = False
-    enrolment: Enrolment | None = None
-
-
-class Errand(ProcessOptions):
-    """The input of `python -m petalgate_worker fetch`: a file to get from the hub for another machine."""
-
-    shelf: Shelf
-    name: FileName

@@ -6,10 +6,11 @@ from typing import Literal, Self
 from platformdirs import user_data_path
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from petalgate_proto import limits, values
-from petalgate_proto.process import StartupError
-from petalgate_proto.secret import MIN_CHARACTERS, Secret
-from petalgate_proto.values import Count, Seconds, Size, UserPath
+from petalgate_common.config import values
+from petalgate_common.config.values import Count, Seconds, Size, UserPath
+from petalgate_common.errors import StartupError
+from petalgate_common.rpc import limits
+from petalgate_common.security.secret import MIN_CHARACTERS, Secret
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # In `Annotated`, it makes a field an argument of its command instead of a flag.
@@ -27,6 +28,12 @@ def _default_max_active() -> int:
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    @classmethod
+    def merge(cls, *sources: "Settings", **overrides: object) -> Self:
+        """Takes each field from `overrides`, or else from the last of `sources` in which it is not None."""
+        found = {key: value for source in sources for key, value in source if value is not None} | overrides
+        return cls.model_validate({key: value for key, value in found.items() if key in cls.model_fields})
 
 
 class ProcessOptions(Settings):
@@ -140,11 +147,11 @@ class ModelSettings(ProcessOptions):
     """Folder or GGUF file to read the model from, while --model only names it."""
     device: values.Device = "auto"
     """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one, but the CPU for a GGUF or quantised file."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: values.Dtype = "auto"
     """Type of weights and activations. auto is 16-bit on CUDA and float32 on CPU."""
-    quantize: Literal["none", "int8", "nf4"] = "none"
+    quantize: values.Quantize = "none"
     """How to hold the blocks' weights. nf4 needs bitsandbytes."""
-    kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
+    kv_dtype: values.KvDtype = "auto"
     """How to hold the KV cache. auto is 16-bit for a quantised file, and otherwise follows --dtype."""
     threads: Count | None = None
     """CPU threads per process. Default: the cores that no other Petalgate process is using."""
@@ -168,9 +175,9 @@ class WorkerOptions(ModelSettings, GrpcOptions, _Recovery):
     prefix_cache: int = Field(default=16384, ge=0)
     """Tokens of finished sequences that each worker leaves on its nodes for reuse; 0 turns reuse off."""
     speculate: int = Field(default=8, ge=0, le=15)
-    """Most tokens to guess ahead for one sequence; 0 turns speculation off."""
+    """Most tokens to draft ahead for one sequence; 0 turns speculation off."""
     draft_model: str | None = None
-    """A small model with the same tokenizer, which each worker runs to guess tokens."""
+    """A small model with the same tokenizer, which each worker runs to draft tokens."""
     chat_template: UserPath | None = None
     """File with a Jinja chat template, in place of the model's own."""
     steps_in_flight: int | None = Field(default=None, ge=1, le=16)

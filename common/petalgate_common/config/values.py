@@ -1,9 +1,11 @@
 """The kinds of value that options take, each checked where it is parsed."""
 
+import contextlib
 import ipaddress
 import re
+import socket
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -31,6 +33,20 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def is_wildcard(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_unspecified
+    return not host
+
+
+def wildcard_for(host: str) -> str:
+    return "::" if ":" in host else "0.0.0.0"
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
 def format_size(size_bytes: float) -> str:
     power = min(max((int(abs(size_bytes)).bit_length() - 1) // 10, 1), len(_UNITS))
     return f"{size_bytes / 1024**power:.1f} {_UNITS[power - 1]}iB"
@@ -45,28 +61,26 @@ def _parse_size(value: object) -> object:
     return int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))
 
 
-def _parse_span(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    match = re.fullmatch(r"([0-9]+) *: *([0-9]+)", value.strip())
-    if not match:
-        raise ValueError(f"expected A:B, such as 0:15, got {value!r}")
-    return int(match[1]), int(match[2])
+def _parsing_pair(pattern: str, expected: str) -> BeforeValidator:
+    def parse(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        if not (match := re.fullmatch(pattern, value.strip())):
+            raise ValueError(f"expected {expected}, got {value!r}")
+        return int(match[1]), int(match[2])
+
+    return BeforeValidator(parse)
+
+
+def _split_commas(value: object) -> object:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [part for item in items for part in str(item).split(",")]
 
 
 def _check_span(span: tuple[int, int]) -> tuple[int, int]:
     if not 0 <= span[0] < span[1]:
         raise ValueError(f"{span[0]}:{span[1]} holds no block; A:B means blocks A to B-1")
     return span
-
-
-def _parse_ports(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    match = re.fullmatch(r"([0-9]{1,5}) *[-:] *([0-9]{1,5})", value.strip())
-    if not match:
-        raise ValueError(f"expected FIRST-LAST, such as 31330-31339, got {value!r}")
-    return int(match[1]), int(match[2])
 
 
 def _check_ports(ports: tuple[int, int]) -> tuple[int, int]:
@@ -102,11 +116,19 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+_parse_span = _parsing_pair(r"([0-9]+) *: *([0-9]+)", "A:B, such as 0:15")
+_parse_ports = _parsing_pair(r"([0-9]{1,5}) *[-:] *([0-9]{1,5})", "FIRST-LAST, such as 31330-31339")
+
+# For a repeatable option, each of whose values may also be a list such as "1,4,16".
+COMMA_SEPARATED = BeforeValidator(_split_commas)
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Quantize = Literal["none", "int8", "nf4"]
+KvDtype = Literal["auto", "float32", "float16", "bfloat16", "int8"]
 Size = Annotated[int, BeforeValidator(_parse_size), Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
-Span = Annotated[tuple[int, int], BeforeValidator(_parse_span), AfterValidator(_check_span)]
-PortRange = Annotated[tuple[int, int], BeforeValidator(_parse_ports), AfterValidator(_check_ports)]
+Span = Annotated[tuple[int, int], _parse_span, AfterValidator(_check_span)]
+PortRange = Annotated[tuple[int, int], _parse_ports, AfterValidator(_check_ports)]
 ApiKey = Annotated[str, AfterValidator(_check_key)]
 Origin = Annotated[
     str,

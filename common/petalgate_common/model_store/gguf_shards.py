@@ -14,10 +14,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.shelf import ByteRanges, FileName
-from petalgate_proto.stored import Stored
-from petalgate_worker.model.loading.digests import remembered
+from petalgate_common.errors import StartupError
+from petalgate_common.files import StoredRecord, read_record, reading, write_private, writing
+from petalgate_common.model_store.hashes import cached_digest
+from petalgate_common.model_store.store import ByteRanges, FileInfo, FileName, ModelStore, ShardSlice
 
 INDEX = "gguf-index.json"
 # The rope factors are part of the config, so every machine takes them with the headers.
@@ -25,7 +25,7 @@ ROPE_SHARD = "rope-factors"
 _CHUNK_BYTES = 4 * 2**20
 
 
-class Part(BaseModel):
+class GgufPart(BaseModel):
     """One file of a model. A model that is not split has one part."""
 
     model_config = ConfigDict(frozen=True)
@@ -45,7 +45,7 @@ class Part(BaseModel):
 
     @property
     def file_key(self) -> str:
-        """Names the whole file, among digests and on a shelf."""
+        """Names the whole file, among digests and in a `ModelStore`."""
         return f"gguf-file-{self.number}"
 
     def shard_size(self, shard: str) -> int:
@@ -66,7 +66,7 @@ class Part(BaseModel):
             group = tensor_name if re.fullmatch(r"\w[\w.]{0,99}", tensor_name, re.ASCII) else "other-tensors"
         return group if self.number == 1 else f"{group}-{self.number}"
 
-    def divided(self, tensor_offsets: Mapping[str, int]) -> "Part":
+    def divided(self, tensor_offsets: Mapping[str, int]) -> "GgufPart":
         """With its shards. A tensor takes the padding after it along, which keeps the next one aligned."""
         starts = sorted((offset, self.shard_for(name)) for name, offset in tensor_offsets.items())
         starts.insert(0, (0, self.header_shard))
@@ -77,17 +77,28 @@ class Part(BaseModel):
         return self.model_copy(update={"shards": shards})
 
 
-class Index(Stored):
+class GgufIndex(StoredRecord):
     """Tells the machines of a cluster where each shard is in the model's files."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[GgufPart, ...]
 
-    def part_with(self, shard: str) -> Part | None:
+    def part_with(self, shard: str) -> GgufPart | None:
         return next((part for part in self.parts if shard in part.shards), None)
 
 
-def hash_part(part: Part, source: Path) -> dict[str, str]:
-    """The SHA-256 of each shard, and of the file under `file_key`, from one pass that is remembered.
+def read_index(folder: Path) -> GgufIndex:
+    if index := read_record(folder / INDEX, GgufIndex):
+        return index
+    raise StartupError(f"{folder} has lost its {INDEX}; start again")
+
+
+def put_index(store: ModelStore, index: GgufIndex) -> None:
+    """The gateway's machine makes the index, so no folder or repository has it to download."""
+    write_private(store.blobs / store.manifest().texts[INDEX].sha256, index.model_dump_json())
+
+
+def hash_part(part: GgufPart, source: Path) -> dict[str, str]:
+    """The SHA-256 of each shard, and of the file under `file_key`, from one pass whose result is cached.
 
     `source` is the whole file, or a folder that has all its shards.
     """
@@ -112,8 +123,22 @@ def hash_part(part: Part, source: Path) -> dict[str, str]:
                         updated.result()
         return json.dumps({name: each.hexdigest() for name, each in hashes.items()})
 
-    try:
-        found: dict[str, str] = json.loads(remembered(sorted(set(paths.values())), compute, ranges))
-    except OSError as error:
-        raise StartupError(f"cannot read {error.filename or source}: {error.strerror}") from error
+    with reading(source):
+        found: dict[str, str] = json.loads(cached_digest(sorted(set(paths.values())), compute, ranges))
     return found
+
+
+def add_whole_file(store: ModelStore, part: GgufPart, candidates: list[Path]) -> Path | None:
+    """Adds the shards of the first candidate that is this file, in place. If none is, an earlier one is dropped."""
+    with writing(store.folder):
+        for path in candidates:
+            if not path.is_file() or path.stat().st_size != part.size:
+                continue
+            if (hashes := hash_part(part, path))[part.file_key] == part.sha256:
+                store.put(part.file_key, hashes[part.file_key], path)
+                for shard, ranges in part.shards.items():
+                    info = FileInfo(sha256=hashes[shard], size=part.shard_size(shard))
+                    store.put_slice(shard, ShardSlice(content=info, file=part.file_key, ranges=ranges))
+                return path
+        store.drop(part.file_key)
+    return None

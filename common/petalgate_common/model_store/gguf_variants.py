@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.values import format_size
+from petalgate_common.config.values import format_size
+from petalgate_common.errors import StartupError
 
 MAX_PARTS = 256
 _MAX_LISTED = 64
@@ -40,6 +40,13 @@ def gguf_sizes(folder: Path) -> dict[str, int]:
     """By path within the folder, its GGUF files and those of its sub-folders."""
     paths = (path for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}.[gG][gG][uU][fF]"))
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+
+
+def gguf_files_at(path: Path) -> list[Path]:
+    """The GGUF files in a folder, or a file and its other parts."""
+    if path.is_dir():
+        return [path / name for name in sorted(gguf_sizes(path))]
+    return [path.with_name(name) for name in part_names(path.name)] if path.is_file() else []
 
 
 def find_variants(sizes: Mapping[str, int]) -> dict[str, str]:

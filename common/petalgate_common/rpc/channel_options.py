@@ -1,7 +1,7 @@
 """gRPC options that both ends must agree on."""
 
 MAX_MESSAGE_BYTES = 128 * 2**20
-# The reason of an UNAVAILABLE that a worker gives itself, which is no sign of a crash.
+# What a draining worker says. Gateways that predate `Report.draining` compare this text, so it must stay.
 SHUTTING_DOWN = "the worker is shutting down"
 
 _BOTH: list[tuple[str, int]] = [

@@ -1,25 +1,25 @@
-"""What both ends of the `Exchange` stream do: send all that is waiting as one message."""
+"""The `Exchange` RPC, which carries many `Generate` calls on one stream: its batching, and the worker's end."""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable
 from typing import Generic, TypeVar
 
-from petalgate_proto.tasks import race
+from petalgate_common.async_tasks import race
 from petalgate_proto.v1 import worker_pb2 as pb
 
 _T = TypeVar("_T", pb.Order, pb.Report)
 
 MAX_CALLS = 16384
 _MESSAGE_BYTES = 2**20
-# A message costs the gateway far more than a token does. This is less than a model's step, so it delays
-# only what would have followed another message at once.
+# A message costs the gateway far more than a token does, so the worker pauses after each to fill the next.
+# The pause is shorter than a model's step, so it delays only what would have followed at once.
 _PAUSE_SECONDS = 0.004
 _RESOURCE_EXHAUSTED = 8
 
 
 class Outbox(Generic[_T]):
-    """Its users bound it: a call has at most one item in it besides its last."""
+    """Sends all waiting items as one message. It needs no bound: a call has at most two items in it."""
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[_T, asyncio.Future[None]]] = deque()
@@ -58,8 +58,9 @@ async def serve_exchange(
     messages: AsyncIterable[pb.Orders],
     write: Callable[[pb.Reports], Awaitable[None]],
     generate: Callable[[pb.GenerateRequest, Send], Awaitable[tuple[int, str]]],
+    is_draining: Callable[[], bool] = lambda: False,
 ) -> None:
-    """`generate` runs one call and gives its status. The end of the orders cancels the calls that still run."""
+    """`generate` runs one call and returns its status code and reason. Calls end with the stream of orders."""
     outbox = Outbox[pb.Report]()
     calls: dict[int, asyncio.Task[None]] = {}
 
@@ -67,7 +68,7 @@ async def serve_exchange(
         code, details = await generate(
             request, lambda response: outbox.put(pb.Report(call=call, response=response))
         )
-        await outbox.put(pb.Report(call=call, code=code, details=details))
+        await outbox.put(pb.Report(call=call, code=code, details=details, draining=is_draining()))
         del calls[call]
 
     async def listen() -> None:

@@ -7,9 +7,9 @@ import secrets
 import time
 from typing import NamedTuple, Self
 
-# A proof can be overheard, and a short secret could then be guessed offline.
+# A proof can be overheard, and a short secret could then be found by brute force offline.
 MIN_CHARACTERS = 24
-# The scheme of an `Authorization` header that a member of the cluster signs.
+# The scheme of an `Authorization` header that a holder of the secret signs.
 SCHEME = "Petalgate-Cluster"
 # The header with which the gateway signs its answer to such a request.
 REPLY_HEADER = "Petalgate-Proof"
@@ -30,6 +30,8 @@ class Signature(NamedTuple):
 
 
 class Secret:
+    """Derives keys, and signs and verifies with HMAC-SHA256. It is immutable, so any thread may call it."""
+
     def __init__(self, text: str) -> None:
         self._key = text.encode()
 
@@ -42,14 +44,14 @@ class Secret:
         message = b"".join(len(part).to_bytes(8) + part for part in (purpose.encode(), *parts))
         return hmac.digest(self._key, message, hashlib.sha256)
 
-    def confirms(self, proof: bytes, purpose: str, *parts: bytes) -> bool:
+    def verify_proof(self, proof: bytes, purpose: str, *parts: bytes) -> bool:
         return hmac.compare_digest(proof, self.derive(purpose, *parts))
 
     def sign(self, method: str, target: str, body: bytes = b"") -> Signature:
         """`target` is the path and query as they are sent. The text of the result is the `Authorization` header."""
         return self._signature(int(time.time()), secrets.token_hex(16), method, target, body)
 
-    def signed(self, signature: Signature, method: str, target: str, body: bytes) -> bool:
+    def verify_signature(self, signature: Signature, method: str, target: str, body: bytes) -> bool:
         expected = self._signature(signature.time, signature.nonce, method, target, body)
         return hmac.compare_digest(signature.proof, expected.proof)
 
@@ -57,6 +59,5 @@ class Secret:
         return self.derive("reply", request.proof.encode(), body).hex()
 
     def _signature(self, at: int, nonce: str, method: str, target: str, body: bytes) -> Signature:
-        return Signature(
-            at, nonce, self.derive("request", f"{at} {nonce} {method} {target}".encode(), body).hex()
-        )
+        proof = self.derive("request", f"{at} {nonce} {method} {target}".encode(), body)
+        return Signature(at, nonce, proof.hex())

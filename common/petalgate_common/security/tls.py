@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import grpc
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.secret import Secret
-from petalgate_proto.settings import GrpcOptions
+from petalgate_common.config.settings import GrpcOptions
+from petalgate_common.errors import StartupError
+from petalgate_common.security.secret import Secret
 
-# In every derived certificate. What is checked is membership, not which member answers.
-_MEMBER_NAME = "member.petalgate"
+# In every derived certificate. A client checks that the server holds the secret, not which server it is.
+_CLUSTER_HOST_NAME = "member.petalgate"
 
 
 class Tls(NamedTuple):
@@ -42,16 +42,14 @@ def grpc_tls(settings: GrpcOptions) -> Tls | None:
         raise StartupError(
             "with a cluster secret both ends must prove themselves: give --grpc-cert and --grpc-ca"
         )
-    key = settings.grpc_key or settings.grpc_cert
-    check_files(settings.grpc_cert, key, settings.grpc_ca, "--grpc")
-    certificate, private, ca = (
-        path.read_bytes() if path else None for path in (settings.grpc_cert, key, settings.grpc_ca)
-    )
-    return Tls(certificate, private, ca)
+    files = settings.grpc_cert, settings.grpc_key or settings.grpc_cert, settings.grpc_ca
+    check_pem_files(*files, "--grpc")
+    certificate, key, ca = (path.read_bytes() if path else None for path in files)
+    return Tls(certificate, key, ca)
 
 
-def check_files(certificate: Path | None, key: Path | None, ca: Path | None, flag: str) -> None:
-    """gRPC and uvicorn do not say what is wrong with them."""
+def check_pem_files(certificate: Path | None, key: Path | None, ca: Path | None, flag: str) -> None:
+    """Names the file that cannot be used, which gRPC and uvicorn do not."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         if certificate:
@@ -93,7 +91,7 @@ def derived_tls(secret: Secret) -> Tls:
                 datetime(9999, 12, 31),
             )
             .add_extension(x509.BasicConstraints(ca=key is authority, path_length=None), critical=True)
-            .add_extension(x509.SubjectAlternativeName([x509.DNSName(_MEMBER_NAME)]), critical=False)
+            .add_extension(x509.SubjectAlternativeName([x509.DNSName(_CLUSTER_HOST_NAME)]), critical=False)
             .sign(authority, hashes.SHA256())
             .public_bytes(serialization.Encoding.PEM)
         )
@@ -101,4 +99,6 @@ def derived_tls(secret: Secret) -> Tls:
     key = own.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    return Tls(certify(own, _MEMBER_NAME), key, certify(authority, "Petalgate cluster"), _MEMBER_NAME)
+    return Tls(
+        certify(own, _CLUSTER_HOST_NAME), key, certify(authority, "Petalgate cluster"), _CLUSTER_HOST_NAME
+    )

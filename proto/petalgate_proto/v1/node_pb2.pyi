@@ -130,7 +130,7 @@ class Hello(_message.Message):
     PROOF_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     fingerprint: _builtins.str
-    """Of the model's configuration."""
+    """A hash of the model's configuration."""
     proof: _builtins.bytes
     """With a cluster secret, its HMAC over the sender's and the receiver's peer ids. Else empty."""
     def __init__(
@@ -252,6 +252,8 @@ Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
 class Row(_message.Message):
+    """One sequence's part of a step: `length` new tokens from position `start`."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     SEQUENCE_FIELD_NUMBER: _builtins.int
@@ -268,11 +270,11 @@ class Row(_message.Message):
     outputs: _builtins.int
     """How many of the row's last states to send back."""
     parent: _builtins.int
-    """Takes the first `start` positions from this sequence."""
+    """Forks this sequence: the row shares its first `start` cached positions."""
     reserve: _builtins.int
-    """Room to set aside, in tokens, so that a prefill that cannot fit fails at its first chunk."""
+    """KV cache to reserve, in tokens, so that a prefill that cannot fit fails at its first chunk."""
     arrived: _builtins.float
-    """Unix time. To make room for a row, the node drops sequences that arrived later."""
+    """Unix time. To make room for a row, the node preempts sequences that arrived later."""
     def __init__(
         self,
         *,
@@ -330,6 +332,7 @@ class Answer(_message.Message):
     CACHED_FIELD_NUMBER: _builtins.int
     outcome: Global___Outcome.ValueType
     cached: _builtins.int
+    """The tokens of the sequence that the node holds."""
     def __init__(
         self,
         *,
@@ -354,7 +357,9 @@ class Release(_message.Message):
     def sequences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def parked(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Finished, but worth forking: the node keeps them until it needs the room, least recently used first."""
+        """Finished sequences to keep as evictable: they can be forked until the node needs their pages.
+        It evicts the least recently used first.
+        """
 
     def __init__(
         self,
@@ -401,10 +406,11 @@ class Status(_message.Message):
     SPEED_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     active: _builtins.int
+    """The running sequences of all workers."""
     yours: _builtins.int
-    """Of those, the ones of this stream."""
+    """Those of the active sequences that belong to this stream."""
     kv_used_tokens: _builtins.int
-    """Of running sequences; parked ones give way to any row."""
+    """Of running sequences; evictable ones count as free."""
     speed: _builtins.float
     """Blocks per second, for one token."""
     draining: _builtins.bool

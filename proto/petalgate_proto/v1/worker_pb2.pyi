@@ -120,14 +120,14 @@ class GenerateRequest(_message.Message):
     embed_prompt: _builtins.bool
     """Each choice's first delta has the embedding of its prompt."""
     cache_salt: _builtins.str
-    """Only requests with the same salt share cached prefixes. A full worker gives each salt a like share."""
+    """Only requests with the same salt share cached prefixes. A full worker gives each salt an equal share."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]: ...
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
     def resume(self) -> _containers.RepeatedCompositeFieldContainer[Global___Progress]:
-        """To go on where another worker stopped: one entry per choice. Else empty."""
+        """To resume where another worker stopped: one entry per choice. Else empty."""
 
     @_builtins.property
     def constraint(self) -> Global___Constraint: ...
@@ -169,7 +169,7 @@ class Prompt(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """Unset: up to the end of the window."""
+    """Unset: up to the context length."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -506,6 +506,8 @@ Global___Orders: _TypeAlias = Orders  # noqa: Y015
 
 @_typing.final
 class Order(_message.Message):
+    """Starts or cancels one Generate call within an Exchange."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     CALL_FIELD_NUMBER: _builtins.int
@@ -560,10 +562,13 @@ class Report(_message.Message):
     RESPONSE_FIELD_NUMBER: _builtins.int
     CODE_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     code: _builtins.int
     """Set on a call's last report, which has no response: its gRPC status code, and the reason for it."""
     details: _builtins.str
+    draining: _builtins.bool
+    """Set on a call's last report if the worker is shutting down, so that UNAVAILABLE is no sign of a crash."""
     @_builtins.property
     def response(self) -> Global___GenerateResponse: ...
     def __init__(
@@ -573,10 +578,11 @@ class Report(_message.Message):
         response: Global___GenerateResponse | None = ...,
         code: _builtins.int | None = ...,
         details: _builtins.str = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_code", b"_code", "code", b"code", "response", b"response"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_code", b"_code", "call", b"call", "code", b"code", "details", b"details", "response", b"response"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_code", b"_code", "call", b"call", "code", b"code", "details", b"details", "draining", b"draining", "response", b"response"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__code: _TypeAlias = _typing.Literal["code"]  # noqa: Y015
     _WhichOneofArgType__code: _TypeAlias = _typing.Literal["_code", b"_code"]  # noqa: Y015
@@ -895,7 +901,7 @@ class WorkerState(_message.Message):
     pid: _builtins.int
     """Set where `petalgate up` started the process."""
     window: _builtins.int
-    """The most tokens of prompt and reply together."""
+    """The context length: the most tokens of prompt and reply together."""
     vocab_size: _builtins.int
     max_active: _builtins.int
     active: _builtins.int
@@ -970,7 +976,7 @@ class Counts(_message.Message):
     """Sequences that had to leave a lost or draining node."""
     @_builtins.property
     def steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Entry i counts the steps of more than 2^(i-1), and up to 2^i, sequences."""
+        """A histogram of batch sizes: entry i counts the steps of more than 2^(i-1), and up to 2^i, sequences."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""Turns requests into packed steps, and hidden states into tokens and text."""
+"""Turns requests into batched steps, and hidden states into tokens. Start with `engine.py`."""

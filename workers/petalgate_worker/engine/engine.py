@@ -1,4 +1,4 @@
-"""The main loop: plan steps, send each down its route, sample, publish."""
+"""The worker's main loop. `Engine.run` schedules steps and `Engine._run_step` runs each, in six numbered stages."""
 
 import asyncio
 import contextlib
@@ -8,57 +8,60 @@ from collections.abc import Iterator
 
 import torch
 
-from petalgate_proto.tasks import nap
-from petalgate_proto.transport import SHUTTING_DOWN
+from petalgate_common.async_tasks import wait_and_clear
+from petalgate_common.block_ranges import format_ranges
+from petalgate_common.rpc.channel_options import SHUTTING_DOWN
 from petalgate_proto.v1.worker_pb2 import Counts
-from petalgate_worker.engine.choice import Choice
-from petalgate_worker.engine.errors import (
-    DrainingError,
-    EngineError,
-    OverloadedError,
-    StepFailedError,
-    UnservedError,
-)
+from petalgate_worker import errors
 from petalgate_worker.engine.generation import Generation
-from petalgate_worker.engine.grammar import Grammar
-from petalgate_worker.engine.lane import Step
-from petalgate_worker.engine.readout import Read, Reading, Readout
 from petalgate_worker.engine.request import Request
 from petalgate_worker.engine.route import HopLostError, Router
-from petalgate_worker.engine.scheduler import MAX_LOSSES, Limits, Scheduler
-from petalgate_worker.engine.speculation import Speculator
-from petalgate_worker.engine.tokenizer import Tokenizer
-from petalgate_worker.model.compute import Compute
+from petalgate_worker.engine.sampling.output_head import HeadInput, HeadOutput, OutputHead
+from petalgate_worker.engine.scheduling.batcher import KVAllocation, Step
+from petalgate_worker.engine.scheduling.scheduler import MAX_ROUTE_FAILURES, Scheduler, SchedulerConfig
+from petalgate_worker.engine.sequence import Sequence
+from petalgate_worker.engine.speculative.speculator import Speculator
+from petalgate_worker.engine.structured.grammar import Grammar
+from petalgate_worker.model.compute import ComputeThread
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.rows import Outcome
+from petalgate_worker.tokenization.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
 MAX_WAITING = 8192
 # How often waiting sequences are tried again when nothing else happens.
 _RETRY_SECONDS = 0.1
-# Powers of two, up to the most sequences that can be active.
+# Steps are counted by batch size, in powers of two up to the most sequences that can be active.
 _BATCH_BUCKETS = 13
+
+_Outputs = dict[KVAllocation[Sequence], HeadOutput]
 
 
 class Engine:
+    """Generates for all the requests of one model, with continuous batching.
+
+    Owns the scheduler and the running requests. The worker's event loop calls it, and tensor work goes to the
+    compute thread. Several steps can be in flight, and a sequence can leave during any `await` of theirs.
+    """
+
     def __init__(
         self,
-        ends: EmbeddingAndHead,
+        embedding_and_head: EmbeddingAndHead,
         tokenizer: Tokenizer,
         router: Router,
-        compute: Compute,
-        limits: Limits,
+        compute: ComputeThread,
+        config: SchedulerConfig,
         speculator: Speculator,
     ) -> None:
-        self._ends = ends
+        self._model = embedding_and_head
         self._tokenizer = tokenizer
         self._router = router
         self._compute = compute
-        self._limits = limits
+        self._config = config
         self._speculator = speculator
-        self._readout = Readout(ends, len(tokenizer.bytes))
-        self._scheduler = Scheduler[Choice](router, limits, self._give_up)
+        self._head = OutputHead(embedding_and_head, len(tokenizer.token_bytes))
+        self._scheduler = Scheduler[Sequence](router, config, self._give_up)
         self._generations: set[Generation] = set()
         self._wake = asyncio.Event()
         self._counts = Counts(steps=[0] * _BATCH_BUCKETS)
@@ -71,7 +74,7 @@ class Engine:
 
     @property
     def load(self) -> tuple[int, int]:
-        """Active and waiting sequences."""
+        """The numbers of active and of waiting sequences."""
         return self._scheduler.active, self._scheduler.waiting
 
     @property
@@ -81,141 +84,138 @@ class Engine:
 
     @contextlib.contextmanager
     def generate(self, request: Request, grammar: Grammar | None = None) -> Iterator[Generation]:
-        """Leaving the block frees all that the request holds, here and on the nodes."""
+        """Adds a request. Leaving the block ends its sequences, whose pages are freed or become evictable."""
         if self.draining:
-            raise DrainingError(SHUTTING_DOWN)
+            raise errors.DrainingError(SHUTTING_DOWN)
         if self._scheduler.waiting + len(request.prompts) * request.n > MAX_WAITING:
-            raise OverloadedError(f"the worker lets at most {MAX_WAITING} sequences wait")
+            raise errors.OverloadedError(f"the worker lets at most {MAX_WAITING} sequences wait")
         generation = Generation(request, self._tokenizer, grammar)
         self._generations.add(generation)
-        for choice in generation.choices:
-            if not choice.finished:
-                self._scheduler.add(choice)
+        for sequence in generation.sequences:
+            if not sequence.finished:
+                self._scheduler.add(sequence)
         self._wake.set()
         try:
             yield generation
         finally:
             self._generations.remove(generation)
-            for choice in generation.choices:
-                self._scheduler.remove(choice)
-                self._speculator.forget(choice)
+            for sequence in generation.sequences:
+                self._scheduler.remove(sequence)
+                self._speculator.release(sequence)
             self._wake.set()
 
-    def abandon(self) -> None:
-        """Ends every request with an error that tells the gateway to move it."""
+    def abort_all(self) -> None:
+        """Ends every request with an error that tells the gateway to resume it on another worker."""
         for generation in self._generations:
-            generation.fail(DrainingError(SHUTTING_DOWN))
+            generation.fail(errors.DrainingError(SHUTTING_DOWN))
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as steps:
+        async with asyncio.TaskGroup() as tasks:
             while True:
-                for step in self._scheduler.plan(time.monotonic()):
-                    steps.create_task(self._run_step(step))
-                await nap(self._wake, _RETRY_SECONDS if self._scheduler.waiting else None)
+                # 1. Pack: each route's next tokens become steps, with one row for each sequence.
+                for step in self._scheduler.schedule(time.monotonic()):
+                    tasks.create_task(self._run_step(step))
+                await wait_and_clear(self._wake, _RETRY_SECONDS if self._scheduler.waiting else None)
 
-    async def _run_step(self, step: Step[Choice]) -> None:
+    async def _run_step(self, step: Step[Sequence]) -> None:
         try:
             started = time.monotonic()
-            outcomes, hidden = await self._traverse(step)
-            await self._advance(
-                step, [i for i, outcome in enumerate(outcomes) if outcome is Outcome.DONE], hidden
-            )
+            # 2. Embed the tokens, and send the hidden states through every hop of the route.
+            outcomes, hidden = await self._forward(step)
+            # 3. Sample from the last hop's states, and verify the draft tokens.
+            outputs = await self._sample(step, outcomes, hidden)
+            # 4. Append the tokens, which streams them to the client and can end the sequence.
+            for allocation, output in outputs.items():
+                if allocation.held:
+                    self._apply(allocation.sequence, output)
             chunked = not all(row.outputs for row in step.rows)
-            step.pace.record(len(step.token_ids), time.monotonic() - started, chunked=chunked)
+            step.cost_model.record(len(step.token_ids), time.monotonic() - started, chunked=chunked)
             self._counts.steps[(len(step.rows) - 1).bit_length()] += 1
             self._counts.rows += len(step.rows)
-            await self._guess(step, outcomes)
+            # 5. Propose the draft tokens of the next step, while these sequences cannot yet be packed.
+            await self._propose_drafts(step, outputs)
         except HopLostError:
             self._scheduler.fail(step)
         except Exception as error:
             _log.exception("a step failed")
-            for index in range(len(step.rows)):
-                if choice := step.sequence(index):
-                    self._scheduler.remove(choice)
-                    choice.generation.fail(StepFailedError(f"a step failed: {type(error).__name__}: {error}"))
+            reason = f"a step failed: {type(error).__name__}: {error}"
+            for allocation in step.allocations:
+                if allocation.held:
+                    self._fail(allocation.sequence, errors.StepFailedError(reason))
             self._scheduler.fail(step)
             # If even this fails, as after a CUDA error, the process ends and can be started again.
-            await self._compute(lambda: self._ends.logits(self._ends.embed([0])).cpu())
+            await self._compute(lambda: self._model.logits(self._model.embed([0])).cpu())
         else:
+            # 6. Hand the sequences back to the scheduler, which requeues those that a hop did not run.
             self._scheduler.complete(step, outcomes, time.monotonic())
         self._wake.set()
 
-    async def _traverse(self, step: Step[Choice]) -> tuple[list[Outcome], torch.Tensor]:
-        """Takes the rows through every hop. One that a hop does not finish goes no further."""
-        route = step.route
-        hidden = await self._compute(lambda: self._ends.embed(step.token_ids).to(route[0].device))
+    async def _forward(self, step: Step[Sequence]) -> tuple[list[Outcome], torch.Tensor]:
+        """Each row's outcome, and the output states of the DONE rows. Any other row goes no further."""
+        hidden = await self._compute(lambda: self._model.embed(step.token_ids).to(step.route[0].device))
         outcomes = [Outcome.DONE] * len(step.rows)
-        for hop in route:
-            going = [index for index, outcome in enumerate(outcomes) if outcome is Outcome.DONE]
-            if not going:
+        for hop in step.route:
+            remaining = [index for index, outcome in enumerate(outcomes) if outcome is Outcome.DONE]
+            if not remaining:
                 break
-            rows = [step.rows[index] for index in going]
-            if hop is not route[-1]:
+            rows = [step.rows[index] for index in remaining]
+            if hop is not step.route[-1]:
                 rows = [row._replace(outputs=row.length) for row in rows]
             answers, hidden = await hop.step(rows, hidden)
-            for index, answer in zip(going, answers, strict=True):
+            for index, answer in zip(remaining, answers, strict=True):
                 outcomes[index] = answer.outcome
-                if answer.outcome is Outcome.BROKEN and (choice := step.sequence(index)):
-                    choice.shunned.add(hop)
+                if answer.outcome is Outcome.BROKEN and (sequence := step.sequence(index)):
+                    sequence.excluded.add(hop)
         return outcomes, hidden
 
-    async def _advance(self, step: Step[Choice], done: list[int], hidden: torch.Tensor) -> None:
-        """`hidden` holds the states that the `done` rows asked for."""
-        readings: dict[int, Reading] = {}
-        line = 0
-        for index in done:
-            row = step.rows[index]
-            if row.outputs and (choice := step.sequence(index)):
-                readings[index] = Reading(
-                    choice, line, row.start + row.length - row.outputs, row.outputs, choice.draft
-                )
-            line += row.outputs
-        if not readings:
-            return
-        reads = await self._compute(self._readout.read, hidden, list(readings.values()))
-        for index, read in zip(readings, reads, strict=True):
-            # It may have left in the meantime.
-            if choice := step.sequence(index):
-                self._apply(choice, read)
+    async def _sample(self, step: Step[Sequence], outcomes: list[Outcome], hidden: torch.Tensor) -> _Outputs:
+        inputs = {}
+        offset = 0
+        for allocation, row, outcome in zip(step.allocations, step.rows, outcomes, strict=True):
+            if outcome is Outcome.DONE and row.outputs:
+                if allocation.held:
+                    sequence, position = allocation.sequence, row.start + row.length - row.outputs
+                    inputs[allocation] = HeadInput(sequence, offset, position, row.outputs, sequence.draft)
+                offset += row.outputs
+        outputs = await self._compute(self._head.run, hidden, list(inputs.values())) if inputs else []
+        return dict(zip(inputs, outputs, strict=True))
 
-    def _apply(self, choice: Choice, read: Read) -> None:
-        if read.error:
-            self._scheduler.remove(choice)
-            choice.generation.fail(read.error)
+    def _apply(self, sequence: Sequence, output: HeadOutput) -> None:
+        if output.error:
+            self._fail(sequence, output.error)
             return
-        if choice.unread is not None:
-            choice.read_prompt(read.positions, read.prompt_scores, read.state_sum)
-        if choice.draft and read.tokens:
-            self._counts.drafted_tokens += len(choice.draft)
-            self._counts.accepted_tokens += len(read.tokens) - 1
-        for token in read.tokens:
-            self._scheduler.extend(choice, token.token)
-            choice.publish_last_token(token)
-            if choice.finished:
+        if sequence.next_prompt_output is not None:
+            sequence.add_prompt_outputs(output.positions, output.prompt_logprobs, output.state_sum)
+        if sequence.draft and output.tokens:
+            self._counts.drafted_tokens += len(sequence.draft)
+            self._counts.accepted_tokens += len(output.tokens) - 1
+        for sampled in output.tokens:
+            sequence.append(sampled.token)
+            sequence.publish_last_token(sampled)
+            if sequence.finished:
                 break
-        if choice.finished:
-            self._scheduler.remove(choice)
+        if sequence.finished:
+            self._scheduler.remove(sequence)
 
-    async def _guess(self, step: Step[Choice], outcomes: list[Outcome]) -> None:
-        """For the sequences that this step brought to their last token, before any can be packed again."""
-        rows = {
-            choice: index
-            for index, row in enumerate(step.rows)
-            if row.outputs and outcomes[index] is Outcome.DONE and (choice := step.sequence(index))
-        }
-        decoding = [choice for choice in rows if choice.unread is None and choice.generated]
+    async def _propose_drafts(self, step: Step[Sequence], outputs: _Outputs) -> None:
+        decoding = {each.sequence: each for each in outputs if each.held and each.sequence.generated}
         if decoding and all(hop.rewinds for hop in step.route):
-            for choice, draft in (await self._speculator.guess(decoding, step.pace)).items():
-                if step.sequence(rows[choice]):
-                    choice.draft = draft
+            for sequence, draft in (await self._speculator.propose(list(decoding), step.cost_model)).items():
+                if decoding[sequence].held:
+                    sequence.draft = draft
 
-    def _give_up(self, choice: Choice, stranded: bool) -> None:
-        if not stranded:
-            overflow = "the request comes to NaN on every route; try a wider --dtype on the nodes"
-            choice.generation.fail(
-                EngineError(overflow if choice.shunned else f"the request lost {MAX_LOSSES} nodes in a row")
-            )
-            return
-        gaps = ", ".join(f"{gap.start}:{gap.stop}" for gap in self._router.coverage().missing)
-        lack = f"served blocks {gaps}" if gaps else f"had room for {len(choice.tokens)} tokens"
-        choice.generation.fail(UnservedError(f"no node has {lack} for {self._limits.recovery_seconds:g} s"))
+    def _fail(self, sequence: Sequence, error: errors.EngineError) -> None:
+        self._scheduler.remove(sequence)
+        sequence.collector.fail(error)
+
+    def _give_up(self, sequence: Sequence, unroutable: bool) -> None:
+        error_type = errors.ModelUnavailableError if unroutable else errors.EngineError
+        if unroutable:
+            gaps = format_ranges((gap.start, gap.stop) for gap in self._router.coverage().missing)
+            lack = f"served blocks {gaps}" if gaps else f"had room for {len(sequence.tokens)} tokens"
+            reason = f"no node has {lack} for {self._config.recovery_seconds:g} s"
+        elif sequence.excluded:
+            reason = "the request comes to NaN on every route; try a wider --dtype on the nodes"
+        else:
+            reason = f"the request lost {MAX_ROUTE_FAILURES} nodes in a row"
+        sequence.collector.fail(error_type(reason))

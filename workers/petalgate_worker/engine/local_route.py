@@ -7,32 +7,32 @@ import torch
 
 from petalgate_proto.v1 import worker_pb2
 from petalgate_worker.engine.route import Coverage, Hop, Route
-from petalgate_worker.model.compute import Compute
+from petalgate_worker.model.compute import ComputeThread
 from petalgate_worker.model.rows import Row
-from petalgate_worker.model.runner import Job, ModelRunner, Result
+from petalgate_worker.model.runner import ModelRunner, StepInput, StepResult
 
 _OWNER = 0
 
 
-class LocalBlocks:
+class LocalRouter:
     """Both the hop and its router."""
 
     alive = True
     draining = False
     rewinds = True
 
-    def __init__(self, blocks: ModelRunner, compute: Compute, max_step_tokens: int) -> None:
-        self._blocks = blocks
+    def __init__(self, runner: ModelRunner, compute: ComputeThread, max_step_tokens: int) -> None:
+        self._runner = runner
         self._compute = compute
-        self.device = blocks.placement.device
+        self.device = runner.placement.device
         self.max_step_tokens = max_step_tokens
 
-    async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
-        (result,) = await self._compute(self._blocks.run, [Job(_OWNER, rows, hidden)], self._blocks.span)
-        return result
+    async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> StepResult:
+        results = await self._compute(self._runner.run, [StepInput(_OWNER, rows, hidden)], self._runner.span)
+        return results[0]
 
-    def release(self, sequences: Sequence[int], parked: Sequence[int] = ()) -> None:
-        self._compute(self._blocks.release, _OWNER, sequences, parked)
+    def release(self, sequences: Sequence[int], evictable: Sequence[int] = ()) -> None:
+        self._compute(self._runner.release, _OWNER, sequences, evictable)
 
     async def run(self) -> None:
         await asyncio.Event().wait()
@@ -40,11 +40,11 @@ class LocalBlocks:
     def watch(self, on_change: Callable[[], None]) -> None:
         pass
 
-    def choose(self, tokens: int, load: Mapping[Route, int], shunned: Collection[Hop] = ()) -> Route:
+    def choose(self, tokens: int, load: Mapping[Route, int], excluded: Collection[Hop] = ()) -> Route:
         return (self,)
 
     def coverage(self) -> Coverage:
-        return Coverage((), self._blocks.capacity_tokens)
+        return Coverage((), self._runner.capacity_tokens)
 
     def nodes(self) -> list[worker_pb2.NodeState]:
         return []

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from petalgate_worker.engine.draw import Sampling
+from petalgate_worker.engine.sampling.metadata import SamplingParams
 
 
-class Finish(enum.IntEnum):
+class FinishReason(enum.IntEnum):
     STOP = 1
     LENGTH = 2
 
@@ -20,8 +20,8 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Progress:
-    """How far a choice got on another worker."""
+class ResumeState:
+    """How far a sequence got on another worker."""
 
     token_ids: tuple[int, ...] = ()
     text_offset: int = 0
@@ -31,9 +31,11 @@ class Progress:
 
 @dataclass(frozen=True)
 class Request:
+    """Already validated. `GenerateRequest` in worker.proto describes the fields."""
+
     id: str
     prompts: tuple[Prompt, ...]
-    sampling: Sampling
+    sampling: SamplingParams
     arrived: float
     n: int = 1
     stop: tuple[str, ...] = ()
@@ -43,11 +45,11 @@ class Request:
     logprobs: int | None = None
     score_prompt: bool = False
     embed_prompt: bool = False
-    resume: tuple[Progress, ...] = ()
+    resume: tuple[ResumeState, ...] = ()
     cache_salt: str = ""
 
 
-class Score(NamedTuple):
+class TokenLogprob(NamedTuple):
     token: int
     logprob: float | None
     top: Sequence[tuple[int, float]] = ()
@@ -58,8 +60,14 @@ class Delta:
     choice: int
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
-    finish: Finish | None = None
-    logprobs: list[Score] = field(default_factory=list)
-    prompt_logprobs: Sequence[Score] = ()
+    finish: FinishReason | None = None
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: Sequence[TokenLogprob] = ()
     embedding: Sequence[float] = ()
     cached_tokens: int = 0
+
+    def merge(self, later: "Delta") -> None:
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.text += later.text
+        self.finish = later.finish

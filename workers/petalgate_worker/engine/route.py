@@ -1,4 +1,4 @@
-"""The seam under the engine: routes of hops. Nothing above it knows where a hop's blocks are."""
+"""What the engine runs on: a route is a pipeline of hops, and a hop runs a range of transformer blocks."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 
 from petalgate_proto.v1 import worker_pb2
 from petalgate_worker.model.rows import Row
-from petalgate_worker.model.runner import Result
+from petalgate_worker.model.runner import StepResult
 
 
 class HopLostError(Exception):
@@ -16,6 +16,8 @@ class HopLostError(Exception):
 
 
 class Hop(Protocol):
+    """One of our nodes, a stock Petals server, or blocks in this process. Called on the event loop."""
+
     @property
     def alive(self) -> bool: ...
 
@@ -24,20 +26,20 @@ class Hop(Protocol):
 
     @property
     def device(self) -> torch.device:
-        """Where it wants its input."""
+        """The device that its input must be on."""
 
     @property
     def max_step_tokens(self) -> int: ...
 
     @property
     def rewinds(self) -> bool:
-        """Whether it can rewind and fork. If not, each row starts where the last ended, and none is parked."""
+        """Whether a row may start before the end of its KV, or fork another's: drafts and prefixes need it."""
 
-    async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
+    async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> StepResult:
         """Steps run, and end, in the order of the calls."""
 
-    def release(self, sequences: Sequence[int], parked: Sequence[int] = ()) -> None:
-        """Parked sequences stay, to be forked, until the hop needs their room."""
+    def release(self, sequences: Sequence[int], evictable: Sequence[int] = ()) -> None:
+        """Frees `sequences`. The `evictable` ones stay, as prefixes, until the hop needs their memory."""
 
 
 # Equal hops make equal routes, which share a batch.
@@ -53,12 +55,12 @@ class Coverage:
 
 class Router(Protocol):
     async def run(self) -> None:
-        """Keeps the routes current, for ever."""
+        """Keeps the routes current, until cancelled."""
 
     def watch(self, on_change: Callable[[], None]) -> None:
         """Has `on_change` called whenever a hop comes, goes or begins to drain."""
 
-    def choose(self, tokens: int, load: Mapping[Route, int], shunned: Collection[Hop] = ()) -> Route | None:
+    def choose(self, tokens: int, load: Mapping[Route, int], excluded: Collection[Hop] = ()) -> Route | None:
         """The best route for a sequence of this length, given our sequences on each route."""
 
     def coverage(self) -> Coverage: ...

@@ -1,1 +1,1 @@
-"""Weights, blocks and the KV cache. Knows hidden states and nothing of networks."""
+"""The model: loading its weights, its layers, attention, the KV cache and kernels. It knows nothing of the swarm."""

@@ -10,18 +10,18 @@ import transformers
 from torch import nn
 
 from petalgate_worker.model.attention import ATTENTION_NAME
-from petalgate_worker.model.families import identify, refusal
-from petalgate_worker.model.kv_cache.spec import KVCacheSpec, choose_kv_dtype
-from petalgate_worker.model.layers.dense import halved_bytes
+from petalgate_worker.model.families import identify_family, unsupported_model
+from petalgate_worker.model.kv_cache.spec import KVCacheSpec
+from petalgate_worker.model.layers.dense import fp16_bytes
 from petalgate_worker.model.layers.experts import stacked_part, unstack_experts
-from petalgate_worker.model.layers.rotary import Rotary, table_switch
+from petalgate_worker.model.layers.rotary import Rotary, kv_reset_lengths
 from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
 
 HEAD = "lm_head"
 # nf4 adds a float32 scale to every 64 weights.
 _QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5 + 4 / 64}
-# BLOOM's config states no window. It was trained on this many tokens, and stock servers allow no more.
-_BLOOM_WINDOW = 2048
+# BLOOM's config states no context length. It was trained on this many tokens, and stock servers allow no more.
+_BLOOM_CONTEXT_LENGTH = 2048
 
 
 class WeightSize(NamedTuple):
@@ -30,60 +30,57 @@ class WeightSize(NamedTuple):
     total_bytes: int
     # Of those, what is used in place in a mapped file.
     mapped_bytes: int
-    # What is saved if the unpacked products are held in 16 bits. Padding makes it negative for narrow ones.
+    # What is saved if the unpacked matrices are held in 16 bits. Padding makes it negative for narrow ones.
     halving_bytes: int
     # Of one matrix that is not stored packed, before it is quantised.
     largest_unpacked_bytes: int
 
 
 class Architecture:
+    """What loading, sizing and the engine ask about a model. Owns a copy of it on the meta device."""
+
     def __init__(self, checkpoint: WeightSource) -> None:
         self.checkpoint = checkpoint
-        self.family, self.config = identify(checkpoint)
+        self.family, self.config = identify_family(checkpoint)
         self.stock_only = self.family.stock_only
         try:
-            self._skeleton = _build_skeleton(self.config, self.stock_only)
+            self._meta_model = _build_meta_model(self.config, self.stock_only)
         except Exception as error:
-            raise refusal(checkpoint, f"its config.json is invalid ({error})") from error
+            raise unsupported_model(checkpoint, f"its config.json is invalid ({error})") from error
         self.num_blocks: int = self.config.num_hidden_layers
         self.hidden_size: int = self.config.hidden_size
         self.vocab_size: int = self.config.vocab_size
-        self.window: int = getattr(self.config, "max_position_embeddings", _BLOOM_WINDOW)
-        self.table_switch = table_switch(self.config)
+        self.context_length: int = getattr(self.config, "max_position_embeddings", _BLOOM_CONTEXT_LENGTH)
+        # When a sequence grows past one of these lengths, its cached KV is invalid and is computed again.
+        self.kv_reset_lengths = kv_reset_lengths(self.config)
         heads = self.config.num_attention_heads
         self.kv_heads: int = getattr(self.config, "num_key_value_heads", heads)
         self.head_dim: int = getattr(self.config, "head_dim", None) or self.hidden_size // heads
         self.block_size = functools.cache(self._measure_block)
-        self.ends_size = functools.cache(self._measure_ends)
+        self.embedding_and_head_size = functools.cache(self._measure_embedding_and_head)
 
     def require_own_blocks(self) -> None:
         if self.stock_only:
-            raise refusal(
-                self.checkpoint, f"Petalgate cannot hold the blocks of a {self.config.model_type} model"
-            )
+            reason = f"Petalgate cannot hold the blocks of a {self.config.model_type} model"
+            raise unsupported_model(self.checkpoint, reason)
 
-    def empty(self, name: str) -> nn.Module:
+    def empty_module(self, name: str) -> nn.Module:
         """A copy of transformers' module of that name, without weights."""
-        module: nn.Module = copy.deepcopy(self._skeleton.get_submodule(name), {id(self.config): self.config})
-        return module
+        module: nn.Module = self._meta_model.get_submodule(name)
+        return copy.deepcopy(module, {id(self.config): self.config})
 
     def rotary(self, device: torch.device) -> Rotary:
-        return Rotary(type(self._skeleton.model.rotary_emb)(self.config).to(device), self.config)
-
-    def spellings(self, tensor: str, rows: int) -> dict[str, tuple[int, slice] | None]:
-        """The names under which a checkpoint may keep this tensor, best first, each with the part meant."""
-        # As in transformers, either of a tied pair stands in for the other, but only if that is absent.
-        pair = [f"{self.family.embedding[0]}.weight", f"{HEAD}.weight"]
-        names = [tensor, *pair] if self.config.tie_word_embeddings and tensor in pair else [tensor]
-        found: dict[str, tuple[int, slice] | None] = dict.fromkeys(
-            spelling for name in names for spelling in self.family.spell(name)
-        )
-        if stacked := stacked_part(tensor, rows):
-            found[stacked[0]] = stacked[1]
-        return found
+        return Rotary(type(self._meta_model.model.rotary_emb)(self.config).to(device), self.config)
 
     def tensor(self, name: str, shape: torch.Size) -> TensorSpec:
-        return TensorSpec(name, shape, self.spellings(name, shape[0]))
+        """With the names under which a checkpoint may keep it, best first, each with its slice if stacked."""
+        # As in transformers, either of a tied pair stands in for the other, but only if that is absent.
+        pair = [f"{self.family.embedding[0]}.weight", f"{HEAD}.weight"]
+        names = [name, *pair] if self.config.tie_word_embeddings and name in pair else [name]
+        stored = dict.fromkeys(each for name in names for each in self.family.checkpoint_names(name))
+        if stacked := stacked_part(name, shape[0]):
+            stored[stacked[0]] = stacked[1]
+        return TensorSpec(name, shape, stored)
 
     def linear_method(self, name: str, shape: torch.Size) -> LinearMethod | None:
         """None for a vector, and for a matrix that the source does not keep packed."""
@@ -96,17 +93,13 @@ class Architecture:
     def block_shards(self, blocks: range) -> set[str]:
         return self._shards(self.block_names(blocks))
 
-    def ends_shards(self) -> set[str]:
+    def embedding_and_head_shards(self) -> set[str]:
         return self._shards([*self.family.embedding, self.family.norm, HEAD])
 
     def block_bytes(self, blocks: range, dtype: torch.dtype, quantize: str = "none") -> int:
         """The memory that the weights of these blocks take."""
         self.require_own_blocks()
         return sum(self.block_size(block, dtype, quantize).total_bytes for block in blocks)
-
-    def ends_bytes(self, dtype: torch.dtype) -> int:
-        """The memory that the embedding and the head take."""
-        return self.ends_size(dtype).total_bytes
 
     def heaviest_span(self, count: int, dtype: torch.dtype, quantize: str = "none") -> range:
         """Of the spans of `count` blocks, the one with the most bytes of weights."""
@@ -128,7 +121,7 @@ class Architecture:
 
     @functools.cached_property
     def activations_per_token(self) -> int:
-        """The most numbers that exist at once for one token of a step, by a generous count."""
+        """An upper bound on the activation values that exist at once for one token of a step."""
         config = self.config
         experts = getattr(config, "num_experts_per_tok", None) or 0
         expanded = max(config.intermediate_size, experts * getattr(config, "moe_intermediate_size", 0))
@@ -137,7 +130,8 @@ class Architecture:
 
     def cache_spec(self, dtype: torch.dtype, kv_dtype: str = "auto") -> KVCacheSpec:
         """What each layer keeps, when the model computes in `dtype`."""
-        held = choose_kv_dtype(kv_dtype, dtype, quantized=self.checkpoint.quantized)
+        default = torch.float16 if self.checkpoint.quantized and dtype == torch.float32 else dtype
+        held = default if kv_dtype == "auto" else getattr(torch, kv_dtype)
         return KVCacheSpec(self.kv_heads, self.head_dim, held)
 
     def kv_bytes_per_token(self, num_blocks: int, dtype: torch.dtype, kv_dtype: str = "auto") -> int:
@@ -151,13 +145,13 @@ class Architecture:
                 mapped += method.memory_bytes * method.mapped
             elif type(owner) is nn.Linear:
                 total += int(shape.numel() * _QUANTIZED_BYTES.get(quantize, dtype.itemsize))
-                halving += shape.numel() * dtype.itemsize - halved_bytes(shape) if len(shape) == 2 else 0
+                halving += shape.numel() * dtype.itemsize - fp16_bytes(shape) if len(shape) == 2 else 0
                 largest = max(largest, shape.numel() * dtype.itemsize)
             else:
                 total += shape.numel() * dtype.itemsize
         return WeightSize(total, mapped, halving, largest)
 
-    def _measure_ends(self, dtype: torch.dtype) -> WeightSize:
+    def _measure_embedding_and_head(self, dtype: torch.dtype) -> WeightSize:
         shape = torch.Size((self.vocab_size, self.hidden_size))
         methods = [self.linear_method(f"{name}.weight", shape) for name in (self.family.embedding[0], HEAD)]
         packed = {method.stored_name: method for method in methods if method}.values()
@@ -165,12 +159,12 @@ class Architecture:
         return WeightSize(
             total_bytes=sum(method.memory_bytes for method in packed) + methods.count(None) * matrix_bytes,
             mapped_bytes=sum(method.memory_bytes for method in packed if method.mapped),
-            halving_bytes=0 if methods[1] else matrix_bytes - halved_bytes(shape),
+            halving_bytes=0 if methods[1] else matrix_bytes - fp16_bytes(shape),
             largest_unpacked_bytes=0 if all(methods) else matrix_bytes,
         )
 
     def _tensors(self, module: str) -> Iterator[tuple[nn.Module, str, torch.Size]]:
-        for path, owner in self._skeleton.get_submodule(module).named_modules(prefix=module):
+        for path, owner in self._meta_model.get_submodule(module).named_modules(prefix=module):
             for name, parameter in owner.named_parameters(path, recurse=False):
                 yield owner, name, parameter.shape
 
@@ -183,11 +177,11 @@ class Architecture:
         return shards
 
 
-def _build_skeleton(config: Any, stock_only: bool) -> Any:
+def _build_meta_model(config: Any, stock_only: bool) -> Any:
     with torch.device("meta"):
-        skeleton = transformers.AutoModelForCausalLM.from_config(
+        model = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation="eager" if stock_only else ATTENTION_NAME, trust_remote_code=False
         )
         if not stock_only:
-            unstack_experts(skeleton.model.layers, config)
-    return skeleton.eval()
+            unstack_experts(model.model.layers, config)
+    return model.eval()

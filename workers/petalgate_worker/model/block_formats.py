@@ -1,13 +1,14 @@
-"""Block formats, in which weights stay packed in memory. Each has a plain form that dequantises in torch or NumPy.
+"""Block formats, in which weights stay packed in memory. Each has a reference `decode` in torch or NumPy.
 
 A row of a matrix is a run of blocks, and each block holds its own scales. GGUF files store rows so, and are
 used in place. The formats of safetensors files are rearranged into such rows, without rounding their codes.
 """
 
 import functools
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -42,14 +43,51 @@ FLOAT_FORMATS = {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """A matrix in a block format."""
+
+    format: BlockFormat
+    # uint8 [rows, row_bytes], contiguous. It may be a read-only mapping of a file.
+    data: torch.Tensor
+    # int32. Stored row i gives output row_order[i], as in GGUF's permuted Q and K.
+    row_order: torch.Tensor | None = None
+    # int32. Stored column j multiplies input column_order[j], as in GPTQ's activation order.
+    column_order: torch.Tensor | None = None
+
+    @classmethod
+    def from_floats(cls, matrix: torch.Tensor) -> Self:
+        return cls(FLOAT_FORMATS[matrix.dtype], matrix.contiguous().view(torch.uint8))
+
+    @classmethod
+    def from_buffer(cls, block_format: BlockFormat, buffer: memoryview, rows: int) -> Self:
+        """Uses the buffer in place, and keeps it alive."""
+        with warnings.catch_warnings(action="ignore"):
+            # torch warns of a buffer that is read-only.
+            return cls(block_format, torch.frombuffer(buffer, dtype=torch.uint8).view(rows, -1))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, row_bytes = self.data.shape
+        return rows, row_bytes // self.format.block_bytes * self.format.block_size
+
+    def to(self, device: torch.device) -> Self:
+        rows, columns = (None if t is None else t.to(device) for t in (self.row_order, self.column_order))
+        return replace(self, data=self.data.to(device), row_order=rows, column_order=columns)
+
+    def dequantize(self) -> torch.Tensor:
+        """The whole matrix in float32, as transformers would hold it."""
+        matrix = self.format.dequantize(self.data)
+        for dimension, order in enumerate((self.row_order, self.column_order)):
+            if order is not None:
+                matrix = matrix.index_select(dimension, order.argsort())
+        return matrix
+
+
 def _field(blocks: torch.Tensor, start: int, dtype: torch.dtype) -> torch.Tensor:
     """The number at byte `start` of each block, as a float32 column."""
-    return (
-        blocks[:, start : start + dtype.itemsize]
-        .clone(memory_format=torch.contiguous_format)
-        .view(dtype)
-        .float()
-    )
+    raw = blocks[:, start : start + dtype.itemsize]
+    return raw.clone(memory_format=torch.contiguous_format).view(dtype).float()
 
 
 def _split_bytes(codes: torch.Tensor, bits: int) -> torch.Tensor:
@@ -86,9 +124,8 @@ def ggml_formats() -> dict[int, BlockFormat]:
             return (torch.tensor(gguf.quants.IQ4_NL.kvalues) + 128).to(torch.uint8)
         if plain.grid is None:
             return None
-        return torch.from_numpy(
-            8 * plain.grid + 64 if plain.qtype.name.startswith("IQ1") else plain.grid
-        ).byte()
+        grid = 8 * plain.grid + 64 if plain.qtype.name.startswith("IQ1") else plain.grid
+        return torch.from_numpy(grid).byte()
 
     floats = {gguf.GGMLQuantizationType[each.name].value: each for each in FLOAT_FORMATS.values()}
     packaged = {

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.tasks import Watchdog, race
-from petalgate_worker.model.cores import Cores
+from petalgate_common.async_tasks import Watchdog, race
+from petalgate_common.errors import StartupError
+from petalgate_worker.model.cores import CoreShare
 
 _T = TypeVar("_T")
 _Args = TypeVarTuple("_Args")
 
 
-class Compute:
-    """Calls run, and end, in the order in which they were made."""
+class ComputeThread:
+    """Owns the thread. The event loop submits calls, which run and end in the order of submission."""
 
-    def __init__(self, cores: Cores | None, timeout_seconds: float) -> None:
+    def __init__(self, cores: CoreShare | None, timeout_seconds: float) -> None:
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="compute")
         self._cores = cores
         self._watchdog = Watchdog(timeout_seconds)
@@ -26,19 +26,16 @@ class Compute:
         return asyncio.get_running_loop().run_in_executor(self._executor, self._run, function, args)
 
     async def watch(self) -> None:
-        """Ends the process if a call hangs. Its heartbeats would go on, and keep drawing work to it."""
+        """Ends the process if a call hangs. Otherwise its heartbeats would go on, and it would be sent more work."""
         self._watchdog.feed()
-        while True:
-            try:
-                await self._watchdog.watch()
-            except TimeoutError as error:
-                if self._working:
-                    raise StartupError(
-                        f"a step has been {error}; check the device, or raise --step-timeout"
-                    ) from error
-                self._watchdog.feed()
+        try:
+            await self._watchdog.watch_while(lambda: self._working)
+        except TimeoutError as error:
+            raise StartupError(
+                f"a step has been {error}; check the device, or raise --step-timeout"
+            ) from error
 
-    async def settle(self) -> None:
+    async def wait_idle(self) -> None:
         """Waits for the calls made so far, each for at most the timeout."""
         await race(self(lambda: None), self.watch())
 

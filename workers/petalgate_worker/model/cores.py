@@ -1,8 +1,8 @@
 """Shares the CPU's cores among our processes on one machine, from moment to moment.
 
 OpenMP threads wait for each other at every operator, so more threads than cores halves the speed of all.
-A fixed split would instead leave a lone request one share of the cores at each hop. So each process notes
-on a shared board when it last computed, and takes the cores that the others leave.
+A fixed split would instead leave a lone request one share of the cores at each hop. So each process writes
+to a shared file when it last computed, and takes the cores that the others leave.
 """
 
 import contextlib
@@ -21,14 +21,16 @@ _SLOT_BYTES = 8
 _STALE_SECONDS = 1.0
 
 
-class Cores:
-    def __init__(self, board: Path | None = None) -> None:
+class CoreShare:
+    """Owns this process's slot in the shared file, and sets torch's thread count. The compute thread calls it."""
+
+    def __init__(self, path: Path | None = None) -> None:
         self._all = self._taken = torch.get_num_threads()
         self._times = memoryview(bytearray(_SLOTS * _SLOT_BYTES)).cast("d")
         self._slot = 0
-        # Without the board, this process simply takes every core.
+        # Without the file, this process simply takes every core.
         with contextlib.suppress(OSError):
-            self._join(board or Path(tempfile.gettempdir(), f"petalgate-cores-{os.getuid()}"))
+            self._join(path or Path(tempfile.gettempdir(), f"petalgate-cores-{os.getuid()}"))
 
     def take(self) -> None:
         """Call it before each piece of work, on the thread that does it."""
@@ -42,11 +44,11 @@ class Cores:
     def leave(self) -> None:
         self._times[self._slot] = 0.0
 
-    def _join(self, board: Path) -> None:
-        # Stays open: closing it would give up the slot.
-        descriptor = os.open(board, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    def _join(self, path: Path) -> None:
+        # Stays open, since the slot is a lock on its bytes. (filelock can lock only a whole file.)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         if os.fstat(descriptor).st_uid != os.getuid():
-            raise PermissionError(board)
+            raise PermissionError(path)
         os.ftruncate(descriptor, _SLOTS * _SLOT_BYTES)
         for slot in range(_SLOTS):
             with contextlib.suppress(BlockingIOError, PermissionError):

@@ -9,13 +9,13 @@ from typing import Self
 import psutil
 import torch
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import ModelSettings
-from petalgate_proto.values import format_size
-from petalgate_worker.model.cores import Cores
+from petalgate_common.config.settings import ModelSettings
+from petalgate_common.config.values import format_size
+from petalgate_common.errors import StartupError
+from petalgate_worker.model.cores import CoreShare
 
-# Of what the weights leave. The rest is for a cache while it grows and, on a CPU, for the machine's other work.
-_KV_SHARE = {"cuda": 0.8, "cpu": 0.5}
+# The KV cache's share of the memory that the weights leave. The rest is for resizing it, and for other programs.
+KV_SHARE = {"cuda": 0.8, "cpu": 0.5}
 _CGROUP_FILES = (
     ("memory.max", "memory.current"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
@@ -24,9 +24,11 @@ _CGROUP_FILES = (
 
 @dataclass(frozen=True)
 class Placement:
+    """The device, the types and the share of the cores with which a process runs its model."""
+
     device: torch.device
     dtype: torch.dtype
-    cores: Cores | None = None
+    cores: CoreShare | None = None
     quantize: str = "none"
     kv_dtype: str = "auto"
 
@@ -35,7 +37,7 @@ class Placement:
         device = list_devices(settings.device, packed=packed)[0]
         if settings.threads:
             torch.set_num_threads(settings.threads)
-        cores = Cores() if device.type == "cpu" and not settings.threads else None
+        cores = CoreShare() if device.type == "cpu" and not settings.threads else None
         return cls(device, choose_dtype(settings.dtype, device), cores, settings.quantize, settings.kv_dtype)
 
     def __str__(self) -> str:
@@ -51,7 +53,7 @@ def list_devices(asked: str, *, packed: bool = False) -> list[torch.device]:
     if found := [gpu for gpu in gpus if asked in ("cuda", str(gpu))]:
         return found
     cause = f"torch sees {len(gpus)} GPUs" if torch.version.cuda else "this torch was built without CUDA"
-    raise StartupError(f"--device {asked} is missing: {cause}; mend that, or use --device cpu")
+    raise StartupError(f"--device {asked} is missing: {cause}; fix that, or use --device cpu")
 
 
 def choose_dtype(asked: str, device: torch.device) -> torch.dtype:
@@ -60,7 +62,7 @@ def choose_dtype(asked: str, device: torch.device) -> torch.dtype:
         return dtype
     if device.type != "cuda":
         return torch.float32
-    # Cards before Ampere only emulate bfloat16.
+    # GPUs before Ampere only emulate bfloat16.
     return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
 
 
@@ -72,9 +74,8 @@ def free_bytes(device: torch.device) -> int:
     root = Path("/sys/fs/cgroup")
     for limit, used in _CGROUP_FILES:
         with contextlib.suppress(OSError, ValueError):
-            stat = dict(
-                line.split() for line in (root / limit).with_name("memory.stat").read_text().splitlines()
-            )
+            text = (root / limit).with_name("memory.stat").read_text()
+            stat = dict(line.split() for line in text.splitlines())
             cached = int(stat.get("inactive_file", 0)) + int(stat.get("active_file", 0))
             free = min(free, int((root / limit).read_text()) - int((root / used).read_text()) + cached)
     return free
@@ -88,17 +89,6 @@ def return_freed_memory() -> None:
 
 def usable_bytes(settings: ModelSettings, device: torch.device) -> int:
     return settings.max_memory or free_bytes(device)
-
-
-def kv_share(device: torch.device) -> float:
-    return _KV_SHARE[device.type]
-
-
-def kv_budget_bytes(settings: ModelSettings, device: torch.device, weight_bytes: int) -> int:
-    """What a process may spend on its KV cache. Call it before the weights are loaded."""
-    usable = usable_bytes(settings, device)
-    require_memory(weight_bytes + (settings.kv_memory or 0), usable, device)
-    return settings.kv_memory or int((usable - weight_bytes) * kv_share(device))
 
 
 def require_memory(needed: int, usable: int, device: torch.device) -> None:

@@ -7,19 +7,21 @@ from torch import nn
 
 from petalgate_worker.model.architecture import HEAD, Architecture
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.layers.dense import fastest
+from petalgate_worker.model.layers.dense import fastest_linear
 from petalgate_worker.model.layers.packed import PackedEmbedding, PackedLinear
-from petalgate_worker.model.layers.quantized import computes_in_integers, int8
+from petalgate_worker.model.layers.quantized import computes_in_integers, int8_linear
 from petalgate_worker.model.loading.weights import load_module, read_tensor
 
 
 class EmbeddingAndHead:
+    """Owns the token embedding, the final norm and the LM head. The worker's compute thread calls it."""
+
     def __init__(self, architecture: Architecture, placement: Placement) -> None:
         self.placement = placement
         family = architecture.family
         self._embedding = [load_module(architecture, name, placement) for name in family.embedding]
-        # Gemma's scale is in no checkpoint.
-        scaled = hasattr(architecture.empty(family.embedding[0]), "embed_scale")
+        # Gemma scales its embeddings by a buffer that no checkpoint holds.
+        scaled = hasattr(architecture.empty_module(family.embedding[0]), "embed_scale")
         scale = torch.tensor(architecture.hidden_size**0.5, dtype=placement.dtype)
         self._scale = float(scale) if scaled else None
         if scaled:
@@ -44,8 +46,8 @@ class EmbeddingAndHead:
         if not shared.is_meta and torch.equal(head.weight, shared):
             head.weight = shared
         # nf4 would cost the head too much precision, and int8 pays only where it also computes in integers.
-        quick = placement.quantize == "int8" and computes_in_integers(head)
-        return int8(head) if quick else fastest(head)
+        in_int8 = placement.quantize == "int8" and computes_in_integers(head)
+        return int8_linear(head) if in_int8 else fastest_linear(head)
 
     @torch.inference_mode()
     def embed(self, token_ids: Sequence[int]) -> torch.Tensor:

@@ -12,10 +12,10 @@ from typing import NamedTuple, Self
 
 import torch
 
-from petalgate_proto.settings import ModelSettings
-from petalgate_proto.values import format_size
+from petalgate_common.config.settings import ModelSettings
+from petalgate_common.config.values import format_size
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.device import Placement, kv_share, require_memory, usable_bytes
+from petalgate_worker.model.device import KV_SHARE, Placement, require_memory, usable_bytes
 from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
 from petalgate_worker.model.layers.dense import has_fbgemm
 
@@ -42,16 +42,18 @@ _CUDA_CONTEXT_BYTES = 500 * _MIB
 # While an unpacked block is converted, copies exist that add up to this many times its largest matrix.
 _LOADING_COPIES = 8
 # Stands for the embedding and the head among block numbers.
-_ENDS = -1
+_EMBEDDING_AND_HEAD = -1
 
 
-class Caches(NamedTuple):
+class CacheSizes(NamedTuple):
     kv_bytes: int
     draft_tokens: int
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """The memory of one process, computed from the model's metadata without loading any weights."""
+
     device: torch.device
     # What the limit must have room for, the draft model aside.
     weight_bytes: int
@@ -61,7 +63,7 @@ class Footprint:
     process_bytes: int
     activation_bytes: int
     loading_bytes: int
-    # The part of `weight_bytes` that is expected to stay unused.
+    # The part of `weight_bytes` that is saved if float32 weights can be held in 16 bits.
     unused_bytes: int
     # By model and block, the weights that are mapped from a file, and so exist once on a machine.
     mapped: Mapping[tuple[str, int], int] = field(repr=False)
@@ -83,12 +85,16 @@ class Footprint:
         parts = {block: model.block_size(block, dtype, placement.quantize) for block in blocks}
         copies = [_LOADING_COPIES * size.largest_unpacked_bytes for size in parts.values()]
         if worker:
-            parts[_ENDS] = model.ends_size(dtype)
-            copies.append(parts[_ENDS].largest_unpacked_bytes if on_cpu else 0)
+            parts[_EMBEDDING_AND_HEAD] = model.embedding_and_head_size(dtype)
+            copies.append(parts[_EMBEDDING_AND_HEAD].largest_unpacked_bytes if on_cpu else 0)
         own = _WORKER_BYTES + model.vocab_size * _BYTES_PER_VOCABULARY_TOKEN if worker else _NODE_BYTES
         tokens = settings.max_step_tokens
         step_bytes = min(tokens, _MAX_LOGIT_ROWS) * model.vocab_size * torch.float32.itemsize if worker else 0
         step_bytes += tokens * model.activations_per_token * dtype.itemsize if blocks else 0
+        savings = sum(size.halving_bytes for size in parts.values())
+        drafting = (
+            cls.measure(draft, range(draft.num_blocks), placement, settings, worker=True) if draft else None
+        )
         return cls(
             placement.device,
             weight_bytes=sum(size.total_bytes for size in parts.values()),
@@ -97,13 +103,9 @@ class Footprint:
             process_bytes=own + _IMPORT_BYTES - _SHARED_IMPORT_BYTES if on_cpu else _CUDA_CONTEXT_BYTES,
             activation_bytes=step_bytes,
             loading_bytes=max(copies, default=0),
-            unused_bytes=sum(size.halving_bytes for size in parts.values())
-            if _held_in_16_bits(model, placement)
-            else 0,
+            unused_bytes=savings if _held_in_16_bits(model, placement) else 0,
             mapped={(name, part): size.mapped_bytes for part, size in parts.items()} if on_cpu else {},
-            draft=cls.measure(draft, range(draft.num_blocks), placement, settings, worker=True)
-            if draft
-            else None,
+            draft=drafting,
         )
 
     @property
@@ -112,7 +114,7 @@ class Footprint:
 
     @property
     def needed_bytes(self) -> int:
-        """The least limit."""
+        """The lowest limit that works."""
         return self.all_weight_bytes + self.kv_memory
 
     @property
@@ -120,10 +122,10 @@ class Footprint:
         return self.process_bytes + self._step_bytes
 
     def own_limit(self, settings: ModelSettings) -> int:
-        """For the running process, before it loads weights. The memory that is free already leaves it out."""
+        """The limit of the calling process, before it loads weights. Free memory already excludes its overhead."""
         return usable_bytes(settings, self.device) - (0 if settings.max_memory else self._step_bytes)
 
-    def own_caches(self, settings: ModelSettings) -> Caches:
+    def own_caches(self, settings: ModelSettings) -> CacheSizes:
         """`caches` for the running process. Its draft model alone never makes --max-memory too small."""
         limit = self.own_limit(settings)
         if settings.max_memory and self.draft and limit >= replace(self, draft=None).needed_bytes:
@@ -137,15 +139,17 @@ class Footprint:
             _log.warning("--max-memory leaves the draft model a cache of only %d tokens", PAGE_TOKENS)
         return caches
 
-    def caches(self, limit: int) -> Caches:
+    def caches(self, limit: int) -> CacheSizes:
         """The KV caches take a share of what the weights leave. Both hold equally many tokens, if they can."""
         require_memory(self.needed_bytes, limit, self.device)
-        budget = int((limit - self.needed_bytes) * kv_share(self.device))
+        budget = int((limit - self.needed_bytes) * KV_SHARE[self.device.type])
         if not self.draft:
-            return Caches(self.kv_memory or budget, 0)
+            return CacheSizes(self.kv_memory or budget, 0)
         per_token = self.draft.token_bytes + (0 if self.kv_memory else self.token_bytes)
         tokens = min(budget // per_token, MAX_DRAFT_KV_TOKENS)
-        return Caches(self.kv_memory or budget - tokens * self.draft.token_bytes, max(tokens, PAGE_TOKENS))
+        return CacheSizes(
+            self.kv_memory or budget - tokens * self.draft.token_bytes, max(tokens, PAGE_TOKENS)
+        )
 
     def kv_tokens(self, limit: int) -> int:
         if not self.token_bytes:
@@ -191,7 +195,7 @@ def shared_bytes(processes: list[Footprint]) -> int:
 
 
 def _held_in_16_bits(model: Architecture, placement: Placement) -> bool:
-    """What `layers.dense.fastest` will most likely do. It decides from the values, so limits cannot count on it."""
+    """What `fastest_linear` will most likely do. It decides from the weights' values, so no limit relies on it."""
     return (
         (placement.device.type, placement.dtype, placement.quantize) == ("cpu", torch.float32, "none")
         and model.stored_in_16_bits

@@ -5,22 +5,29 @@ from typing import NamedTuple
 
 
 class Row(NamedTuple):
+    """One sequence's part of a step: `length` new tokens from position `start`."""
+
     sequence: int
     start: int
     length: int
+    # How many of its last tokens' hidden states come back.
     outputs: int
+    # The sequence whose cached prefix it forks.
     parent: int | None = None
+    # The length to allocate KV pages for, so that a prompt's later chunks have room.
     reserve: int = 0
     arrived: float = 0.0
-    # Never on the wire: the most tokens that the sequence can come to, for a hop that sets room aside.
+    # Not sent to nodes: the most tokens that the sequence can reach, for a hop that reserves its cache.
     limit: int = 0
 
 
 class Outcome(enum.IntEnum):
     DONE = 1
+    # The tokens before `start` are not in the KV cache.
     MISS = 2
+    # The KV cache has no room.
     FULL = 3
-    # Never on the wire: the row came back as NaN from a node that is otherwise sound.
+    # Not sent by nodes: the row came back as NaN from a node that is otherwise healthy.
     BROKEN = 4
 
 

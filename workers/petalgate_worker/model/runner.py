@@ -1,4 +1,4 @@
-"""A span of transformer blocks with its KV cache. One thread at a time may call it."""
+"""Runs steps through a span of transformer blocks."""
 
 import itertools
 import logging
@@ -9,28 +9,28 @@ from typing import NamedTuple
 
 import torch
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.values import format_size
+from petalgate_common.config.values import format_size
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.attention import PackedStep
 from petalgate_worker.model.device import Placement, return_freed_memory
 from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS, KVCacheManager
-from petalgate_worker.model.kv_cache.store import KvStore
+from petalgate_worker.model.kv_cache.store import KVCacheTensors
 from petalgate_worker.model.loading.weights import load_module
 from petalgate_worker.model.rows import Answer, Row
 
 _log = logging.getLogger(__name__)
 
 
-class Job(NamedTuple):
-    """One owner's step."""
+class StepInput(NamedTuple):
+    """A step of one owner, which is a worker's stream, a stock client's session or the local worker."""
 
     owner: int
     rows: Sequence[Row]
     hidden: torch.Tensor
 
 
-class Result(NamedTuple):
+class StepResult(NamedTuple):
     answers: list[Answer]
     # The states that the done rows asked for, one row after another.
     hidden: torch.Tensor
@@ -42,6 +42,11 @@ class Occupancy(NamedTuple):
 
 
 class ModelRunner:
+    """Owns the weights of a span of blocks and their KV cache, and runs the forward pass for a batch of steps.
+
+    Only the compute thread calls its methods. Any thread may read `occupancy` and `free_tokens`.
+    """
+
     def __init__(self, architecture: Architecture, span: range, placement: Placement, kv_bytes: int) -> None:
         spec = architecture.cache_spec(placement.dtype, placement.kv_dtype)
         page_bytes = PAGE_TOKENS * len(span) * spec.bytes_per_token
@@ -61,72 +66,77 @@ class ModelRunner:
         self.placement = placement
         self.hidden_size = architecture.hidden_size
         self.capacity_tokens = pages * PAGE_TOKENS
-        # Replaced whole after each change, so that another thread may read it.
+        # Replaced whole after each change, since other threads read it.
         self.occupancy = Occupancy(Counter(), 0)
         self._layers = {
             index: load_module(architecture, name, placement)
             for index, name in zip(span, architecture.block_names(span), strict=True)
         }
         self._rotary = architecture.rotary(placement.device)
-        self._table = KVCacheManager(pages)
-        self._store = KvStore(len(span), spec.kv_heads, spec.head_dim, pages, placement, spec.dtype)
+        self._kv_manager = KVCacheManager(pages)
+        self._kv_tensors = KVCacheTensors(spec, len(span), pages, placement.device)
         # Converting and quantising the weights frees more than is kept.
         return_freed_memory()
 
-    @torch.inference_mode()
-    def run(self, jobs: Sequence[Job], span: range) -> list[Result]:
-        """Runs the jobs as one batch through `span`, which is any part of ours."""
-        rows = [(job.owner, self._rotary.as_cached(row)) for job in jobs for row in job.rows]
-        admission = self._table.admit(rows, span)
-        self._note_occupancy()
-        self._store.grow(self._table.extent_pages)
-        if admission.copies:
-            self._store.copy(admission.copies)
+    @property
+    def free_tokens(self) -> int:
+        return self.capacity_tokens - self.occupancy.used_tokens
 
-        hidden = torch.cat([job.hidden.to(self.placement.device, self.placement.dtype) for job in jobs])
+    @torch.inference_mode()
+    def run(self, inputs: Sequence[StepInput], span: range) -> list[StepResult]:
+        """Runs the steps as one batch through `span`, which may be any part of this runner's."""
+        rows = [(step.owner, self._rotary.with_cache_ids(row)) for step in inputs for row in step.rows]
+        admission = self._kv_manager.admit(rows, span)
+        self._update_occupancy()
+        self._kv_tensors.grow(self._kv_manager.extent_pages)
+        if admission.copies:
+            self._kv_tensors.copy(admission.copies)
+
+        hidden = torch.cat([step.hidden.to(self.placement.device, self.placement.dtype) for step in inputs])
         done = [index in admission.pages for index in range(len(rows))]
-        hidden = _tails(
-            hidden, [(row.length, row.length * ok) for (_, row), ok in zip(rows, done, strict=True)]
-        )
+        # A row that missed or found no room takes no part in the forward pass.
+        kept = [(row.length, row.length * ok) for (_, row), ok in zip(rows, done, strict=True)]
+        hidden = _last_states(hidden, kept)
         running = [row for _, row in itertools.compress(rows, done)]
         if running:
             pages = [admission.pages[index] for index in sorted(admission.pages)]
-            cache = dict(zip(self.span, self._store.layers, strict=True))
+            cache = dict(zip(self.span, self._kv_tensors.layers, strict=True))
             hidden = self._forward(hidden, PackedStep(running, pages, cache, self.placement), running, span)
-            hidden = _tails(hidden, [(row.length, row.outputs) for row in running])
+            hidden = _last_states(hidden, [(row.length, row.outputs) for row in running])
 
         answers, outcomes = iter(admission.answers), iter(done)
-        sizes = [sum(row.outputs * next(outcomes) for row in job.rows) for job in jobs]
+        sizes = [sum(row.outputs * next(outcomes) for row in step.rows) for step in inputs]
         return [
-            Result([next(answers) for _ in job.rows], states)
-            for job, states in zip(jobs, hidden.split(sizes), strict=True)
+            StepResult([next(answers) for _ in step.rows], states)
+            for step, states in zip(inputs, hidden.split(sizes), strict=True)
         ]
 
     @torch.inference_mode()
-    def release(self, owner: int, sequences: Iterable[int] | None = None, parked: Iterable[int] = ()) -> None:
-        self._table.park(owner, self._rotary.cached_numbers(parked))
-        self._table.release(owner, None if sequences is None else self._rotary.cached_numbers(sequences))
-        self._store.shrink(self._table.extent_pages)
-        self._note_occupancy()
+    def release(
+        self, owner: int, sequences: Iterable[int] | None = None, evictable: Iterable[int] = ()
+    ) -> None:
+        self._kv_manager.mark_evictable(owner, self._rotary.cache_ids(evictable))
+        self._kv_manager.release(owner, None if sequences is None else self._rotary.cache_ids(sequences))
+        self._kv_tensors.shrink(self._kv_manager.extent_pages)
+        self._update_occupancy()
         if not self.occupancy.active:
             return_freed_memory()
 
     def close(self) -> None:
         """Frees the memory now, whoever still refers to this object."""
         self._layers.clear()
-        self._store.layers.clear()
+        self._kv_tensors.layers.clear()
 
     @torch.inference_mode()
     def time_one_token(self) -> float:
         """Seconds for one token through all the blocks. Leaves the cache alone."""
         started = time.perf_counter()
-        sample = self._store.layers[0]
+        sample = self._kv_tensors.layers[0]
         scratch = sample.new_zeros(PAGE_TOKENS, *sample.shape[1:])
         rows = [Row(0, 0, 1, 1)]
         step = PackedStep(rows, [[0]], dict.fromkeys(self.span, scratch), self.placement)
-        self._forward(
-            sample.new_ones(1, self.hidden_size, dtype=self.placement.dtype), step, rows, self.span
-        ).cpu()
+        hidden = sample.new_ones(1, self.hidden_size, dtype=self.placement.dtype)
+        self._forward(hidden, step, rows, self.span).cpu()
         return time.perf_counter() - started
 
     def _forward(
@@ -140,11 +150,11 @@ class ModelRunner:
             hidden = self._layers[index].forward(hidden, position_embeddings=tables[index], packed_step=step)
         return hidden[0]
 
-    def _note_occupancy(self) -> None:
-        self.occupancy = Occupancy(self._table.active(), self._table.used_pages * PAGE_TOKENS)
+    def _update_occupancy(self) -> None:
+        self.occupancy = Occupancy(self._kv_manager.active(), self._kv_manager.used_pages * PAGE_TOKENS)
 
 
-def _tails(hidden: torch.Tensor, rows: list[tuple[int, int]]) -> torch.Tensor:
+def _last_states(hidden: torch.Tensor, rows: list[tuple[int, int]]) -> torch.Tensor:
     """For each (length, kept), the last `kept` states of that row."""
     if all(length == kept for length, kept in rows):
         return hidden

@@ -11,23 +11,24 @@ from typing import Any
 from petals.data_structures import ModelInfo, ServerInfo, ServerState
 from petals.server.block_selection import choose_best_blocks, should_choose_other_blocks
 from petals.server.server import ModuleAnnouncerThread
-from petals.utils.dht import compute_spans, get_remote_module_infos
+from petals.utils.dht import compute_spans
 
+from petalgate_common.block_ranges import uncovered_ranges
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.swarm.naming import SERVER_VERSION, block_uids
-from petalgate_worker.swarm.peer import Peer
+from petalgate_worker.swarm.p2p.peer import Peer
 
 _log = logging.getLogger(__name__)
 
 # Petals' default: a move must raise the swarm's throughput by a third.
 _BALANCE_QUALITY = 0.75
 _LEAVE_TIMEOUT_SECONDS = 3
-_SECOND_LOOK_SECONDS = (0.5, 2.5)
+_RECHECK_SECONDS = (0.5, 2.5)
 
 
-class _Thread(ModuleAnnouncerThread):  # type: ignore[misc]
+class _AnnouncerThread(ModuleAnnouncerThread):  # type: ignore[misc]
     def run(self) -> None:
         # Petals' thread ends at the first DHT call that times out.
         while True:
@@ -37,12 +38,14 @@ class _Thread(ModuleAnnouncerThread):  # type: ignore[misc]
 
 
 class Announcer:
+    """Owns Petals' announcer thread, which renews the node's DHT records. The event loop calls it."""
+
     def __init__(self, peer: Peer, prefix: str, architecture: Architecture, period_seconds: float) -> None:
         self._peer = peer
         self._prefix = prefix
         self._architecture = architecture
         self._period_seconds = period_seconds
-        self._blocks: ModelRunner | None = None
+        self._runner: ModelRunner | None = None
         self._thread: Any = None
 
     async def claim_most_needed(self, num_blocks: int, placement: Placement) -> range:
@@ -54,8 +57,8 @@ class Announcer:
             chosen = choose_best_blocks(num_blocks, others)
             span = range(chosen[0], chosen[-1] + 1)
             self.claim(span, placement)
-            # Nodes that start together choose alike; the first to look again gives way.
-            await asyncio.sleep(random.uniform(*_SECOND_LOOK_SECONDS))
+            # Nodes that start together choose alike; the first to check again gives way.
+            await asyncio.sleep(random.uniform(*_RECHECK_SECONDS))
             swarm = await self._swarm()
             if not (self._has_gap(swarm) and self._should_move(swarm)):
                 return span
@@ -64,7 +67,7 @@ class Announcer:
     def claim(self, span: range, placement: Placement) -> None:
         """Says that the span is being loaded, so that other nodes choose around it."""
         architecture = self._architecture
-        self._blocks = None
+        self._runner = None
         info = ServerInfo(
             ServerState.JOINING,
             throughput=1.0,
@@ -73,7 +76,7 @@ class Announcer:
             quant_type=placement.quantize,
             using_relay=False,
         )
-        self._thread = _Thread(
+        self._thread = _AnnouncerThread(
             block_uids(self._prefix, span),
             self._peer.dht,
             info,
@@ -86,49 +89,46 @@ class Announcer:
             expiration=4 * self._period_seconds,
             daemon=True,
         )
-        self._peer.on_meeting = self._thread.trigger.set
+        self._peer.on_new_peer = self._thread.trigger.set
         self._thread.start()
 
-    def serve(self, blocks: ModelRunner, speed: float) -> None:
+    def serve(self, runner: ModelRunner, speed: float) -> None:
         """`speed` is in blocks per second, for one token."""
-        self._blocks = blocks
+        self._runner = runner
         info = self._thread.server_info
-        info.inference_rps, info.throughput = speed, speed / len(blocks.span)
+        info.inference_rps, info.throughput = speed, speed / len(runner.span)
         self._thread.announce(ServerState.ONLINE)
 
     async def leave(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(
-                asyncio.to_thread(self._thread.announce, ServerState.OFFLINE), _LEAVE_TIMEOUT_SECONDS
-            )
+            async with asyncio.timeout(_LEAVE_TIMEOUT_SECONDS):
+                await asyncio.to_thread(self._thread.announce, ServerState.OFFLINE)
 
     @property
     def bytes_left(self) -> int:
         """What Petals' thread reads of its `memory_cache`."""
-        if self._blocks is None:
+        if not (runner := self._runner):
             return 0
-        tokens = self._blocks.capacity_tokens - self._blocks.occupancy.used_tokens
-        return tokens * self._architecture.kv_bytes_per_token(
-            len(self._blocks.span), self._blocks.placement.dtype, self._blocks.placement.kv_dtype
-        )
+        types = runner.placement.dtype, runner.placement.kv_dtype
+        return runner.free_tokens * self._architecture.kv_bytes_per_token(len(runner.span), *types)
 
     async def wait_until_needed_elsewhere(self, gap_seconds: float) -> None:
-        whole_at = time.monotonic()
+        covered_at = time.monotonic()
         # Uneven waits keep two spare nodes from both leaving for one gap.
-        patience = gap_seconds + random.uniform(0, gap_seconds / 2)
+        delay = gap_seconds + random.uniform(0, gap_seconds / 2)
         while True:
             await asyncio.sleep(self._period_seconds * random.uniform(0.5, 1.5))
             swarm = await self._swarm()
             if not self._has_gap(swarm):
-                whole_at = time.monotonic()
-            elif time.monotonic() - whole_at >= patience and self._should_move(swarm):
+                covered_at = time.monotonic()
+            elif time.monotonic() - covered_at >= delay and self._should_move(swarm):
                 _log.info("moving, to close a gap in the swarm")
                 return
 
     @staticmethod
     def _has_gap(swarm: Any) -> bool:
         spans = compute_spans(swarm, min_state=ServerState.JOINING).values()
-        return len({block for span in spans for block in range(span.start, span.end)}) < len(swarm)
+        return bool(uncovered_ranges(((span.start, span.end) for span in spans), len(swarm)))
 
     def _should_move(self, swarm: Any) -> bool:
         me = self._peer.dht.peer_id
@@ -139,4 +139,4 @@ class Announcer:
         uids = block_uids(self._prefix, range(self._architecture.num_blocks))
         while True:
             with contextlib.suppress(TimeoutError):
-                return await get_remote_module_infos(self._peer.dht, uids, latest=True, return_future=True)
+                return await self._peer.dht.module_infos(uids)

@@ -6,16 +6,18 @@ import itertools
 import torch
 
 from petalgate_worker.model.rows import Outcome, Row
-from petalgate_worker.model.runner import Job, Result
-from petalgate_worker.swarm.step_queue import QueuedStep, StepQueue
-from petalgate_worker.swarm.stock.stream import join_states
-from petalgate_worker.swarm.wire import ProtocolError
+from petalgate_worker.model.runner import StepInput, StepResult
+from petalgate_worker.node.step_queue import QueuedStep, StepQueue
+from petalgate_worker.swarm.p2p.framing import ProtocolError
+from petalgate_worker.swarm.petals_compat.stream import join_states
 
-# A stock client cannot replay, so it counts as the oldest, whose cache is never dropped to make room.
+# A stock client cannot replay its tokens, so it counts as the earliest arrival, which is never preempted.
 _ARRIVED = 0.0
 
 
-class Guest:
+class PetalsSession:
+    """Owns the session's sequences in the KV cache, one for each beam. The event loop calls it."""
+
     def __init__(self, queue: StepQueue, span: range, batch_size: int, max_length: int) -> None:
         self._queue = queue
         self._owner = queue.new_owner()
@@ -25,21 +27,22 @@ class Guest:
         self._sequences = [next(self._ids) for _ in range(batch_size)]
         self._position = 0
 
-    async def step(self, states: torch.Tensor, beams: list[int]) -> torch.Tensor:
-        """`states` is [batch, tokens, hidden]. `beams`, if any, names the sequence that each row goes on from."""
+    async def step(self, states: torch.Tensor, hypo_ids: list[int]) -> torch.Tensor:
+        """`states` is [batch, tokens, hidden]. `hypo_ids`, if any, name the beam that each row continues."""
         batch_size, tokens, _ = states.shape
         if batch_size != len(self._sequences):
             raise ProtocolError(f"the session has a batch of {len(self._sequences)}, not {batch_size}")
         if self._position + tokens > self._max_length:
             raise ProtocolError(f"{self._position} + {tokens} tokens exceed max_length, {self._max_length}")
-        if beams and not (len(beams) == batch_size and tokens and all(0 <= b < batch_size for b in beams)):
+        in_range = all(0 <= beam < batch_size for beam in hypo_ids)
+        if hypo_ids and not (len(hypo_ids) == batch_size and tokens and in_range):
             raise ProtocolError("hypo_ids must name one row of the batch for each, in a step with tokens")
         if not tokens:
             return states
         old = self._sequences
         parents: list[int | None] = [None] * batch_size
-        if self._position and beams and beams != list(range(batch_size)):
-            parents = [old[beam] for beam in beams]
+        if self._position and hypo_ids and hypo_ids != list(range(batch_size)):
+            parents = [old[beam] for beam in hypo_ids]
             self._sequences = [next(self._ids) for _ in old]
         outputs = []
         for chunk in states.split(self._queue.max_step_tokens // batch_size, dim=1):
@@ -50,7 +53,7 @@ class Guest:
         return join_states(outputs, axis=1)
 
     def close(self) -> None:
-        self._queue.forget(self._owner)
+        self._queue.release_owner(self._owner)
 
     async def _run(self, chunk: torch.Tensor, parents: list[int | None]) -> torch.Tensor:
         tokens = chunk.shape[1]
@@ -58,9 +61,9 @@ class Guest:
             Row(sequence, self._position, tokens, tokens, parent, self._max_length, _ARRIVED)
             for sequence, parent in zip(self._sequences, parents, strict=True)
         ]
-        outcome: asyncio.Queue[Result | Exception] = asyncio.Queue(1)
-        job = Job(self._owner, rows, join_states(chunk.unbind()))
-        self._queue.put(QueuedStep(job, self._span, outcome.put_nowait, outcome.put_nowait))
+        outcome: asyncio.Queue[StepResult | Exception] = asyncio.Queue(1)
+        step = StepInput(self._owner, rows, join_states(chunk.unbind()))
+        self._queue.put(QueuedStep(step, self._span, outcome.put_nowait, outcome.put_nowait))
         result = await outcome.get()
         if isinstance(result, Exception):
             raise ProtocolError(f"a step failed: {type(result).__name__}: {result}")

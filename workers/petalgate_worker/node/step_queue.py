@@ -6,42 +6,45 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from petalgate_worker.model.compute import Compute
-from petalgate_worker.model.runner import Job, ModelRunner, Result
+from petalgate_worker.model.compute import ComputeThread
+from petalgate_worker.model.runner import ModelRunner, StepInput, StepResult
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class QueuedStep:
-    job: Job
+    input: StepInput
     span: range
-    done: Callable[[Result], None]
+    done: Callable[[StepResult], None]
     failed: Callable[[Exception], None]
 
 
 class StepQueue:
-    def __init__(self, blocks: ModelRunner, compute: Compute, max_step_tokens: int) -> None:
+    """Holds the waiting steps on the event loop, and runs one batch at a time on the compute thread."""
+
+    def __init__(self, runner: ModelRunner, compute: ComputeThread, max_step_tokens: int) -> None:
         self.max_step_tokens = max_step_tokens
-        self._blocks = blocks
+        self._runner = runner
         self._compute = compute
         self._owners = itertools.count()
         self._waiting: list[QueuedStep] = []
         self._arrived = asyncio.Event()
 
     def new_owner(self) -> int:
+        """An id for a worker's stream or a stock client's session, within which sequence ids are unique."""
         return next(self._owners)
 
     def put(self, step: QueuedStep) -> None:
         self._waiting.append(step)
         self._arrived.set()
 
-    def release(self, owner: int, sequences: list[int], parked: list[int]) -> None:
-        self._compute(self._blocks.release, owner, sequences, parked)
+    def release(self, owner: int, sequences: list[int], evictable: list[int]) -> None:
+        self._compute(self._runner.release, owner, sequences, evictable)
 
-    def forget(self, owner: int) -> None:
-        self._waiting = [step for step in self._waiting if step.job.owner != owner]
-        self._compute(self._blocks.release, owner)
+    def release_owner(self, owner: int) -> None:
+        self._waiting = [step for step in self._waiting if step.input.owner != owner]
+        self._compute(self._runner.release, owner)
 
     async def run(self) -> None:
         while True:
@@ -49,7 +52,7 @@ class StepQueue:
                 self._arrived.clear()
                 await self._arrived.wait()
             batch = take_batch(self._waiting, self.max_step_tokens)
-            _log.debug("a batch from %d owners", len({step.job.owner for step in batch}))
+            _log.debug("a batch from %d owners", len({step.input.owner for step in batch}))
             try:
                 results = await self._compute(self._run, batch)
             except Exception as error:
@@ -60,8 +63,8 @@ class StepQueue:
                 for step, result in zip(batch, results, strict=True):
                     step.done(result)
 
-    def _run(self, batch: list[QueuedStep]) -> list[Result]:
-        results = self._blocks.run([step.job for step in batch], batch[0].span)
+    def _run(self, batch: list[QueuedStep]) -> list[StepResult]:
+        results = self._runner.run([step.input for step in batch], batch[0].span)
         return [result._replace(hidden=result.hidden.contiguous().cpu()) for result in results]
 
 
@@ -71,7 +74,7 @@ def take_batch(waiting: list[QueuedStep], max_tokens: int) -> list[QueuedStep]:
     passed_over: set[int] = set()
     sequences: set[tuple[int, int]] = set()
     for step in waiting:
-        owner, rows, hidden = step.job
+        owner, rows, hidden = step.input
         own = {(owner, row.sequence) for row in rows}
         parents = {(owner, row.parent) for row in rows}
         fits = len(hidden) <= max_tokens and step.span == waiting[0].span

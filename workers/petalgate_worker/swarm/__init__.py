@@ -1,4 +1,4 @@
-"""Everything that touches Petals and hivemind. Importing this package makes `import petals` work."""
+"""The swarm, over Petals and hivemind. Importing this package makes `import petals` work."""
 
 import importlib
 import logging

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from petalgate_proto.settings import ModelSettings
+from petalgate_common.config.settings import ModelSettings
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.loading.gguf.source import GgufSource
 

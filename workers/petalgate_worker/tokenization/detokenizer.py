@@ -4,7 +4,9 @@ import codecs
 from collections.abc import Sequence
 
 
-class ReplyText:
+class IncrementalDetokenizer:
+    """One sequence's. Holds back an incomplete UTF-8 character, and text that may begin a stop string."""
+
     def __init__(self, stop: Sequence[str]) -> None:
         self._stop = stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -22,15 +24,14 @@ class ReplyText:
         if matches:
             self.stopped = True
             return text[: min(matches)[1]]
-        safe = (
-            len(text) if last else min((_partial_match(text, stop) for stop in self._stop), default=len(text))
-        )
+        partial_matches = () if last else (_partial_match(text, stop) for stop in self._stop)
+        safe = min(partial_matches, default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
 
 def _partial_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
+    """The start of the longest suffix of `text` that is a prefix of `stop`."""
     at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def alternate(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def alternate_roles(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """System turns become the user's, and neighbours of one role become one turn."""
     result: list[dict[str, Any]] = []
     for given in messages:

@@ -10,13 +10,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.tls import Tls
-from petalgate_proto.transport import SERVER_OPTIONS
+from petalgate_common.config.values import join_address, split_address
+from petalgate_common.errors import StartupError
+from petalgate_common.rpc.channel_options import SERVER_OPTIONS
+from petalgate_common.security.tls import Tls
 from petalgate_proto.v1 import localai_pb2, localai_pb2_grpc, worker_pb2, worker_pb2_grpc
-from petalgate_proto.values import join_address, split_address
-from petalgate_worker.rpc.service import WorkerService
-from petalgate_worker.slot import Slot
+from petalgate_worker.worker.model_manager import ModelManager
+from petalgate_worker.worker.rpc.service import WorkerService
 
 _SERVICE = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
 _LOCALAI_SERVICE = localai_pb2.DESCRIPTOR.services_by_name["Backend"].full_name
@@ -24,14 +24,16 @@ _MAX_CALLS = 16384
 _HEALTH_PERIOD_SECONDS = 0.25
 
 
-class Server:
+class GrpcServer:
+    """Owns the worker's socket, and passes calls to whichever model is loaded. It runs on the event loop."""
+
     def __init__(self, address: str, tls: Tls | None) -> None:
         """Binds at once, so that a busy port shows before the weights are loaded."""
         self._server = grpc.aio.server(options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
         self._health = health.aio.HealthServicer()
         unix = address.startswith("unix:")
         try:
-            if unix and _answers(address.removeprefix("unix:")):
+            if unix and _is_listening(address.removeprefix("unix:")):
                 raise RuntimeError("gRPC would take the socket from its owner")
             if tls:
                 port = self._server.add_secure_port(address, tls.for_server())
@@ -43,8 +45,8 @@ class Server:
             ) from error
         self.address = address if unix else join_address(split_address(address)[0], port)
 
-    async def start(self, slot: Slot, localai: localai_pb2_grpc.BackendServicer | None) -> None:
-        worker_pb2_grpc.add_WorkerServicer_to_server(cast(WorkerService, _Forwarder(slot)), self._server)
+    async def start(self, manager: ModelManager, localai: localai_pb2_grpc.BackendServicer | None) -> None:
+        worker_pb2_grpc.add_WorkerServicer_to_server(cast(WorkerService, _Forwarder(manager)), self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         if localai:
@@ -54,11 +56,15 @@ class Server:
         await self._set_health(False)
         await self._server.start()
 
-    async def report_health(self, slot: Slot) -> None:
+    async def report_health(self, manager: ModelManager) -> None:
         serving = False
         while True:
-            if serving != bool(slot.model and slot.model.service.state().phase == worker_pb2.PHASE_READY):
-                serving = not serving
+            # No variable may hold the model across the sleep, or an unload would not free it.
+            ready = (
+                manager.model is not None and manager.model.service.state().phase == worker_pb2.PHASE_READY
+            )
+            if serving != ready:
+                serving = ready
                 await self._set_health(serving)
             await asyncio.sleep(_HEALTH_PERIOD_SECONDS)
 
@@ -74,8 +80,8 @@ class Server:
 class _Forwarder:
     """Stands for the service of whichever model is loaded, since gRPC takes its handlers only once."""
 
-    def __init__(self, slot: Slot) -> None:
-        self._slot = slot
+    def __init__(self, manager: ModelManager) -> None:
+        self._manager = manager
 
     def __getattr__(self, name: str) -> Any:
         async def call(request: Any, context: Any) -> Any:
@@ -91,12 +97,12 @@ class _Forwarder:
         return stream if inspect.isasyncgenfunction(getattr(WorkerService, name)) else call
 
     async def _service(self, context: grpc.aio.ServicerContext[Any, Any]) -> WorkerService:
-        if not self._slot.model:
+        if not self._manager.model:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has no model; give it --model")
-        return self._slot.model.service
+        return self._manager.model.service
 
 
-def _answers(path: str) -> bool:
+def _is_listening(path: str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         try:
             return probe.connect_ex(path) == 0

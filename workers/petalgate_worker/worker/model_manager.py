@@ -1,4 +1,4 @@
-"""The place of a worker's one model, which may be filled, emptied and filled again while the process runs."""
+"""Loads and unloads a worker's one model while the process runs."""
 
 import asyncio
 import gc
@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 import torch
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import WorkerSettings
-from petalgate_proto.tasks import race
+from petalgate_common.async_tasks import race
+from petalgate_common.config.settings import WorkerSettings
+from petalgate_common.errors import StartupError
 from petalgate_worker.engine.engine import Engine
 from petalgate_worker.model.device import return_freed_memory
-from petalgate_worker.rpc.service import WorkerService
+from petalgate_worker.worker.rpc.service import WorkerService
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Model:
+class LoadedModel:
     settings: WorkerSettings
     service: WorkerService
     engine: Engine
@@ -28,12 +28,16 @@ class Model:
     run: Callable[[], Awaitable[None]]
 
 
-class Slot:
-    def __init__(self, open_model: Callable[[WorkerSettings], AbstractAsyncContextManager[Model]]) -> None:
-        self.model: Model | None = None
+class ModelManager:
+    """Owns the task that keeps the model open and serves it. Called on the event loop."""
+
+    def __init__(
+        self, open_model: Callable[[WorkerSettings], AbstractAsyncContextManager[LoadedModel]]
+    ) -> None:
+        self.model: LoadedModel | None = None
         self._open_model = open_model
-        self._holder: asyncio.Task[None] | None = None
-        self._leave = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._unloading = asyncio.Event()
         self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
@@ -44,30 +48,30 @@ class Slot:
         """Raises what a model raised while it was being served."""
         await self._crash
 
-    async def fill(self, settings: WorkerSettings) -> None:
-        """The slot must be empty, and stays so if this fails."""
+    async def load(self, settings: WorkerSettings) -> None:
+        """No model may be loaded yet, and none is if this fails."""
         loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._leave.clear()
-        self._holder = asyncio.create_task(self._hold(settings, loaded))
+        self._unloading.clear()
+        self._task = asyncio.create_task(self._serve(settings, loaded))
         await asyncio.shield(loaded)
 
-    async def empty(self) -> None:
+    async def unload(self) -> None:
         """Ends the requests that still run, and gives the memory back."""
         if self.model:
             self.model.engine.draining = True
-            self.model.engine.abandon()
-        self._leave.set()
-        if self._holder:
-            await self._holder
+            self.model.engine.abort_all()
+        self._unloading.set()
+        if self._task:
+            await self._task
         gc.collect()
         torch.cuda.empty_cache()
         return_freed_memory()
 
-    async def _hold(self, settings: WorkerSettings, loaded: asyncio.Future[None]) -> None:
+    async def _serve(self, settings: WorkerSettings, loaded: asyncio.Future[None]) -> None:
         try:
             async with self._open_model(settings) as self.model:
                 loaded.set_result(None)
-                await race(self.model.run(), self._leave.wait())
+                await race(self.model.run(), self._unloading.wait())
         except Exception as error:
             if loaded.done():
                 self._crash.set_exception(error)

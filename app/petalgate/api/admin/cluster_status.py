@@ -1,15 +1,15 @@
 """The state of the cluster, as `/admin/status` gives it."""
 
-import itertools
 import shlex
 import time
 
 from pydantic import BaseModel
 
-from petalgate.pool.member import Member
-from petalgate.pool.meters import Meters, total
-from petalgate.pool.pool import Pool
-from petalgate.pool.roster import Node
+from petalgate.pool.metrics import GatewayMetrics, sum_samples
+from petalgate.pool.pool import WorkerPool
+from petalgate.pool.registry import NodeReport
+from petalgate.pool.worker_client import WorkerClient
+from petalgate_common.block_ranges import uncovered_ranges
 from petalgate_proto.v1 import worker_pb2 as pb
 
 
@@ -22,7 +22,7 @@ class WorkerStatus(BaseModel):
     waiting: int
     max_active: int
     missing_blocks: list[tuple[int, int]]
-    # It holds all the blocks itself.
+    # The worker holds all the blocks itself, and uses no nodes.
     local: bool
     pid: int | None
 
@@ -41,7 +41,7 @@ class NodeStatus(BaseModel):
     step_seconds: float
     round_trip_seconds: float
     draining: bool
-    # How many workers are linked to it.
+    # How many workers are connected to it.
     workers: int
     pid: int | None
 
@@ -88,71 +88,65 @@ class Status(BaseModel):
     time: float
 
 
-def cluster_status(pool: Pool, join_url: str | None = None, *, closed: bool = False) -> Status:
-    """`join_url` is the gateway's own, where `petalgate join` works with it. `closed`: there is a secret."""
-    members = pool.roster.distinct()
-    nodes = sorted(
-        map(_node, pool.roster.nodes().values()), key=lambda node: (node.model, node.blocks, node.peer_id)
-    )
-    models = []
-    for model in pool.dispatcher.models():
-        own = [m for m in members if m.state and m.state.model == model]
+def cluster_status(pool: WorkerPool, join_url: str | None = None, *, has_secret: bool = False) -> Status:
+    """`join_url` is the gateway's own URL, if `petalgate join` works with it."""
+    clients = pool.registry.distinct()
+    nodes = [_node(report) for report in pool.registry.nodes().values()]
+    nodes.sort(key=lambda node: (node.model, node.blocks, node.peer_id))
+
+    def model_status(model: str) -> ModelStatus:
+        states = [(c.state, c.connected) for c in clients if c.state and c.state.model == model]
         peer = next((node.address for node in nodes if node.model == model and node.address), "ADDRESS")
         start = ["join", join_url] if join_url else ["node", "--model", model, "--peer", peer]
-        command = shlex.join(["petalgate", *start, *["--secret", "SECRET"] * closed])
+        command = shlex.join(["petalgate", *start, *["--secret", "SECRET"] * has_secret])
         ready = bool(pool.dispatcher.ready(model))
-        models.append(
-            ModelStatus(
-                id=model,
-                num_blocks=max(m.state.num_blocks for m in own if m.state),
-                ready=ready,
-                problem="" if ready else pool.dispatcher.why_unavailable(model),
-                window=pool.window(model),
-                gaps=[Gap(blocks=(a, b), command=f"{command} --blocks {a}:{b}") for a, b in _gaps(own)],
-            )
+        gaps = _gaps([state for state, connected in states if connected])
+        return ModelStatus(
+            id=model,
+            num_blocks=max(state.num_blocks for state, _ in states),
+            ready=ready,
+            problem="" if ready else pool.dispatcher.why_unavailable(model),
+            window=pool.context_length(model),
+            gaps=[Gap(blocks=(a, b), command=f"{command} --blocks {a}:{b}") for a, b in gaps],
         )
+
     return Status(
-        workers=[_worker(member) for member in members],
+        workers=[_worker(client) for client in clients],
         nodes=nodes,
         queued=pool.dispatcher.queued,
-        models=models,
-        totals=_totals(pool.meters),
-        events=[Event(**entry._asdict()) for entry in pool.journal.entries],
+        models=[model_status(model) for model in pool.dispatcher.models()],
+        totals=_totals(pool.metrics),
+        events=[Event(**entry._asdict()) for entry in pool.event_log.entries],
         time=time.time(),
     )
 
 
-def _gaps(members: list[Member]) -> list[tuple[int, int]]:
+def _gaps(workers: list[pb.WorkerState]) -> list[tuple[int, int]]:
     """The blocks for which none of these workers has a node."""
-    missing = [
-        {block for gap in member.state.missing_blocks for block in range(gap.start, gap.end)}
-        for member in members
-        if member.state and member.connected
-    ]
-    blocks = sorted(set.intersection(*missing)) if missing else []
-    runs = (list(run) for _, run in itertools.groupby(enumerate(blocks), lambda pair: pair[1] - pair[0]))
-    return [(run[0][1], run[-1][1] + 1) for run in runs]
+    missing = [[(gap.start, gap.end) for gap in worker.missing_blocks] for worker in workers]
+    end = max((last for gaps in missing for _, last in gaps), default=0)
+    return uncovered_ranges((reachable for gaps in missing for reachable in uncovered_ranges(gaps, end)), end)
 
 
-def _totals(meters: Meters) -> Totals:
+def _totals(metrics: GatewayMetrics) -> Totals:
     return Totals(
-        requests=int(total(meters.generations, "_total")),
-        prompt_tokens=int(total(meters.prompt_tokens, "_total")),
-        completion_tokens=int(total(meters.completion_tokens, "_total")),
-        first_tokens=int(total(meters.first_token, "_count")),
-        first_token_seconds=total(meters.first_token, "_sum"),
-        token_gaps=int(total(meters.gap, "_count")),
-        token_gap_seconds=total(meters.gap, "_sum"),
+        requests=int(sum_samples(metrics.generations, "_total")),
+        prompt_tokens=int(sum_samples(metrics.prompt_tokens, "_total")),
+        completion_tokens=int(sum_samples(metrics.completion_tokens, "_total")),
+        first_tokens=int(sum_samples(metrics.first_token, "_count")),
+        first_token_seconds=sum_samples(metrics.first_token, "_sum"),
+        token_gaps=int(sum_samples(metrics.between_tokens, "_count")),
+        token_gap_seconds=sum_samples(metrics.between_tokens, "_sum"),
     )
 
 
-def _worker(member: Member) -> WorkerStatus:
-    live = member.state if member.state and member.connected else pb.WorkerState()
+def _worker(client: WorkerClient) -> WorkerStatus:
+    live = client.state if client.state and client.connected else pb.WorkerState()
     return WorkerStatus(
-        id=member.state.id if member.state else None,
-        address=member.address,
-        model=member.state.model if member.state else None,
-        state=member.phase,
+        id=client.state.id if client.state else None,
+        address=client.address,
+        model=client.state.model if client.state else None,
+        state=client.phase,
         active=live.active,
         waiting=live.waiting,
         max_active=live.max_active,
@@ -162,7 +156,7 @@ def _worker(member: Member) -> WorkerStatus:
     )
 
 
-def _node(node: Node) -> NodeStatus:
+def _node(node: NodeReport) -> NodeStatus:
     state = node.state
     return NodeStatus(
         peer_id=state.peer_id,

@@ -1,4 +1,4 @@
-"""`GET /metrics`: the gateway's own meters, and what the workers report of themselves and of the nodes."""
+"""`GET /metrics`: the gateway's own metrics, and what the workers report of themselves and of the nodes."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -9,13 +9,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from petalgate.api.state import ThePool
-from petalgate.api.status import Status, cluster_status
-from petalgate.pool.pool import Pool
+from petalgate.api.admin.cluster_status import Status, cluster_status
+from petalgate.pool.pool import WorkerPool
+from petalgate.server.http.dependencies import PoolDep
+from petalgate_common.block_ranges import format_ranges
 
 router = APIRouter()
 
-# By the field of the status, or of the worker's counts, that each shows.
+_WORKER_STATES = ("ready", "incomplete", "draining", "lost")
+# Help texts, by the field of `/admin/status` or of the worker's counts that each metric shows.
 _WORKER_GAUGES = {
     "active": "Sequences that are being generated.",
     "waiting": "Sequences that wait in the worker.",
@@ -29,44 +31,40 @@ _NODE_GAUGES = {
     "round_trip_seconds": "Round trip from a worker.",
 }
 _WORKER_COUNTERS = {
-    "drafted_tokens": "Tokens that were guessed ahead.",
-    "accepted_tokens": "Guessed tokens that were right.",
+    "drafted_tokens": "Draft tokens that speculative decoding proposed.",
+    "accepted_tokens": "Draft tokens that were accepted.",
     "reroutes": "Sequences that had to leave a lost or draining node.",
 }
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-async def metrics(pool: ThePool) -> Response:
+async def metrics(pool: PoolDep) -> Response:
     """In Prometheus' text format."""
-    text = generate_latest(pool.meters.registry) + generate_latest(_Cluster(pool))
+    text = generate_latest(pool.metrics.registry) + generate_latest(_ClusterCollector(pool))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-class _Cluster(Collector):
-    def __init__(self, pool: Pool) -> None:
+class _ClusterCollector(Collector):
+    def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
 
     def collect(self) -> Iterator[Metric]:
         status = cluster_status(self._pool)
-        yield GaugeMetricFamily(
-            "petalgate_queued_requests", "Requests that wait for a worker.", status.queued
-        )
+        yield _gauge("queued_requests", "Requests that wait for a worker.", (), {(): status.queued})
         yield from _coverage(status)
         for name, text in _WORKER_GAUGES.items():
-            values = {(w.model, w.address): getattr(w, name) for w in status.workers if w.model}
-            yield _gauge(f"worker_{name}", text, ("model", "worker"), values)
+            by_worker = {(w.model, w.address): getattr(w, name) for w in status.workers if w.model}
+            yield _gauge(f"worker_{name}", text, ("model", "worker"), by_worker)
+        nodes = {(n.model, n.peer_id, n.host, format_ranges([n.blocks])): n for n in status.nodes}
         for name, text in _NODE_GAUGES.items():
-            by_node = {
-                (n.model, n.peer_id, n.host, "{}:{}".format(*n.blocks)): getattr(n, name)
-                for n in status.nodes
-            }
+            by_node = {labels: getattr(node, name) for labels, node in nodes.items()}
             yield _gauge(f"node_{name}", text, ("model", "node", "host", "blocks"), by_node)
         yield from self._counts()
 
     def _counts(self) -> Iterator[Metric]:
         labels = ("model", "worker")
-        members = self._pool.roster.distinct()
-        counts = {(m.state.model, m.address): m.state.counts for m in members if m.state and m.connected}
+        clients = self._pool.registry.distinct()
+        counts = {(c.state.model, c.address): c.state.counts for c in clients if c.state and c.connected}
         for name, text in _WORKER_COUNTERS.items():
             counter = CounterMetricFamily(f"petalgate_{name}", text, labels=labels)
             for worker, count in counts.items():
@@ -74,9 +72,7 @@ class _Cluster(Collector):
             yield counter
         sizes = HistogramMetricFamily("petalgate_batch_size", "Sequences in a worker's step.", labels=labels)
         for worker, count in counts.items():
-            buckets = [
-                (f"{2**power}.0", steps) for power, steps in enumerate(itertools.accumulate(count.steps))
-            ]
+            buckets = [(f"{2**i}.0", steps) for i, steps in enumerate(itertools.accumulate(count.steps))]
             sizes.add_metric(worker, [*buckets, ("+Inf", sum(count.steps))], count.rows)
         yield sizes
 
@@ -89,13 +85,10 @@ def _coverage(status: Status) -> Iterator[Metric]:
         missing = sum(gap.blocks[1] - gap.blocks[0] for gap in model.gaps)
         ready[model.id,] = float(model.ready)
         served[model.id,] = 1 - missing / max(model.num_blocks, 1) if set(states) != {"lost"} else 0
-        workers |= {
-            (model.id, state): states.count(state) for state in ("ready", "incomplete", "draining", "lost")
-        }
+        workers |= {(model.id, state): states.count(state) for state in _WORKER_STATES}
     yield _gauge("model_ready", "1 if a request for the model can start now.", ("model",), ready)
-    yield _gauge(
-        "model_coverage_ratio", "Share of the model's blocks that a worker can reach.", ("model",), served
-    )
+    text = "Share of the model's blocks that a worker can reach."
+    yield _gauge("model_coverage_ratio", text, ("model",), served)
     yield _gauge("workers", "Workers, by state.", ("model", "state"), workers)
 
 

@@ -5,12 +5,11 @@ import time
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
-from petalgate.api.body import JsonRoute
-from petalgate.api.cluster import TheDirectory
-from petalgate.api.state import ThePool, TheSettings
-from petalgate.api.status import Status, cluster_status
+from petalgate.api.admin.cluster_status import Status, cluster_status
 from petalgate.pool.errors import InvalidRequestError
-from petalgate_proto.values import GrpcAddress, is_loopback, join_address, split_address
+from petalgate.server.http.body import JsonRoute
+from petalgate.server.http.dependencies import MachinesDep, PoolDep, SettingsDep
+from petalgate_common.config.values import GrpcAddress, is_loopback, join_address, split_address
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -30,20 +29,20 @@ async def alive() -> Health:
 
 @router.get("/readyz")
 @router.get("/health")
-async def ready(pool: ThePool) -> Health:
+async def ready(pool: PoolDep) -> Health:
     """200 if a generation can start now, else 503 and why."""
     pool.require_ready()
     return Health()
 
 
 @router.get("/admin/status")
-async def status(pool: ThePool, settings: TheSettings, directory: TheDirectory) -> Status:
-    join_url = directory.join_url(time.monotonic())
-    return cluster_status(pool, join_url, closed=bool(settings.secret or settings.secret_file))
+async def status(pool: PoolDep, settings: SettingsDep, machine_registry: MachinesDep) -> Status:
+    join_url = machine_registry.join_url(time.monotonic())
+    return cluster_status(pool, join_url, has_secret=bool(settings.secret or settings.secret_file))
 
 
 @router.post("/admin/workers", include_in_schema=False)
-async def register_worker(body: Registration, request: Request, pool: ThePool) -> Registration:
+async def register_worker(body: Registration, request: Request, pool: PoolDep) -> Registration:
     """What `petalgate worker --gateway` calls. A wildcard host stands for the caller's address."""
     address = body.address
     host, port = ("localhost", 0) if address.startswith("unix:") else split_address(address)
@@ -51,8 +50,7 @@ async def register_worker(body: Registration, request: Request, pool: ThePool) -
     if host in ("0.0.0.0", "::"):
         address = join_address(caller, port)
     elif is_loopback(host) and not is_loopback(caller) and caller != request.scope["server"][0]:
-        raise InvalidRequestError(
-            f"the gateway cannot reach {address} on another machine; use --addr 0.0.0.0:PORT"
-        )
-    pool.roster.register(address)
+        message = f"the gateway cannot reach {address} on another machine; use --addr 0.0.0.0:PORT"
+        raise InvalidRequestError(message)
+    pool.registry.register(address)
     return Registration(address=address)

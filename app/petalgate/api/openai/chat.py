@@ -1,16 +1,14 @@
 """`POST /v1/chat/completions`."""
 
-from collections import defaultdict
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict, Field
 
-from petalgate.api.body import JsonRoute
-from petalgate.api.chunks import ChoicesEncoder
-from petalgate.api.dialogue.conversation import Dialogue, ToolUse
-from petalgate.api.dialogue.parser import Part
-from petalgate.api.dialogue.shapes import (
+from petalgate.api.openai.choices import ChoicesEncoder
+from petalgate.api.openai.logprobs import chat_logprobs
+from petalgate.api.openai.messages import (
     MAX_TOOLS,
     CalledFunction,
     FunctionTool,
@@ -18,29 +16,34 @@ from petalgate.api.dialogue.shapes import (
     ToolMode,
     template_variables,
 )
-from petalgate.api.encoding import PING
-from petalgate.api.logprobs import Aligner, chat_shape
-from petalgate.api.options import Shape, StreamOptions, TokenCount
-from petalgate.api.reply import reply
-from petalgate.api.state import ThePool, TheSettings
-from petalgate.api.structure import ChoicesOptions
+from petalgate.api.openai.request_schema import RequestSchema
+from petalgate.api.openai.sampling_options import StreamOptions, TokenCount
+from petalgate.api.openai.structured_outputs import ChoicesOptions
+from petalgate.chat.conversation import Conversation, ToolConfig
+from petalgate.chat.output_parser import OutputPart
+from petalgate.json_values import Json
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
 from petalgate.pool.request import Delta
-from petalgate_proto.limits import MAX_TOP_LOGPROBS
+from petalgate.server.http.body import JsonRoute
+from petalgate.server.http.dependencies import PoolDep, SettingsDep
+from petalgate.server.http.encoding import SSE_PING
+from petalgate.server.http.streaming import encoded_response
+from petalgate_common.rpc.limits import MAX_TOP_LOGPROBS
 
 router = APIRouter(route_class=JsonRoute)
 
+_EXAMPLE: Json = {"messages": [{"role": "user", "content": "Hello!"}]}
+_MESSAGE_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
-class NamedToolChoice(Shape):
+
+class NamedToolChoice(RequestSchema):
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
 class ChatRequest(ChoicesOptions):
-    model_config = ConfigDict(
-        json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
-    )
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
     refused: ClassVar[dict[str, tuple[object, ...]]] = {
         **ChoicesOptions.refused,
         "functions": ([],),
@@ -58,7 +61,7 @@ class ChatRequest(ChoicesOptions):
 
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: TokenCount | None = None
-    """Default: up to the end of the window."""
+    """Default: as many as the context length allows."""
     max_tokens: TokenCount | None = None
     """The older name of `max_completion_tokens`."""
     logprobs: bool = False
@@ -70,112 +73,97 @@ class ChatRequest(ChoicesOptions):
     """Reaches the template, also as `enable_thinking`, which is false for "none"."""
     chat_template_kwargs: dict[str, Any] = {}
 
-    def tool_use(self) -> ToolUse:
+    def tool_config(self) -> ToolConfig:
         tools = [tool.function.tool() for tool in self.tools]
         if isinstance(self.tool_choice, str):
-            return ToolUse(tools, self.tool_choice, several=self.parallel_tool_calls)
-        return ToolUse(tools, named=self.tool_choice.function.name)
+            return ToolConfig(tools, self.tool_choice, parallel=self.parallel_tool_calls)
+        return ToolConfig(tools, named=self.tool_choice.function.name)
 
 
-class _Encoder(ChoicesEncoder):
+class _ChatEncoder(ChoicesEncoder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, generation: Generation, options: StreamOptions, dialogue: Dialogue) -> None:
+    def __init__(self, generation: Generation, options: StreamOptions, conversation: Conversation) -> None:
         super().__init__(generation, options)
-        self._dialogue = dialogue
-        self._parsers = [dialogue.parser(generation) for _ in range(generation.request.choices)]
-        self._aligners: dict[int, Aligner] = defaultdict(Aligner)
+        self._conversation = conversation
+        self._parsers = [conversation.parser(generation) for _ in range(generation.request.choices)]
         self._calls = [0] * generation.request.choices
 
     def opening(self) -> bytes:
-        choices = range(self._generation.request.choices)
-        return b"".join(
-            self._chunk(_choice(index, {"role": "assistant", "content": ""})) for index in choices
-        )
+        delta = {"role": "assistant", "content": ""}
+        return b"".join(self._chunk(_choice(index, delta)) for index in range(len(self._parsers)))
 
     def keep_alive(self) -> bytes:
-        # Proxies are content with a comment, but LangChain counts only chunks.
-        return PING + self._chunk(_choice(0, {}))
+        # An SSE comment satisfies proxies, but only a chunk resets LangChain's timeout.
+        return SSE_PING + self._chunk(_choice(0, {}))
 
-    def streamed_choices(self, delta: Delta) -> list[dict[str, Any]]:
-        choices = [
-            _choice(delta.choice, self._streamed_part(delta.choice, part)) for part in self._parts(delta)
-        ]
+    def streamed_choices(self, delta: Delta) -> list[Json]:
+        index = delta.choice
+        choices = [_choice(index, self._streamed_part(index, part)) for part in self._parts(delta)]
         if (logprobs := self._logprobs(delta)) and logprobs["content"]:
-            choices = choices or [_choice(delta.choice, {})]
+            choices = choices or [_choice(index, {})]
             choices[0]["logprobs"] = logprobs
-        return [*choices, _choice(delta.choice, {}, self._finish(delta))] if delta.finish else choices
+        return [*choices, _choice(index, {}, self._finish(delta))] if delta.finish else choices
 
-    def whole_choice(self, delta: Delta) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant", "content": "", "refusal": None}
+    def whole_choice(self, delta: Delta) -> Json:
+        message: Json = {"role": "assistant", "content": "", "refusal": None}
         for kind, text in self._parts(delta):
             if kind == "call":
                 message.setdefault("tool_calls", []).append(self._new_call(delta.choice, text))
             elif kind == "arguments":
                 message["tool_calls"][-1]["function"]["arguments"] += text
             else:
-                message[_FIELDS[kind]] = message.get(_FIELDS[kind], "") + text
+                message[_MESSAGE_FIELDS[kind]] = message.get(_MESSAGE_FIELDS[kind], "") + text
         if "tool_calls" in message:
             message["content"] = message["content"] or None
-        logprobs = self._logprobs(delta)
-        return {
-            "index": delta.choice,
-            "message": message,
-            "logprobs": logprobs,
-            "finish_reason": self._finish(delta),
-        }
+        logprobs, finish = self._logprobs(delta), self._finish(delta)
+        return {"index": delta.choice, "message": message, "logprobs": logprobs, "finish_reason": finish}
 
-    def _parts(self, delta: Delta) -> list[Part]:
+    def _parts(self, delta: Delta) -> list[OutputPart]:
         return self._parsers[delta.choice].feed(delta.text, last=delta.finish is not None)
 
-    def _streamed_part(self, choice: int, part: Part) -> dict[str, Any]:
-        if part.kind in _FIELDS:
-            return {_FIELDS[part.kind]: part.text}
-        call = (
-            self._new_call(choice, part.text)
-            if part.kind == "call"
-            else {"function": {"arguments": part.text}}
-        )
+    def _streamed_part(self, choice: int, part: OutputPart) -> Json:
+        if part.kind in _MESSAGE_FIELDS:
+            return {_MESSAGE_FIELDS[part.kind]: part.text}
+        is_new = part.kind == "call"
+        call = self._new_call(choice, part.text) if is_new else {"function": {"arguments": part.text}}
         return {"tool_calls": [{"index": self._calls[choice] - 1, **call}]}
 
-    def _new_call(self, choice: int, name: str) -> dict[str, Any]:
-        call_id = self._dialogue.call_id(self._generation.request.id, choice, self._calls[choice])
+    def _new_call(self, choice: int, name: str) -> Json:
+        call_id = self._conversation.call_id(self._generation.request.id, choice, self._calls[choice])
         self._calls[choice] += 1
         return {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
 
-    def _logprobs(self, delta: Delta) -> dict[str, Any] | None:
+    def _logprobs(self, delta: Delta) -> Json | None:
         if self._generation.request.logprobs is None:
             return None
-        return chat_shape(
-            [placed for placed in self._aligners[delta.choice].release(delta) if not placed[0].silent]
-        )
+        tokens = self._aligners[delta.choice].release(delta)
+        return chat_logprobs([(score, offset) for score, offset in tokens if not score.silent])
 
     def _finish(self, delta: Delta) -> str | None:
         return "tool_calls" if delta.finish == "stop" and self._calls[delta.choice] else delta.finish
 
 
-_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
-
-
-def _choice(index: int, delta: dict[str, Any], finish: str | None = None) -> dict[str, Any]:
+def _choice(index: int, delta: Json, finish: str | None = None) -> Json:
     return {"index": index, "delta": delta, "logprobs": None, "finish_reason": finish}
 
 
 @router.post("/v1/chat/completions")
-async def create_chat_completion(body: ChatRequest, pool: ThePool, settings: TheSettings) -> Response:
+async def create_chat_completion(body: ChatRequest, pool: PoolDep, settings: SettingsDep) -> Response:
     """Answers a conversation. With `stream`, the reply is server-sent events that end in `[DONE]`."""
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs: true", "top_logprobs")
-    dialogue = Dialogue(
-        pool.describe(body.model or None),
+    conversation = Conversation(
+        pool.model_state(body.model or None),
         [message.turn() for message in body.messages],
-        body.tool_use(),
+        body.tool_config(),
         body.constraint(),
         template_variables(body.chat_template_kwargs, body.reasoning_effort),
     )
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    logprobs = body.top_logprobs if body.logprobs else None
-    request = dialogue.request(body, "chatcmpl-", max_tokens, n=body.n, logprobs=logprobs)
-    ping = settings.ping_interval if body.stream else None
-    return reply(request, lambda generation: _Encoder(generation, body.stream_options, dialogue), ping)
+    top = body.top_logprobs if body.logprobs else None
+    constraint, prompts = conversation.constraint(), (conversation.chat(),)
+    request = body.request("chatcmpl-", prompts, max_tokens, n=body.n, constraint=constraint, logprobs=top)
+    encoder = partial(_ChatEncoder, options=body.stream_options, conversation=conversation)
+    return encoded_response(request, encoder, settings.ping_interval if body.stream else None)

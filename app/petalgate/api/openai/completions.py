@@ -1,22 +1,22 @@
 """`POST /v1/completions`."""
 
-from collections import defaultdict
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, ConfigDict, Field
 
-from petalgate.api.body import JsonRoute
-from petalgate.api.chunks import ChoicesEncoder
-from petalgate.api.logprobs import Aligner, legacy_shape, place_in
-from petalgate.api.options import StreamOptions, Texts, TokenCount, TokenIds
-from petalgate.api.reply import reply
-from petalgate.api.state import ThePool, TheSettings, tokenizer_turn
-from petalgate.api.structure import ChoicesOptions
+from petalgate.api.openai.choices import ChoicesEncoder
+from petalgate.api.openai.logprobs import completion_logprobs, locate_prompt_tokens
+from petalgate.api.openai.sampling_options import StreamOptions, Texts, TokenCount, TokenIds
+from petalgate.api.openai.structured_outputs import ChoicesOptions
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
 from petalgate.pool.request import Delta
-from petalgate_proto.limits import MAX_TOP_LOGPROBS
+from petalgate.server.http.body import JsonRoute
+from petalgate.server.http.dependencies import PoolDep, SettingsDep, tokenizer_lock
+from petalgate.server.http.streaming import encoded_response
+from petalgate_common.rpc.limits import MAX_TOP_LOGPROBS
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -47,14 +47,13 @@ class CompletionRequest(ChoicesOptions):
         return tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in given)
 
 
-class _Encoder(ChoicesEncoder):
+class _CompletionEncoder(ChoicesEncoder):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, generation: Generation, options: StreamOptions, echoes: list[str]) -> None:
         super().__init__(generation, options)
         self._echoes = echoes
         self._echoed: set[int] = set()
-        self._aligners: dict[int, Aligner] = defaultdict(Aligner)
 
     def streamed_choices(self, delta: Delta) -> list[dict[str, Any]]:
         choice = self.whole_choice(delta)
@@ -68,18 +67,15 @@ class _Encoder(ChoicesEncoder):
             self._echoed.add(delta.choice)
             text = echo + text
         if request.logprobs is not None:
-            generated = [
-                (score, len(echo) + offset) for score, offset in self._aligners[delta.choice].release(delta)
-            ]
-            logprobs = legacy_shape(
-                place_in(echo, delta.prompt_logprobs) + generated if delta.prompt_logprobs else generated
-            )
+            tokens = locate_prompt_tokens(echo, delta.prompt_logprobs) if delta.prompt_logprobs else []
+            tokens += [(score, len(echo) + at) for score, at in self._aligners[delta.choice].release(delta)]
+            logprobs = completion_logprobs(tokens)
         return {"index": delta.choice, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
 
 
 @router.post("/v1/completions")
 async def create_completion(
-    body: CompletionRequest, pool: ThePool, settings: TheSettings, http: Request
+    body: CompletionRequest, pool: PoolDep, settings: SettingsDep, http: Request
 ) -> Response:
     """Continues a text. With `stream`, the reply is server-sent events that end in `[DONE]`."""
     if body.best_of not in (None, 1, body.n):
@@ -96,8 +92,8 @@ async def create_completion(
     )
     echoes = []
     if body.echo:
-        model = pool.describe(request.model).model
-        async with tokenizer_turn(http):
+        model = pool.model_state(request.model).model
+        async with tokenizer_lock(http):
             echoes = [p if isinstance(p, str) else await pool.detokenize(model, p) for p in prompts]
-    ping = settings.ping_interval if body.stream else None
-    return reply(request, lambda generation: _Encoder(generation, body.stream_options, echoes), ping)
+    encoder = partial(_CompletionEncoder, options=body.stream_options, echoes=echoes)
+    return encoded_response(request, encoder, settings.ping_interval if body.stream else None)

@@ -8,18 +8,19 @@ from typing import Any, ClassVar, Literal
 from fastapi import APIRouter, Response
 from pydantic import field_validator
 
-from petalgate.api.body import JsonRoute
-from petalgate.api.encoding import json_response
-from petalgate.api.options import Shape, Texts
-from petalgate.api.reply import Reply, collect
+from petalgate.api.openai.request_schema import RequestSchema
+from petalgate.api.openai.sampling_options import Texts
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
-from petalgate.pool.request import Delta, Request
+from petalgate.pool.request import Delta, GenerationRequest
+from petalgate.server.http.body import JsonRoute
+from petalgate.server.http.encoding import json_response
+from petalgate.server.http.streaming import GenerationResponse, collect_choices
 
 router = APIRouter(route_class=JsonRoute)
 
 
-class EmbeddingRequest(Shape):
+class EmbeddingRequest(RequestSchema):
     refused: ClassVar[dict[str, tuple[object, ...]]] = {"dimensions": ()}
 
     model: str | None = None
@@ -44,20 +45,17 @@ async def create_embeddings(body: EmbeddingRequest) -> Response:
     if not texts or not all(texts):
         raise InvalidRequestError("input takes one or more texts, none of them empty", "input")
 
-    def encoded(delta: Delta) -> object:
-        if body.encoding_format == "float":
-            return list(delta.embedding)
-        return base64.b64encode(struct.pack(f"<{len(delta.embedding)}f", *delta.embedding)).decode()
+    def encode(delta: Delta) -> dict[str, object]:
+        vector: object = list(delta.embedding)
+        if body.encoding_format == "base64":
+            vector = base64.b64encode(struct.pack(f"<{len(delta.embedding)}f", *delta.embedding)).decode()
+        return {"object": "embedding", "index": delta.choice, "embedding": vector}
 
     async def respond(generation: Generation) -> Response:
-        data = [
-            {"object": "embedding", "index": d.choice, "embedding": encoded(d)}
-            for d in await collect(generation)
-        ]
+        data = [encode(delta) for delta in await collect_choices(generation)]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), generation.prompt_tokens)
         return json_response({"object": "list", "model": generation.model, "data": data, "usage": usage})
 
-    request = Request(
-        f"embd-{secrets.token_hex(12)}", body.model or None, texts, max_tokens=0, embed_prompt=True
-    )
-    return Reply(request, respond)
+    request_id = f"embd-{secrets.token_hex(12)}"
+    request = GenerationRequest(request_id, body.model or None, texts, max_tokens=0, embed_prompt=True)
+    return GenerationResponse(request, respond)

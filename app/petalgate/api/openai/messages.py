@@ -1,19 +1,19 @@
-"""The request fields that chats, responses and `/tokenize` share."""
+"""Messages and tools, as chat completions, responses and `/tokenize` take them."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from petalgate.api.dialogue.calls import Tool
-from petalgate.api.dialogue.conversation import Call, Turn
-from petalgate.api.options import Shape
-from petalgate.api.structure import Schema
+from petalgate.api.openai.request_schema import RequestSchema
+from petalgate.chat.conversation import Call, Turn
+from petalgate.chat.grammar import Schema
+from petalgate.chat.tool_formats import Tool
 
 MAX_TOOLS = 512
 ToolMode = Literal["none", "auto", "required"]
 
 
-class TextPart(Shape):
+class TextPart(RequestSchema):
     type: Literal["text", "input_text", "output_text", "reasoning_text"]
     """Images, audio and files are refused."""
     text: str
@@ -26,11 +26,10 @@ def text_of(content: str | list[TextPart]) -> str:
     return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
-class Function(Shape):
+class Function(RequestSchema):
     name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
     description: str = ""
     parameters: Schema = {"type": "object", "properties": {}}
-
     strict: bool | None = None
     """A schema that cannot be compiled is then a 400, as it is for a forced call."""
 
@@ -38,23 +37,23 @@ class Function(Shape):
         return Tool(self.name, self.description, self.parameters, bool(self.strict))
 
 
-class FunctionTool(Shape):
+class FunctionTool(RequestSchema):
     type: Literal["function"] = "function"
     function: Function
 
 
-class CalledFunction(Shape):
+class CalledFunction(RequestSchema):
     name: str
     arguments: str = ""
 
 
-class ToolCall(Shape):
+class ToolCall(RequestSchema):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class Message(Shape):
+class Message(RequestSchema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
@@ -64,9 +63,8 @@ class Message(Shape):
 
     def turn(self) -> Turn:
         calls = tuple(Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls)
-        return Turn(
-            self.role, text_of(self.content), self.name, self.reasoning_content, calls, self.tool_call_id
-        )
+        text = text_of(self.content)
+        return Turn(self.role, text, self.name, self.reasoning_content, calls, self.tool_call_id)
 
 
 def template_variables(given: dict[str, Any], reasoning_effort: str | None) -> dict[str, Any]:

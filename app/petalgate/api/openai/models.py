@@ -5,7 +5,7 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from petalgate.api.state import ThePool
+from petalgate.server.http.dependencies import PoolDep
 
 router = APIRouter()
 
@@ -24,13 +24,11 @@ class ModelList(BaseModel):
 
 
 @router.get("/v1/models")
-async def list_models(pool: ThePool) -> ModelList:
-    """`max_model_len` is the served window: the most tokens of prompt and reply together."""
-    return ModelList(
-        data=[Model(id=model, max_model_len=pool.window(model)) for model in pool.dispatcher.models()]
-    )
+async def list_models(pool: PoolDep) -> ModelList:
+    """`max_model_len` is the context length: the most tokens of prompt and reply together."""
+    return ModelList(data=[await retrieve_model(model, pool) for model in pool.dispatcher.models()])
 
 
 @router.get("/v1/models/{model:path}")
-async def retrieve_model(model: str, pool: ThePool) -> Model:
-    return Model(id=pool.dispatcher.resolve(model), max_model_len=pool.window(model))
+async def retrieve_model(model: str, pool: PoolDep) -> Model:
+    return Model(id=pool.dispatcher.resolve(model), max_model_len=pool.context_length(model))

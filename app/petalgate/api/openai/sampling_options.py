@@ -4,11 +4,12 @@ import dataclasses
 import secrets
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import Field, StringConstraints
 
+from petalgate.api.openai.request_schema import RequestSchema
 from petalgate.pool.errors import InvalidRequestError
-from petalgate.pool.request import Prompt, Request, Sampling
-from petalgate_proto import limits
+from petalgate.pool.request import GenerationRequest, Prompt, SamplingParams
+from petalgate_common.rpc import limits
 
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**32)]
@@ -19,34 +20,14 @@ _Bias = Annotated[float, Field(ge=-100, le=100)]
 _Stop = Annotated[str, StringConstraints(max_length=limits.MAX_STOP_CHARACTERS)]
 
 
-class Shape(BaseModel):
-    """A null is the same as an absent field, and an unknown field is ignored."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    # Options that would change the output and that we lack, with the values at which they do not.
-    refused: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls_and_refuse(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        data = {key: value for key, value in data.items() if value is not None}
-        for key in cls.refused.keys() & data.keys():
-            if data[key] not in cls.refused[key]:
-                raise InvalidRequestError(f"{key} is not supported", key)
-        return data
-
-
-class StreamOptions(Shape):
+class StreamOptions(RequestSchema):
     include_usage: bool = False
     """Ends the stream with a chunk that has the usage and no choices."""
     continuous_usage_stats: bool = False
     """Puts the usage so far in every chunk."""
 
 
-class SamplingOptions(Shape):
+class SamplingOptions(RequestSchema):
     """An omitted value is that of the model's generation_config.json, or else OpenAI's default."""
 
     refused: ClassVar[dict[str, tuple[object, ...]]] = {
@@ -82,19 +63,17 @@ class SamplingOptions(Shape):
 
     def request(
         self, id_prefix: str, prompts: tuple[Prompt, ...], max_tokens: int | None, **rest: Any
-    ) -> Request:
+    ) -> GenerationRequest:
         if max_tokens is not None and self.min_tokens > max_tokens:
-            raise InvalidRequestError(
-                f"min_tokens is more than the {max_tokens} tokens allowed", "min_tokens"
-            )
-        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
+            message = f"min_tokens is more than the {max_tokens} tokens allowed"
+            raise InvalidRequestError(message, "min_tokens")
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingParams)}
         given["top_k"] = self.top_k and max(self.top_k, 0)
         given["stop"] = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         given["stop_token_ids"] = tuple(self.stop_token_ids)
-        request_id = id_prefix + secrets.token_hex(12)
-        request = Request(
-            request_id, self.model or None, prompts, Sampling(**given), max_tokens=max_tokens, **rest
-        )
+        request_id, sampling = id_prefix + secrets.token_hex(12), SamplingParams(**given)
+        model = self.model or None
+        request = GenerationRequest(request_id, model, prompts, sampling, max_tokens=max_tokens, **rest)
         if request.choices > limits.MAX_CHOICES:
             raise InvalidRequestError(f"prompts times n may be {limits.MAX_CHOICES} at most", "n")
         return request

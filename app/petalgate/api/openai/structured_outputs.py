@@ -1,74 +1,27 @@
-"""The ways in which a request asks for structured output, and the one constraint that they come to."""
+"""The request fields that ask for structured output, and the one constraint that they become."""
 
-import contextlib
-import json
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from petalgate.api.options import SamplingOptions, Shape, StreamOptions, Texts
+from petalgate.api.openai.request_schema import RequestSchema
+from petalgate.api.openai.sampling_options import SamplingOptions, StreamOptions, Texts
+from petalgate.chat.grammar import Schema, lark_string, schema_text
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.request import Constraint
-from petalgate_proto.limits import MAX_CHOICES
-
-Schema = dict[str, Any]
-
-# With free whitespace a small model can go on writing it for ever.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LENIENT = {"lenient": True, "coerce_one_of": True}
-_MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "anyOf", "additionalProperties")
-_OPENERS = ("additionalProperties", "patternProperties", "minProperties")
-
-
-class _CombinedError(Exception):
-    """An object's properties are spread over several schemas, so closing one would change its meaning."""
-
-
-def schema_text(schema: Schema, *, lenient: bool = False) -> str:
-    with contextlib.suppress(_CombinedError):
-        schema = _closed(schema)
-    return json.dumps({**schema, "x-guidance": _STYLE | _LENIENT if lenient else _STYLE})
+from petalgate_common.rpc.limits import MAX_CHOICES
 
 
 def _json_constraint(schema: Schema) -> Constraint:
     return Constraint("json_schema", schema_text(schema), uncut=True)
 
 
-def _closed(schema: Any) -> Any:
-    """Where an object lists its properties and says nothing of others, the model may invent none."""
-    if isinstance(schema, list):
-        return [_closed(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    if schema.keys() & {"allOf", "oneOf"} or (
-        schema.keys() & {"anyOf", "$ref"} and schema.keys() & {"properties", "required"}
-    ):
-        raise _CombinedError
-    result = dict(schema)
-    for key, value in schema.items():
-        if key in _SCHEMAS:
-            result[key] = _closed(value)
-        elif key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-            result[key] = {name: _closed(inner) for name, inner in value.items()}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    closable = (
-        listed
-        and isinstance(listed, dict)
-        and isinstance(required, list)
-        and schema.keys().isdisjoint(_OPENERS)
-    )
-    if closable and all(str(name) in schema["properties"] for name in required):
-        result["additionalProperties"] = False
-    return result
-
-
-class JsonSchema(Shape):
+class JsonSchema(RequestSchema):
     name: str = ""
     schema_: Schema | None = Field(default=None, alias="schema")
 
 
-class ResponseFormat(Shape):
+class ResponseFormat(RequestSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema = JsonSchema()
 
@@ -81,7 +34,7 @@ def format_constraint(kind: str, schema: Schema | None, param: str) -> Constrain
     return _json_constraint({"type": "object"} if kind == "json_object" else schema or {})
 
 
-class StructuredOutputs(Shape):
+class StructuredOutputs(RequestSchema):
     refused: ClassVar[dict[str, tuple[object, ...]]] = {"json_object": (False,), "structural_tag": ()}
 
     json_: Schema | None = Field(default=None, alias="json")
@@ -109,20 +62,11 @@ class ChoicesOptions(SamplingOptions):
         found = [format_constraint(asked.type, asked.json_schema.schema_, "response_format")]
         found += [_json_constraint(s) for s in (given.json_, self.guided_json) if s is not None]
         found += [Constraint("regex", text) for text in (given.regex, self.guided_regex) if text is not None]
-        found += [
-            Constraint("grammar", text) for text in (given.grammar, self.guided_grammar) if text is not None
-        ]
-        found += [
-            Constraint("grammar", "start: " + " | ".join(map(literal, options)))
-            for options in (given.choice, self.guided_choice)
-            if options
-        ]
+        grammars = [given.grammar, self.guided_grammar]
+        for options in filter(None, (given.choice, self.guided_choice)):
+            grammars.append("start: " + " | ".join(map(lark_string, options)))
+        found += [Constraint("grammar", text) for text in grammars if text is not None]
         constraints = [constraint for constraint in found if constraint]
         if len(constraints) > 1:
             raise InvalidRequestError("give only one of response_format, structured_outputs and guided_*")
         return constraints[0] if constraints else None
-
-
-def literal(text: str) -> str:
-    """A Lark string."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -5,22 +5,23 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from petalgate.api.body import JsonRoute
-from petalgate.api.dialogue.conversation import Dialogue, ToolUse
-from petalgate.api.dialogue.shapes import MAX_TOOLS, FunctionTool, Message
-from petalgate.api.encoding import json_response
-from petalgate.api.options import Shape, TokenIds
-from petalgate.api.state import ThePool, tokenizer_turn
+from petalgate.api.openai.messages import MAX_TOOLS, FunctionTool, Message
+from petalgate.api.openai.request_schema import RequestSchema
+from petalgate.api.openai.sampling_options import TokenIds
+from petalgate.chat.conversation import Conversation, ToolConfig
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.request import Prompt
+from petalgate.server.http.body import JsonRoute
+from petalgate.server.http.dependencies import PoolDep, tokenizer_lock
+from petalgate.server.http.encoding import json_response
 
 router = APIRouter(route_class=JsonRoute)
 
-# Clients count texts that are too long in order to cut them, but the tokenizer's memory needs a bound.
-_WINDOWS = 16
+# Clients count the tokens of overlong texts in order to cut them, but the tokenizer's memory needs a bound.
+_MAX_CONTEXT_LENGTHS = 16
 
 
-class TokenizeRequest(Shape):
+class TokenizeRequest(RequestSchema):
     refused: ClassVar[dict[str, tuple[object, ...]]] = {"add_generation_prompt": (True,)}
 
     model: str | None = None
@@ -32,31 +33,32 @@ class TokenizeRequest(Shape):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class DetokenizeRequest(Shape):
+class DetokenizeRequest(RequestSchema):
     model: str | None = None
     tokens: TokenIds
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeRequest, pool: ThePool, http: Request) -> Response:
+async def tokenize(body: TokenizeRequest, pool: PoolDep, http: Request) -> Response:
     """The ids that a completion of `prompt`, or a chat of `messages`, would start from."""
-    state = pool.describe(body.model or None)
+    state = pool.model_state(body.model or None)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
     prompt: Prompt = body.prompt or ""
     if body.messages:
-        turns, use = [m.turn() for m in body.messages], ToolUse([tool.function.tool() for tool in body.tools])
-        prompt = Dialogue(state, turns, use, variables=body.chat_template_kwargs).chat()
-    async with tokenizer_turn(http):
-        (result,) = await pool.tokenize(
-            state.model, (prompt,), _WINDOWS * pool.window(state.model), bare=not body.add_special_tokens
-        )
+        turns = [message.turn() for message in body.messages]
+        tools = ToolConfig([tool.function.tool() for tool in body.tools])
+        prompt = Conversation(state, turns, tools, variables=body.chat_template_kwargs).chat()
+    context_length = pool.context_length(state.model)
+    limit = _MAX_CONTEXT_LENGTHS * context_length
+    async with tokenizer_lock(http):
+        (result,) = await pool.tokenize(state.model, (prompt,), limit, bare=not body.add_special_tokens)
     tokens = list(result.token_ids)
-    return json_response({"count": len(tokens), "max_model_len": pool.window(state.model), "tokens": tokens})
+    return json_response({"count": len(tokens), "max_model_len": context_length, "tokens": tokens})
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeRequest, pool: ThePool, http: Request) -> Response:
-    async with tokenizer_turn(http):
-        text = await pool.detokenize(pool.describe(body.model or None).model, body.tokens)
+async def detokenize(body: DetokenizeRequest, pool: PoolDep, http: Request) -> Response:
+    async with tokenizer_lock(http):
+        text = await pool.detokenize(pool.model_state(body.model or None).model, body.tokens)
     return json_response({"prompt": text})

@@ -3,7 +3,6 @@
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import aiohttp
 import orjson
@@ -26,7 +25,7 @@ class RequestError(Exception):
 
 
 @dataclass
-class Reply:
+class RequestResult:
     # When the request was due, so that a wait for a free client counts as latency.
     due: float
     text_times: list[float] = field(default_factory=list)
@@ -38,12 +37,17 @@ class Reply:
         return len(self.text_times) if self.usage_tokens is None else self.usage_tokens
 
 
-class Client:
+class LoadClient:
+    """Sends the requests of a sweep. It uses aiohttp, whose low cost per event keeps it out of the figures."""
+
     def __init__(self, settings: ServeSettings) -> None:
         self.model = settings.model
-        self._settings = settings
-        base = settings.url.rstrip("/")
-        self._base = base if base.endswith("/v1") else f"{base}/v1"
+        self._base = settings.url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._is_chat = settings.endpoint == "chat"
+        self._options = settings.model_dump(include={"max_tokens", "temperature"})
+        self._options |= {"stream": True, "stream_options": {"include_usage": True}}
+        if settings.ignore_eos:
+            self._options["ignore_eos"] = True
         key = settings.api_key
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -67,13 +71,17 @@ class Client:
                 raise RequestError("it lists no model", transient=True)
             self.model = str(models[0]["id"])
         except (aiohttp.ClientError, OSError) as error:
-            raise _lost(error) from error
+            raise _connection_error(error) from error
         except _MALFORMED as error:
             raise RequestError("its list of models is not OpenAI's; give --model") from error
 
-    async def stream(self, prompt: str, due: float) -> Reply:
-        reply = Reply(due)
-        route, body = self._request(prompt)
+    async def stream(self, prompt: str, due: float) -> RequestResult:
+        reply = RequestResult(due)
+        body = {**self._options, "model": self.model}
+        if self._is_chat:
+            route, body["messages"] = "chat/completions", [{"role": "user", "content": prompt}]
+        else:
+            route, body["prompt"] = "completions", prompt
         try:
             async with self._session.post(f"{self._base}/{route}", json=body) as response:
                 await _require_success(response)
@@ -81,28 +89,13 @@ class Client:
         except RequestError as error:
             reply.error = error
         except (aiohttp.ClientError, OSError) as error:
-            reply.error = _lost(error)
+            reply.error = _connection_error(error)
         except _MALFORMED:
             reply.error = RequestError("an event is not an OpenAI chunk")
         return reply
 
-    def _request(self, prompt: str) -> tuple[str, dict[str, Any]]:
-        settings = self._settings
-        body: dict[str, Any] = {
-            "model": self.model,
-            "max_tokens": settings.max_tokens,
-            "temperature": settings.temperature,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        if settings.ignore_eos:
-            body["ignore_eos"] = True
-        if settings.endpoint == "chat":
-            return "chat/completions", {**body, "messages": [{"role": "user", "content": prompt}]}
-        return "completions", {**body, "prompt": prompt}
 
-
-async def _read_events(response: aiohttp.ClientResponse, reply: Reply) -> None:
+async def _read_events(response: aiohttp.ClientResponse, reply: RequestResult) -> None:
     if response.content_type != "text/event-stream":
         raise RequestError(f"the reply is {response.content_type}, not a stream of events")
     finished = False
@@ -113,7 +106,7 @@ async def _read_events(response: aiohttp.ClientResponse, reply: Reply) -> None:
             continue
         chunk = orjson.loads(data)
         if chunk.get("error"):
-            raise RequestError(f"in the stream: {_explanation(data)}")
+            raise RequestError(f"in the stream: {_error_message(data)}")
         if (tokens := (chunk.get("usage") or {}).get("completion_tokens")) is not None:
             reply.usage_tokens = int(tokens)
         for choice in chunk.get("choices") or ():
@@ -138,18 +131,18 @@ async def _data_lines(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[f
 
 async def _require_success(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        explanation = _explanation(await response.content.read(2**16))
-        raise RequestError(f"HTTP {response.status}: {explanation}", transient=response.status > 501)
+        message = _error_message(await response.content.read(2**16))
+        raise RequestError(f"HTTP {response.status}: {message}", transient=response.status > 501)
 
 
-def _explanation(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         return str(orjson.loads(body)["error"]["message"])
     except _MALFORMED:
         return body.decode(errors="replace")
 
 
-def _lost(error: Exception) -> RequestError:
+def _connection_error(error: Exception) -> RequestError:
     if isinstance(error, aiohttp.InvalidURL):
         return RequestError("the URL is not valid")
     if isinstance(error, TimeoutError):

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 
-from petalgate.bench.client import Reply
+from petalgate.bench.serve.client import RequestResult
 
 # Common enough to be one token each in the usual vocabularies.
 _WORDS = """
@@ -16,19 +16,19 @@ point power problem river road rock room school sea ship side song sound star st
 team time town tree voice water way week wind word work world year
 """.split()  # noqa: SIM905
 
-Send = Callable[[float], Awaitable[Reply]]
+Send = Callable[[float], Awaitable[RequestResult]]
 
 
 def prompt(words: int, source: random.Random) -> str:
     return " ".join(source.choices(_WORDS, k=words))
 
 
-async def closed_loop(send: Send, requests: int, concurrency: int) -> list[Reply]:
+async def closed_loop(send: Send, requests: int, concurrency: int) -> list[RequestResult]:
     """Each client sends its next request when its last one ends."""
-    turns = iter(range(requests))
+    remaining = iter(range(requests))
 
-    async def client() -> list[Reply]:
-        return [await send(time.perf_counter()) for _ in turns]
+    async def client() -> list[RequestResult]:
+        return [await send(time.perf_counter()) for _ in remaining]
 
     clients = await asyncio.gather(*(client() for _ in range(concurrency)))
     return [reply for replies in clients for reply in replies]
@@ -36,12 +36,12 @@ async def closed_loop(send: Send, requests: int, concurrency: int) -> list[Reply
 
 async def poisson(
     send: Send, requests: int, concurrency: int, rate: float, source: random.Random
-) -> list[Reply]:
+) -> list[RequestResult]:
     """Requests fall due on a schedule that a slow server cannot delay."""
-    seats = asyncio.Semaphore(concurrency)
+    slots = asyncio.Semaphore(concurrency)
 
-    async def arrive(due: float) -> Reply:
-        async with seats:
+    async def arrive(due: float) -> RequestResult:
+        async with slots:
             # A timer can fire a little early.
             return await send(min(due, time.perf_counter()))
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from petalgate.bench.output import check_writable, writing
-from petalgate.bench.results import Result
-from petalgate_proto.process import StartupError
+from petalgate.bench.serve.results import SweepResult
+from petalgate_common.errors import StartupError
 
 _LATENCIES = {"first_token_ms": "Time to first token", "between_tokens_ms": "Time between tokens"}
 _LINES = {"p50": "o-", "p99": ".--"}
@@ -20,7 +20,7 @@ def check_plot_path(path: Path) -> None:
     check_writable(path)
 
 
-def draw(results: Sequence[Result], path: Path) -> None:
+def draw(results: Sequence[SweepResult], path: Path) -> None:
     figure = Figure(figsize=(12, 4.2), layout="constrained")
     throughput, *latencies = panels = [figure.add_subplot(1, 3, place) for place in (1, 2, 3)]
     throughput.set(title="Throughput", ylabel="output tokens/s")

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, ValidationError
 from rich import box
 from rich.table import Column, Table
 
-from petalgate.bench.client import Reply
-from petalgate_proto.process import StartupError
+from petalgate.bench.serve.client import RequestResult
+from petalgate_common.errors import StartupError
 
 
 class Percentiles(BaseModel):
@@ -20,7 +20,7 @@ class Percentiles(BaseModel):
     p99: float
 
 
-class Level(BaseModel):
+class LevelResult(BaseModel):
     """Failed requests count in `seconds`, `requests` and `errors` only."""
 
     concurrency: int = Field(ge=1)
@@ -37,43 +37,42 @@ class Level(BaseModel):
     error_messages: dict[str, int]
 
 
-class Result(BaseModel):
+class SweepResult(BaseModel):
     label: str
     model: str
     load: dict[str, Any]
-    levels: list[Level]
+    levels: list[LevelResult]
 
 
-def summarise(replies: list[Reply], concurrency: int, seconds: float) -> Level:
-    whole = [reply for reply in replies if reply.error is None]
-    tokens = sum(reply.tokens for reply in whole)
-    return Level(
+def summarise(replies: list[RequestResult], concurrency: int, seconds: float) -> LevelResult:
+    succeeded = [reply for reply in replies if reply.error is None]
+    tokens = sum(reply.tokens for reply in succeeded)
+    gaps = [b - a for reply in succeeded for a, b in itertools.pairwise(reply.text_times)]
+    return LevelResult(
         concurrency=concurrency,
         requests=len(replies),
         seconds=seconds,
         tokens=tokens,
         tokens_per_second=tokens / seconds,
-        events_per_second=sum(len(reply.text_times) for reply in whole) / seconds,
-        first_token_ms=_percentiles_ms([r.text_times[0] - r.due for r in whole if r.text_times]),
-        between_tokens_ms=_percentiles_ms(
-            [b - a for r in whole for a, b in itertools.pairwise(r.text_times)]
-        ),
-        tokens_from_usage=all(reply.usage_tokens is not None for reply in whole),
-        errors=len(replies) - len(whole),
+        events_per_second=sum(len(reply.text_times) for reply in succeeded) / seconds,
+        first_token_ms=_percentiles_ms([r.text_times[0] - r.due for r in succeeded if r.text_times]),
+        between_tokens_ms=_percentiles_ms(gaps),
+        tokens_from_usage=all(reply.usage_tokens is not None for reply in succeeded),
+        errors=len(replies) - len(succeeded),
         error_messages=collections.Counter(str(reply.error) for reply in replies if reply.error),
     )
 
 
-def read_result(path: Path) -> Result:
+def read_result(path: Path) -> SweepResult:
     try:
-        return Result.model_validate_json(path.read_bytes())
+        return SweepResult.model_validate_json(path.read_bytes())
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except ValidationError as error:
         raise StartupError(f"{path} is not an --output file of `petalgate bench serve`") from error
 
 
-def table(result: Result) -> Table:
+def table(result: SweepResult) -> Table:
     headers = ["clients", "tokens/s", "first token, ms\np50 / p95 / p99"]
     headers += ["between tokens, ms\np50 / p95 / p99", "errors"]
     rows = Table(*(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)

@@ -12,16 +12,18 @@ from pathlib import Path
 from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped]
 from tensorboard.summary.writer.event_file_writer import EventFileWriter  # type: ignore[import-untyped]
 
-from petalgate.bench.child import Child
+from petalgate.bench.child import ManagedProcess
 from petalgate.bench.output import writing
-from petalgate.bench.results import Level
-from petalgate.bench.usage import UsageMeter
-from petalgate_proto.process import StartupError
+from petalgate.bench.resource_usage import ResourceMonitor
+from petalgate.bench.serve.results import LevelResult
+from petalgate_common.errors import StartupError
 
 _SAMPLE_SECONDS = 1
 
 
-class Board:
+class TensorBoardWriter:
+    """Owns one run's event file and, while `watching`, the thread that samples the server."""
+
     def __init__(self, logdir: Path, label: str | None) -> None:
         name = re.sub(r"[^\w.-]+", "-", label or "run")[:100]
         self.folder = logdir.absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
@@ -32,7 +34,7 @@ class Board:
     def close(self) -> None:
         self._writer.close()
 
-    def add_level(self, level: Level) -> None:
+    def add_level(self, level: LevelResult) -> None:
         """The step is the level's concurrency."""
         figures = {"tokens_per_second": level.tokens_per_second, "errors": level.errors}
         for name in ("first_token_ms", "between_tokens_ms"):
@@ -40,15 +42,15 @@ class Board:
         self._add({f"results/{name}": value for name, value in figures.items()}, level.concurrency)
 
     @contextlib.contextmanager
-    def watching(self, server: Child) -> Iterator[None]:
+    def watching(self, server: ManagedProcess) -> Iterator[None]:
         """The step is the seconds since the server was started."""
-        meter, started, ended = UsageMeter(), time.monotonic(), threading.Event()
+        monitor, started, ended = ResourceMonitor(), time.monotonic(), threading.Event()
 
         def watch() -> None:
             last = False
             while not last:
                 last = ended.wait(_SAMPLE_SECONDS)
-                self._add(meter.sample(server.tree()), round(time.monotonic() - started))
+                self._add(monitor.sample(server.tree()), round(time.monotonic() - started))
 
         # A thread, so that listing processes delays no timestamp on the event loop for long.
         watcher = threading.Thread(target=watch, daemon=True)
@@ -67,13 +69,13 @@ class Board:
 
 
 @contextlib.contextmanager
-def tensorboard_server(logdir: Path, port: int) -> Iterator[Child]:
+def tensorboard_server(logdir: Path, port: int) -> Iterator[ManagedProcess]:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         raise StartupError(f"--tensorboard-port: cannot listen on port {port}; choose another") from error
     command = [sys.executable, "-P", "-m", "tensorboard.main", f"--logdir={logdir.absolute()}"]
     command += ["--host=127.0.0.1", f"--port={port}", "--load_fast=false"]
-    with Child("tensorboard", command, quiet=True) as child:
+    with ManagedProcess("tensorboard", command, quiet=True) as child:
         child.wait_for_word_after(" at http://")
         yield child

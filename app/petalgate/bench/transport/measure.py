@@ -1,11 +1,11 @@
 """`petalgate bench transport`: what streaming costs when there is no model."""
 
 import asyncio
-import contextlib
 import json
 import statistics
 import tempfile
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,22 @@ import uvloop
 from rich import box
 from rich.table import Column, Table
 
-from petalgate.bench.child import POLL_SECONDS, Child
-from petalgate.bench.drain import Tally, drain_grpc, drain_http, open_session, per_second
-from petalgate.bench.output import check_writable, progress_bar, publish
-from petalgate.bench.pace import Pace
+from petalgate.bench.child import POLL_SECONDS, ManagedProcess
+from petalgate.bench.output import check_writable, progress_bar, write_results
 from petalgate.bench.settings import MAX_STREAMS, TransportSettings
-from petalgate.bench.synthetic import worker_command
-from petalgate.descriptors import allow_many_connections
-from petalgate.launch.roles import role_command, role_environment
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import GatewaySettings
-from petalgate_proto.transport import CHANNEL_OPTIONS
+from petalgate.bench.transport import readers
+from petalgate.bench.transport.readers import StreamCounts, per_second
+from petalgate.bench.transport.synthetic_worker import worker_command
+from petalgate.bench.transport.token_schedule import TokenSchedule
+from petalgate_common.config.settings import GatewaySettings
+from petalgate_common.errors import StartupError
+from petalgate_common.file_limit import raise_file_limit
+from petalgate_common.roles import role_command, role_environment
+from petalgate_common.rpc.channel_options import CHANNEL_OPTIONS
 from petalgate_proto.v1.worker_pb2_grpc import WorkerStub
+
+# By path and figure, the value of each trial.
+_Trials = dict[str, dict[str, list[float]]]
 
 _CONNECT_SECONDS = 30
 _TITLES = {"grpc": "gRPC alone", "gateway": "through the gateway"}
@@ -34,54 +38,52 @@ _TITLES = {"grpc": "gRPC alone", "gateway": "through the gateway"}
 
 def transport(settings: TransportSettings) -> None:
     check_writable(settings.output)
-    allow_many_connections()
-    with contextlib.ExitStack() as stack:
+    raise_file_limit()
+    with ExitStack() as stack:
         # Not $TMPDIR, which can be too long for a socket's path.
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="petalgate-", dir="/tmp")))
-        addresses = _start_workers(settings, scratch, stack)
-        options = GatewaySettings(port=0, worker=addresses, max_queued=MAX_STREAMS, data_dir=scratch, grace=0)
-        gateway = stack.enter_context(
-            Child("gateway", role_command("gateway"), role_environment(options), quiet=True)
-        )
-        trials = uvloop.run(_run_trials(settings, addresses, gateway.wait_for_word_after("listening on ")))
-    paths = {path: _summary(rates) for path, rates in trials.items()}
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="petalgate-", dir="/tmp")))
+        addresses = _start_workers(settings, folder, stack)
+        options = GatewaySettings(port=0, worker=addresses, max_queued=MAX_STREAMS, data_dir=folder, grace=0)
+        gateway = ManagedProcess("gateway", role_command("gateway"), role_environment(options), quiet=True)
+        url = stack.enter_context(gateway).wait_for_word_after("listening on ")
+        trials = uvloop.run(_run_trials(settings, addresses, url))
+    paths = {path: {figure: _summary(each) for figure, each in own.items()} for path, own in trials.items()}
     document = {"settings": settings.model_dump(exclude={"output"}), **paths}
-    publish(_table(paths), json.dumps(document, indent=1), settings.output)
+    write_results(_table(paths), json.dumps(document, indent=1), settings.output)
 
 
-def _start_workers(
-    settings: TransportSettings, scratch: Path, stack: contextlib.ExitStack
-) -> tuple[str, ...]:
+def _start_workers(settings: TransportSettings, folder: Path, stack: ExitStack) -> tuple[str, ...]:
     workers = []
     for index in range(settings.num_replicas):
-        address = f"unix:{scratch}/worker-{index}.sock" if settings.socket_type == "uds" else "127.0.0.1:0"
-        command = worker_command(address, Pace(), settings.io_mode)
-        workers.append(stack.enter_context(Child(f"worker-{index}", command, quiet=True)))
+        address = f"unix:{folder}/worker-{index}.sock" if settings.socket_type == "uds" else "127.0.0.1:0"
+        command = worker_command(address, TokenSchedule(), settings.io_mode)
+        workers.append(stack.enter_context(ManagedProcess(f"worker-{index}", command, quiet=True)))
     return tuple(worker.wait_for_word_after("listening on ") for worker in workers)
 
 
-async def _run_trials(
-    settings: TransportSettings, addresses: tuple[str, ...], url: str
-) -> dict[str, list[Tally]]:
-    async with contextlib.AsyncExitStack() as stack:
-        session = await stack.enter_async_context(open_session())
+async def _run_trials(settings: TransportSettings, addresses: tuple[str, ...], url: str) -> _Trials:
+    async with AsyncExitStack() as stack:
+        session = await stack.enter_async_context(readers.open_session())
         await _wait_for_workers(session, url, len(addresses))
         channels = [grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS) for address in addresses]
         stubs = [WorkerStub(await stack.enter_async_context(channel)) for channel in channels]
-        paths: dict[str, Callable[[int], Awaitable[Tally]]] = {
-            "grpc": lambda place: drain_grpc(stubs[place % len(stubs)], settings.tokens_per_request),
-            "gateway": lambda _: drain_http(session, url, settings.tokens_per_request),
+        tokens = settings.tokens_per_request
+        paths: dict[str, Callable[[int], Awaitable[StreamCounts]]] = {
+            "grpc": lambda index: readers.read_grpc_stream(stubs[index % len(stubs)], tokens),
+            "gateway": lambda _: readers.read_http_stream(session, url, tokens),
         }
-        trials: dict[str, list[Tally]] = {path: [] for path in paths}
+        trials: _Trials = {path: {"tokens_per_second": [], "events_per_second": []} for path in paths}
         with progress_bar() as progress:
             bar = progress.add_task("trials", total=settings.num_trials * len(paths))
             # One batch that does not count opens the connections.
-            for drain in paths.values():
-                await per_second(drain, settings.batch_size, 0)
+            for read in paths.values():
+                await per_second(read, settings.batch_size, 0)
             # The paths take turns, so that a slow minute on the machine falls on both.
             for _ in range(settings.num_trials):
-                for path, drain in paths.items():
-                    trials[path].append(await per_second(drain, settings.batch_size, settings.trial_runtime))
+                for path, read in paths.items():
+                    rates = await per_second(read, settings.batch_size, settings.trial_runtime)
+                    trials[path]["tokens_per_second"].append(rates.tokens)
+                    trials[path]["events_per_second"].append(rates.events)
                     progress.advance(bar)
         return trials
 
@@ -99,15 +101,9 @@ async def _wait_for_workers(session: aiohttp.ClientSession, url: str, count: int
         raise StartupError(f"the gateway did not reach its workers: {str(error) or 'timed out'}") from error
 
 
-def _summary(rates: list[Tally]) -> dict[str, Any]:
-    def spread(values: list[float]) -> dict[str, Any]:
-        deviation = statistics.stdev(values) if len(values) > 1 else 0.0
-        return {"mean": statistics.mean(values), "stdev": deviation, "trials": values}
-
-    return {
-        "tokens_per_second": spread([rate.tokens for rate in rates]),
-        "events_per_second": spread([rate.events for rate in rates]),
-    }
+def _summary(trials: list[float]) -> dict[str, Any]:
+    deviation = statistics.stdev(trials) if len(trials) > 1 else 0.0
+    return {"mean": statistics.mean(trials), "stdev": deviation, "trials": trials}
 
 
 def _table(paths: dict[str, dict[str, Any]]) -> Table:

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import aiohttp
 import grpc
 
-from petalgate.bench.pace import MARK, MODEL
-from petalgate_proto.process import StartupError
+from petalgate.bench.transport.token_schedule import MODEL, TOKEN_MARKER
+from petalgate_common.errors import StartupError
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerStub
 
 STREAM_TIMEOUT_SECONDS = 600
 
 
-class Tally(NamedTuple):
+class StreamCounts(NamedTuple):
     tokens: float
     # SSE events or gRPC messages, with the few of each stream that carry no token.
     events: float
@@ -28,12 +28,12 @@ def open_session(timeout_seconds: float = STREAM_TIMEOUT_SECONDS) -> aiohttp.Cli
     )
 
 
-async def drain_http(
+async def read_http_stream(
     session: aiohttp.ClientSession, url: str, tokens: int, on_open: Callable[[], None] = lambda: None
-) -> Tally:
+) -> StreamCounts:
     messages = [{"role": "user", "content": "Go on."}]
     body = {"model": MODEL, "messages": messages, "max_tokens": tokens, "stream": True}
-    mark, marks, line_ends = MARK.encode(), 0, 0
+    mark, marks, line_ends = TOKEN_MARKER.encode(), 0, 0
     try:
         async with session.post(f"{url}/v1/chat/completions", json=body) as response:
             if response.status != 200:
@@ -44,10 +44,10 @@ async def drain_http(
                 line_ends += data.count(b"\n")
     except (aiohttp.ClientError, OSError) as error:
         raise StartupError(f"a stream from {url} failed: {str(error) or type(error).__name__}") from error
-    return _whole(Tally(marks, line_ends // 2), tokens)
+    return _require_all(StreamCounts(marks, line_ends // 2), tokens)
 
 
-async def drain_grpc(stub: "WorkerStub", tokens: int) -> Tally:
+async def read_grpc_stream(stub: "WorkerStub", tokens: int) -> StreamCounts:
     request = pb.GenerateRequest(prompts=[pb.Prompt(token_ids=[1000], max_tokens=tokens)])
     received = messages = 0
     try:
@@ -57,20 +57,22 @@ async def drain_grpc(stub: "WorkerStub", tokens: int) -> Tally:
                 received += len(delta.token_ids)
     except grpc.aio.AioRpcError as error:
         raise StartupError(f"a gRPC stream failed: {error.details() or error.code().name}") from error
-    return _whole(Tally(received, messages), tokens)
+    return _require_all(StreamCounts(received, messages), tokens)
 
 
-async def per_second(drain: Callable[[int], Awaitable[Tally]], streams: int, seconds: float) -> Tally:
-    """Reads batches of `streams` until `seconds` have passed, and at least one. `drain` gets its place."""
+async def per_second(
+    read: Callable[[int], Awaitable[StreamCounts]], streams: int, seconds: float
+) -> StreamCounts:
+    """Reads batches of `streams` until `seconds` have passed, and at least one. `read` gets a stream's index."""
     started = time.perf_counter()
-    tallies: list[Tally] = []
-    while not tallies or time.perf_counter() - started < seconds:
-        tallies += await asyncio.gather(*map(drain, range(streams)))
+    counts: list[StreamCounts] = []
+    while not counts or time.perf_counter() - started < seconds:
+        counts += await asyncio.gather(*map(read, range(streams)))
     elapsed = time.perf_counter() - started
-    return Tally(*(sum(counts) / elapsed for counts in zip(*tallies, strict=True)))
+    return StreamCounts(*(sum(column) / elapsed for column in zip(*counts, strict=True)))
 
 
-def _whole(tally: Tally, tokens: int) -> Tally:
-    if tally.tokens != tokens:
-        raise StartupError(f"a stream brought {tally.tokens} tokens of {tokens}")
-    return tally
+def _require_all(counts: StreamCounts, tokens: int) -> StreamCounts:
+    if counts.tokens != tokens:
+        raise StartupError(f"a stream brought {counts.tokens} tokens of {tokens}")
+    return counts

@@ -15,10 +15,10 @@ from typing import Any
 import grpc
 import uvloop
 
-from petalgate.bench.pace import MODEL, TOKEN_TEXT, Pace
 from petalgate.bench.settings import MAX_STREAMS, MAX_TOKENS
-from petalgate_proto.exchange import Send, serve_exchange
-from petalgate_proto.transport import SERVER_OPTIONS
+from petalgate.bench.transport.token_schedule import MODEL, TOKEN_TEXT, TokenSchedule
+from petalgate_common.rpc.channel_options import SERVER_OPTIONS
+from petalgate_common.rpc.exchange import Send, serve_exchange
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 
@@ -26,9 +26,9 @@ _STATE_SECONDS = 0.25
 _DEFAULT_TOKENS = 16
 
 
-def worker_command(address: str, pace: Pace, io_mode: str = "async") -> list[str]:
+def worker_command(address: str, schedule: TokenSchedule, io_mode: str = "async") -> list[str]:
     """It prints "listening on ADDRESS". Only the async server keeps to a rate."""
-    arguments = [address, io_mode, str(pace.tokens_per_second), str(pace.tokens_per_write)]
+    arguments = [address, io_mode, str(schedule.tokens_per_second), str(schedule.tokens_per_write)]
     return [sys.executable, "-P", "-u", "-m", __name__, *arguments]
 
 
@@ -48,8 +48,8 @@ def _tokenized(request: pb.TokenizeRequest) -> pb.TokenizeResponse:
 
 
 class _Worker:
-    def __init__(self, pace: Pace) -> None:
-        self.pace = pace
+    def __init__(self, schedule: TokenSchedule) -> None:
+        self.schedule = schedule
         self.state = pb.WorkerState(
             id=secrets.token_hex(6),
             model=MODEL,
@@ -69,7 +69,7 @@ class _AsyncWorker(_Worker):
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
         await context.write(pb.GenerateResponse())
         left = _length(request)
-        async for size in self.pace.writes(left):
+        async for size in self.schedule.writes(left):
             left -= size
             await context.write(_response(size, last=not left))
 
@@ -80,7 +80,7 @@ class _AsyncWorker(_Worker):
         """As in a real worker, tokens that come while a message is on its way go out together."""
         sent = send(pb.GenerateResponse())
         left, waiting = _length(request), 0
-        async for size in self.pace.writes(left):
+        async for size in self.schedule.writes(left):
             left, waiting = left - size, waiting + size
             if sent.done() or not left:
                 sent, waiting = send(_response(waiting, last=not left)), 0
@@ -99,7 +99,7 @@ class _SyncWorker(_Worker):
     def Generate(self, request: pb.GenerateRequest, context: Any) -> Iterator[pb.GenerateResponse]:
         yield pb.GenerateResponse()
         left = _length(request)
-        for size in self.pace.sizes(left):
+        for size in self.schedule.sizes(left):
             left -= size
             yield _response(size, last=not left)
 
@@ -123,11 +123,8 @@ class _SyncWorker(_Worker):
                     calls[order.call] = self.Generate(order.request, context)
             step = {call: next(responses, None) for call, responses in calls.items()}
             calls = {call: calls[call] for call in step if step[call] is not None}
-            yield pb.Reports(
-                reports=[
-                    pb.Report(call=c, response=r, code=None if c in calls else 0) for c, r in step.items()
-                ]
-            )
+            reports = [pb.Report(call=c, response=r, code=None if c in calls else 0) for c, r in step.items()]
+            yield pb.Reports(reports=reports)
 
     def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         return _tokenized(request)
@@ -144,31 +141,20 @@ def _bind(worker: Any, server: Any, address: str) -> str:
     return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
 
 
-async def _serve_async(address: str, pace: Pace) -> None:
-    server = grpc.aio.server(options=SERVER_OPTIONS)
-    bound = _bind(_AsyncWorker(pace), server, address)
-    await server.start()
-    print("listening on", bound)
-    await server.wait_for_termination()
-
-
-def _serve_sync(address: str, pace: Pace) -> None:
-    # Threads start only as they are needed.
-    server = grpc.server(ThreadPoolExecutor(2 * MAX_STREAMS), options=SERVER_OPTIONS)
-    bound = _bind(_SyncWorker(pace), server, address)
-    server.start()
-    print("listening on", bound)
-    server.wait_for_termination()
-
-
-def _main() -> None:
-    address, io_mode, tokens_per_second, tokens_per_write = sys.argv[1:]
-    pace = Pace(float(tokens_per_second), int(tokens_per_write))
+async def _serve(address: str, io_mode: str, tokens_per_second: str, tokens_per_write: str) -> None:
+    schedule = TokenSchedule(float(tokens_per_second), int(tokens_per_write))
     if io_mode == "sync":
-        _serve_sync(address, pace)
+        # Threads start only as they are needed.
+        sync_server = grpc.server(ThreadPoolExecutor(2 * MAX_STREAMS), options=SERVER_OPTIONS)
+        bound = _bind(_SyncWorker(schedule), sync_server, address)
+        sync_server.start()
     else:
-        uvloop.run(_serve_async(address, pace))
+        server = grpc.aio.server(options=SERVER_OPTIONS)
+        bound = _bind(_AsyncWorker(schedule), server, address)
+        await server.start()
+    print("listening on", bound)
+    await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
-    _main()
+    uvloop.run(_serve(*sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""When a synthetic upstream has tokens to send. Upstreams that are compared share it."""
+"""When a synthetic upstream has tokens to send. All servers in a comparison use the same schedule."""
 
 import asyncio
 import time
@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
 MODEL = "synthetic"
-# One byte that no envelope holds, so a reader can count tokens without parsing.
-MARK = "~"
-TOKEN_TEXT = f" to{MARK}"
+# One byte that no JSON around a token holds, so a reader can count tokens without parsing.
+TOKEN_MARKER = "~"
+TOKEN_TEXT = f" to{TOKEN_MARKER}"
 
 
 @dataclass(frozen=True)
-class Pace:
+class TokenSchedule:
     # Of each stream. Zero: as fast as the reader takes them.
     tokens_per_second: float = 0
     tokens_per_write: int = 1

@@ -1,22 +1,23 @@
 """`petalgate chat`: a conversation at a terminal, or one reply in a pipe."""
 
-import codecs
 import contextlib
 import io
+import json
 import sys
 import time
 from dataclasses import dataclass
 
 import click
 
-from petalgate.terminal.answers import Models
-from petalgate.terminal.client import CallError, Client
-from petalgate.terminal.settings import ChatSettings
-from petalgate.terminal.text import one_line, printable
-from petalgate_proto.process import ERROR_PREFIX, StartupError
+from petalgate.cli.terminal.client import ApiClient, CallError
+from petalgate.cli.terminal.escaping import one_line, printable
+from petalgate.cli.terminal.schemas import ModelList
+from petalgate.cli.terminal.settings import ChatSettings
+from petalgate_common.errors import StartupError
+from petalgate_common.process import ERROR_PREFIX
 
 _MAX_INPUT_BYTES = 2**24
-_INTERRUPTED = 130
+_EXIT_INTERRUPTED = 130
 _HELP = "Ctrl-C stops a reply, /retry asks again, /new starts over, and /quit or Ctrl-D leaves."
 
 _Messages = list[dict[str, str]]
@@ -43,24 +44,23 @@ def chat(settings: ChatSettings) -> None:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    client = Client(settings)
+    client = ApiClient(settings)
     try:
         if settings.prompt is None and sys.stdin and sys.stdin.isatty():
-            _converse(client, settings)
+            _interactive(client, settings)
         else:
-            _answer(client, settings, [{"role": "user", "content": _question(settings)}], _Reply())
+            _stream_reply(client, settings, [{"role": "user", "content": _question(settings)}], _Reply())
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        sys.exit(_EXIT_INTERRUPTED)
 
 
 def _question(settings: ChatSettings) -> str:
     data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1) if sys.stdin and not sys.stdin.isatty() else b""
     if len(data) > _MAX_INPUT_BYTES:
         raise StartupError("standard input is larger than 16 MiB")
-    # PowerShell writes its files as UTF-16.
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        piped = data.decode(encoding).strip("\r\n")
+        # PowerShell writes its files as UTF-16.
+        piped = data.decode(json.detect_encoding(data)).strip("\r\n")
     except UnicodeDecodeError as error:
         raise StartupError(f"standard input is not UTF-8 text (byte {error.start})") from error
     if not (question := "\n\n".join(filter(None, [settings.prompt, piped]))).strip():
@@ -68,13 +68,13 @@ def _question(settings: ChatSettings) -> str:
     return question
 
 
-def _converse(client: Client, settings: ChatSettings) -> None:
+def _interactive(client: ApiClient, settings: ChatSettings) -> None:
     with contextlib.suppress(ImportError):
         import readline
 
         # Else each line of a pasted text would be a message of its own.
         readline.parse_and_bind("set enable-bracketed-paste on")
-    served = [model.id for model in client.shaped(Models, client.get("/v1/models")).data]
+    served = [model.id for model in client.validate(ModelList, client.get("/v1/models")).data]
     if not settings.model and len(served) > 1:
         raise CallError(f"choose a model with --model: {', '.join(served)}")
     _note(f"{one_line(settings.model or ''.join(served) or 'No model yet')} at {client.url}\n{_HELP}")
@@ -85,12 +85,12 @@ def _converse(client: Client, settings: ChatSettings) -> None:
             history, asked = [], []
             _note("A new conversation.")
         elif line == "/retry" and asked:
-            history = _exchange(client, settings, asked)
+            history = _take_turn(client, settings, asked)
         elif line.startswith("/") and line[1:].isalpha():
             _note(_HELP)
         elif line:
             asked = [*history, {"role": "user", "content": line}]
-            history = _exchange(client, settings, asked)
+            history = _take_turn(client, settings, asked)
 
 
 def _read_line() -> str:
@@ -105,11 +105,11 @@ def _read_line() -> str:
         return "/quit"
 
 
-def _exchange(client: Client, settings: ChatSettings, messages: _Messages) -> _Messages:
-    """The history afterwards. A question that got no answer leaves it, so that roles alternate."""
+def _take_turn(client: ApiClient, settings: ChatSettings, messages: _Messages) -> _Messages:
+    """Returns the new history. A question that got no answer is dropped, so that roles alternate."""
     reply = _Reply()
     try:
-        _answer(client, settings, messages, reply)
+        _stream_reply(client, settings, messages, reply)
         _note(reply.summary())
     except KeyboardInterrupt:
         _note("stopped")
@@ -118,7 +118,7 @@ def _exchange(client: Client, settings: ChatSettings, messages: _Messages) -> _M
     return [*messages, {"role": "assistant", "content": reply.text}] if reply.text else messages[:-1]
 
 
-def _answer(client: Client, settings: ChatSettings, messages: _Messages, reply: _Reply) -> None:
+def _stream_reply(client: ApiClient, settings: ChatSettings, messages: _Messages, reply: _Reply) -> None:
     """Prints the reply as it comes. `reply` keeps what came before an interruption."""
     body = {
         **settings.model_dump(include={"model", "temperature", "max_tokens", "seed"}, exclude_none=True),

@@ -1,19 +1,19 @@
-"""Calls to a gateway. `http.client` reads no proxy variable and follows no redirect, so a key goes nowhere else."""
+"""The HTTP client of `petalgate status` and `petalgate chat`."""
 
 import contextlib
 import json
 import ssl
 from collections.abc import Generator, Iterator
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
+import httpx
 from pydantic import BaseModel, ValidationError
 
-from petalgate.terminal.answers import Chunk
-from petalgate.terminal.settings import ClientSettings
-from petalgate.terminal.text import one_line
-from petalgate_proto.process import StartupError
+from petalgate.cli.terminal.escaping import one_line
+from petalgate.cli.terminal.schemas import ChatChunk
+from petalgate.cli.terminal.settings import ClientSettings
+from petalgate_common.errors import StartupError
 
 _M = TypeVar("_M", bound=BaseModel)
 
@@ -28,81 +28,81 @@ class CallError(StartupError):
         super().__init__(one_line(message))
 
 
-class Client:
+class ApiClient:
+    """Uses no proxy and follows no redirect, so the key goes to --url only. Each failure is a `CallError`."""
+
     def __init__(self, settings: ClientSettings) -> None:
         self.url = settings.url.rstrip("/").removesuffix("/v1")
         try:
-            self._parts = urlsplit(self.url)
-            self._port = self._parts.port or (443 if self._parts.scheme == "https" else 80)
+            parts = urlsplit(self.url)
+            _ = parts.port  # Raises if it is out of range.
         except ValueError as error:
             raise StartupError(f"--url: {error}") from error
-        if self._parts.username is not None or not self._parts.hostname:
+        if parts.username is not None or not parts.hostname:
             raise StartupError("--url: expected a host and no user name; a key goes in --api-key")
-        self._headers = {"Authorization": f"Bearer {settings.api_key[0]}"} if settings.api_key else {}
+        self._base_url = f"{parts.scheme}://{parts.netloc}{parts.path}"
+        self._auth = {"Authorization": f"Bearer {settings.api_key[0]}"} if settings.api_key else {}
         try:
-            secure = self._parts.scheme == "https"
-            self._tls = ssl.create_default_context(cafile=settings.ca_file) if secure else None
+            self._tls = parts.scheme == "https" and ssl.create_default_context(cafile=settings.ca_file)
         except OSError as error:
             raise StartupError(f"cannot read --ca-file {settings.ca_file}: {error}") from error
 
     def get(self, path: str) -> Any:
         with self._call("GET", path, None, _TIMEOUT_SECONDS) as response:
-            return self._parse(response.read(_MAX_BYTES))
+            return self._parse(next(response.iter_raw(_MAX_BYTES), b""))
 
-    def stream(self, path: str, body: dict[str, Any]) -> Generator[Chunk]:
-        """Closing the generator hangs up, which stops the generation."""
+    def stream(self, path: str, body: dict[str, Any]) -> Generator[ChatChunk]:
+        """Closing the generator closes the connection, which stops the generation."""
         with self._call("POST", path, json.dumps(body).encode(), _STREAM_SILENCE_SECONDS) as response:
-            while line := response.readline(_MAX_BYTES):
+            for line in _lines(response):
                 if line.strip() == b"data: [DONE]":
                     return
-                if line.startswith(b"data: ") and line.endswith(b"\n"):
-                    chunk = self.shaped(Chunk, self._parse(line[6:]))
+                if line.startswith(b"data: "):
+                    chunk = self.validate(ChatChunk, self._parse(line[6:]))
                     if chunk.error:
                         raise CallError(chunk.error.message)
                     yield chunk
         raise CallError(f"the connection to {self.url} was lost in mid-reply")
 
-    def shaped(self, kind: type[_M], document: Any) -> _M:
+    def validate(self, kind: type[_M], document: Any) -> _M:
         try:
             return kind.model_validate(document)
         except ValidationError as error:
             raise CallError(f"{self.url} is not a gateway of this version of Petalgate") from error
 
     @contextlib.contextmanager
-    def _call(self, method: str, path: str, body: bytes | None, timeout: float) -> Iterator[HTTPResponse]:
-        host = self._parts.hostname or ""
-        headers = {**self._headers, "Content-Type": "application/json"}
+    def _call(self, method: str, path: str, body: bytes | None, seconds: float) -> Iterator[httpx.Response]:
+        headers = {**self._auth, "Content-Type": "application/json", "Accept-Encoding": "identity"}
+        timeout = httpx.Timeout(seconds, connect=_TIMEOUT_SECONDS)
         try:
-            connection = (
-                HTTPSConnection(host, self._port, timeout=_TIMEOUT_SECONDS, context=self._tls)
-                if self._tls
-                else HTTPConnection(host, self._port, timeout=_TIMEOUT_SECONDS)
-            )
-            with contextlib.closing(connection):
-                connection.connect()
-                connection.sock.settimeout(timeout)
-                # A gateway that refuses a large body hangs up on the rest, and its answer says why.
-                with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                    connection.request(method, quote(self._parts.path, safe="/%") + path, body, headers)
-                with connection.getresponse() as response:
-                    if response.status != 200:
-                        raise self._refusal(response)
-                    yield response
-        except ssl.SSLCertVerificationError as error:
-            raise CallError(
-                f"the certificate of {self.url} is not trusted ({error.verify_message}); see --ca-file"
-            ) from error
-        except ConnectionRefusedError as error:
-            raise CallError(f"no gateway listens at {self.url}; start one, or give --url") from error
-        except (OSError, HTTPException, UnicodeError) as error:
-            raise CallError(f"the connection to {self.url} failed: {error}") from error
+            with (
+                httpx.Client(headers=headers, verify=self._tls, timeout=timeout, trust_env=False) as http,
+                http.stream(method, self._base_url + path, content=body) as response,
+            ):
+                if response.status_code != 200:
+                    raise self._status_error(response)
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
+            raise self._connection_error(error) from error
 
-    def _refusal(self, response: HTTPResponse) -> CallError:
+    def _connection_error(self, error: BaseException) -> CallError:
+        # httpx has one class for all failures to connect. The OSError behind it tells them apart.
+        while not isinstance(error, OSError) and error.__context__:
+            error = error.__context__
+        if isinstance(error, ssl.SSLCertVerificationError):
+            reason = error.verify_message
+            return CallError(f"the certificate of {self.url} is not trusted ({reason}); see --ca-file")
+        if isinstance(error, ConnectionRefusedError):
+            return CallError(f"no gateway listens at {self.url}; start one, or give --url")
+        return CallError(f"the connection to {self.url} failed: {error}")
+
+    def _status_error(self, response: httpx.Response) -> CallError:
+        status = response.status_code
         try:
-            message = json.loads(response.read(_MAX_BYTES))["error"]["message"]
+            message = json.loads(next(response.iter_raw(_MAX_BYTES), b""))["error"]["message"]
         except (ValueError, LookupError, TypeError, RecursionError):
-            return CallError(f"{self.url} answered {response.status} {response.reason}; is it a gateway?")
-        if response.status == 401 and not self._headers:
+            return CallError(f"{self.url} answered {status} {response.reason_phrase}; is it a gateway?")
+        if status == 401 and not self._auth:
             message = f"{self.url} needs a key; give it with --api-key or PETALGATE_API_KEY"
         return CallError(str(message))
 
@@ -111,3 +111,13 @@ class Client:
             return json.loads(data)
         except (ValueError, RecursionError) as error:
             raise CallError(f"{self.url} did not answer in JSON; is it a gateway?") from error
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """Skips overlong lines. `iter_lines` has no bound, and also splits at U+2028, which JSON text may hold."""
+    rest = b""
+    for data in response.iter_raw():
+        *lines, rest = (rest + data).split(b"\n")
+        yield from lines
+        if len(rest) > _MAX_BYTES:
+            rest = b""

@@ -1,10 +1,7 @@
 """The commands for a running gateway. Each imports its work when it runs, so that the others start quickly."""
 
-from collections.abc import Callable
-from typing import Any
-
-from petalgate.terminal.settings import ChatSettings, StatusSettings
-from petalgate_proto.settings import Settings
+from petalgate.cli.options import CommandTable
+from petalgate.cli.terminal.settings import ChatSettings, StatusSettings
 
 
 def _status(settings: StatusSettings) -> None:
@@ -13,7 +10,7 @@ def _status(settings: StatusSettings) -> None:
     \b
     Example: petalgate status --watch
     """
-    from petalgate.terminal.status import status
+    from petalgate.cli.terminal.status import status
 
     status(settings)
 
@@ -27,12 +24,12 @@ def _chat(settings: ChatSettings) -> None:
     Example: petalgate chat
     Example: head -n 5 README.md | petalgate chat "Sum this up in one line."
     """
-    from petalgate.terminal.chat import chat
+    from petalgate.cli.terminal.chat import chat
 
     chat(settings)
 
 
-TERMINAL_COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
+TERMINAL_COMMANDS: CommandTable = {
     "status": (StatusSettings, _status),
     "chat": (ChatSettings, _chat),
 }

@@ -1,4 +1,4 @@
-"""Keeps text from a model or a peer from steering the terminal."""
+"""Removes control characters, so that a model's or a peer's text cannot send the terminal escape codes."""
 
 import re
 

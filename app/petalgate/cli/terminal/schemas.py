@@ -1,4 +1,4 @@
-"""The parts of a gateway's answers that `petalgate chat` reads."""
+"""The parts of a gateway's responses that `petalgate chat` reads."""
 
 from pydantic import BaseModel
 
@@ -7,7 +7,7 @@ class _Model(BaseModel):
     id: str
 
 
-class Models(BaseModel):
+class ModelList(BaseModel):
     data: list[_Model]
 
 
@@ -29,7 +29,7 @@ class _Error(BaseModel):
     message: str
 
 
-class Chunk(BaseModel):
+class ChatChunk(BaseModel):
     choices: list[_Choice] = []
     usage: _Usage | None = None
     error: _Error | None = None

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from petalgate_proto.settings import POSITIONAL, Settings
-from petalgate_proto.values import ApiKey, HttpUrl, UserPath
+from petalgate_common.config.settings import POSITIONAL, Settings
+from petalgate_common.config.values import ApiKey, HttpUrl, UserPath
 
 
 class ClientSettings(Settings):
@@ -40,6 +40,6 @@ class ChatSettings(ClientSettings):
     temperature: float | None = Field(default=None, ge=0, le=2)
     """Sampling temperature. Default: the model's own."""
     max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
-    """Most tokens in a reply. Default: up to the end of the window."""
+    """Most tokens in a reply. Default: up to the context length."""
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     """Seed of the sampling. Default: random."""

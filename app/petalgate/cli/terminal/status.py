@@ -10,18 +10,18 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from petalgate.api.status import Status
-from petalgate.terminal.client import CallError, Client
-from petalgate.terminal.settings import StatusSettings
-from petalgate.terminal.tables import overview
-from petalgate_proto.process import ERROR_PREFIX
+from petalgate.api.admin.cluster_status import Status
+from petalgate.cli.terminal.client import ApiClient, CallError
+from petalgate.cli.terminal.settings import StatusSettings
+from petalgate.cli.terminal.tables import overview
+from petalgate_common.process import ERROR_PREFIX
 
 _PERIOD_SECONDS = 1
 _PIPE_WIDTH = 100
 
 
 def status(settings: StatusSettings) -> None:
-    client = Client(settings)
+    client = ApiClient(settings)
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
     # A wrong URL or key ends even --watch.
     document, state = _fetch(client)
@@ -42,12 +42,12 @@ def status(settings: StatusSettings) -> None:
         raise CallError("; ".join(down))
 
 
-def _fetch(client: Client) -> tuple[object, Status]:
+def _fetch(client: ApiClient) -> tuple[object, Status]:
     document = client.get("/admin/status")
-    return document, client.shaped(Status, document)
+    return document, client.validate(Status, document)
 
 
-def _polls(client: Client) -> Iterator[tuple[object, Status] | CallError]:
+def _polls(client: ApiClient) -> Iterator[tuple[object, Status] | CallError]:
     while True:
         try:
             yield _fetch(client)
@@ -56,7 +56,7 @@ def _polls(client: Client) -> Iterator[tuple[object, Status] | CallError]:
         time.sleep(_PERIOD_SECONDS)
 
 
-def _watch_in_place(client: Client, console: Console, state: Status) -> None:
+def _watch_in_place(client: ApiClient, console: Console, state: Status) -> None:
     with Live(console=console, auto_refresh=False, screen=True) as live:
         for poll in _polls(client):
             if isinstance(poll, CallError):
@@ -68,7 +68,7 @@ def _watch_in_place(client: Client, console: Console, state: Status) -> None:
             live.update(Group(heading, overview(state, console.width, before, fold=True)), refresh=True)
 
 
-def _watch_in_sequence(client: Client, console: Console, *, as_json: bool) -> None:
+def _watch_in_sequence(client: ApiClient, console: Console, *, as_json: bool) -> None:
     before = None
     for poll in _polls(client):
         if isinstance(poll, CallError):

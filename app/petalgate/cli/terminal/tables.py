@@ -1,4 +1,4 @@
-"""The gateway's state as a block map and tables. Every cell is `Text`, so no peer's words are read as markup."""
+"""The gateway's state as a block map and tables. Every cell is `Text`, so no peer's text is read as markup."""
 
 import time
 from collections.abc import Iterator
@@ -7,8 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from petalgate.api.status import ModelStatus, NodeStatus, Status
-from petalgate.terminal.text import one_line
+from petalgate.api.admin.cluster_status import ModelStatus, NodeStatus, Status
+from petalgate.cli.terminal.escaping import one_line
+from petalgate_common.block_ranges import format_ranges
 
 _EVENTS = 8
 _LABEL_WIDTH = 24
@@ -22,9 +23,8 @@ def overview(status: Status, width: int, before: Status | None = None, *, fold: 
     parts += [part for table in (_nodes(status), _workers(status)) if table.rows for part in (table, "")]
     for event in status.events[-_EVENTS:]:
         when = time.strftime("%X", time.localtime(event.time))
-        parts.append(
-            Text.assemble((when, "dim"), "  ", _text(event.text, "red" * event.kind.endswith("lost")))
-        )
+        style = "red" if event.kind.endswith("lost") else ""
+        parts.append(Text.assemble((when, "dim"), "  ", _text(event.text, style)))
     load = f"Requests: {status.totals.requests:,} so far, {status.queued} queued"
     if before and status.time > before.time and status.totals.requests >= before.totals.requests:
         tokens = status.totals.completion_tokens - before.totals.completion_tokens
@@ -36,30 +36,29 @@ def _model(model: ModelStatus, status: Status, width: int, fold: bool) -> Iterat
     state = _text("serving", "green") if model.ready else _text("unavailable", "bold red")
     context = f"  context length {model.window:,}" if model.ready else ""
     yield Text.assemble(_text(model.id, "bold"), f"  {model.num_blocks} blocks  ", state, context)
-    lanes = [(_name(node), node.blocks, "━", "magenta") for node in status.nodes if node.model == model.id]
-    lanes += [
+    spans = [(_node_name(n), n.blocks, "━", "magenta") for n in status.nodes if n.model == model.id]
+    spans += [
         (f"worker {worker.id}", (0, model.num_blocks), "━", "magenta")
         for worker in status.workers
         if worker.model == model.id and worker.local and worker.state == "ready"
     ]
-    lanes += [("missing", gap.blocks, "x", "bold red") for gap in model.gaps]
-    room = max(width - _LABEL_WIDTH - len("  000:000  "), 1)
+    spans += [("missing", gap.blocks, "x", "bold red") for gap in model.gaps]
+    available = max(width - _LABEL_WIDTH - len("  000:000  "), 1)
     blocks = max(model.num_blocks, 1)
-    columns = blocks * min(room // blocks, _MAX_COLUMNS_PER_BLOCK) or room
+    columns = blocks * min(available // blocks, _MAX_COLUMNS_PER_BLOCK) or available
     grid = Table.grid(padding=(0, 2))
     grid.add_column(max_width=_LABEL_WIDTH, no_wrap=True)
-    for label, (start, end), mark, style in sorted(lanes, key=lambda lane: lane[1]):
+    for label, (start, end), mark, style in sorted(spans, key=lambda span: span[1]):
         # Rounded outwards, so that even one block shows.
         left, right = start * columns // blocks, min(-(-end * columns // blocks), columns)
-        bar = Text.assemble(
-            ("·" * left, "dim"), (mark * (right - left), style), ("·" * (columns - right), "dim")
-        )
+        before, after = ("·" * left, "dim"), ("·" * (columns - right), "dim")
+        bar = Text.assemble(before, (mark * (right - left), style), after)
         grid.add_row(_text(label), bar, _text(f"{start}:{end}"))
     yield grid
     if model.problem and not model.gaps:
         yield _text(model.problem, "red")
     for gap in model.gaps:
-        yield Text(f"To fill blocks {gap.blocks[0]}:{gap.blocks[1]}, run")
+        yield Text(f"To fill blocks {format_ranges([gap.blocks])}, run")
         # A line that rich broke could not be pasted.
         command = f"  {one_line(gap.command)}"
         yield Text(command, "bold", no_wrap=not fold, overflow="fold" if fold else "ignore")
@@ -70,8 +69,8 @@ def _nodes(status: Status) -> Table:
     table = _table("Node", "Blocks", "Active", "KV tokens", "Step", "Round trip")
     for node in status.nodes:
         cells = (
-            _name(node) + " (stock)" * node.stock + " (draining)" * node.draining,
-            f"{node.blocks[0]}:{node.blocks[1]}",
+            _node_name(node) + " (stock)" * node.stock + " (draining)" * node.draining,
+            format_ranges([node.blocks]),
             str(node.active),
             f"{node.kv_used_tokens:,} / {node.kv_capacity_tokens:,}" if node.kv_capacity_tokens else "-",
             _milliseconds(node.step_seconds),
@@ -84,13 +83,9 @@ def _nodes(status: Status) -> Table:
 def _workers(status: Status) -> Table:
     table = _table("Worker", "State", "Active", "Waiting", "Address")
     for worker in status.workers:
-        table.add_row(
-            _text(worker.id or "-"),
-            _text(worker.state, _STATE_STYLES.get(worker.state, "red")),
-            _text(f"{worker.active} / {worker.max_active}"),
-            _text(str(worker.waiting)),
-            _text(worker.address),
-        )
+        state = _text(worker.state, _STATE_STYLES.get(worker.state, "red"))
+        cells = f"{worker.active} / {worker.max_active}", str(worker.waiting), worker.address
+        table.add_row(_text(worker.id or "-"), state, *map(_text, cells))
     return table
 
 
@@ -98,7 +93,7 @@ def _table(*headers: str) -> Table:
     return Table(*headers, box=None, pad_edge=False)
 
 
-def _name(node: NodeStatus) -> str:
+def _node_name(node: NodeStatus) -> str:
     # Peer ids begin alike.
     return f"{node.peer_id[-6:]} {node.host}".strip()
 

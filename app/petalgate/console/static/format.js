@@ -7,7 +7,7 @@ export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "
 export const span = ([start, end]) => `${start}:${end}`;
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replace(/[^.!?…]$/, "$&.");
 export const clock = (unixSeconds) => new Date(unixSeconds * 1000).toLocaleTimeString([], { hourCycle: "h23" });
-// Peer ids begin alike.
+// Peer ids share their prefix, so the end tells them apart.
 export const shortId = (node) => node.peer_id.slice(-6);
 
 export function duration(seconds) {

@@ -1,11 +1,11 @@
 // Ties the views to the address bar and to the gateway's state.
 
-import { resumeChat, showModels } from "./chat.js";
+import { resumeChat, showModels } from "./chat/chat.js";
 import { byId, patch } from "./dom.js";
 import { sentence } from "./format.js";
 import { askForKey, setUpKey } from "./key.js";
 import { monitor } from "./monitor.js";
-import { showSwarm } from "./swarm.js";
+import { showSwarm } from "./swarm/swarm.js";
 
 const VIEWS = { chat: "Chat", swarm: "Swarm" };
 
@@ -19,7 +19,7 @@ function navigate() {
   if (current === "chat" && matchMedia("(pointer: fine)").matches) byId("message").focus();
 }
 
-/** A word, its tone, and a line for the banner. */
+/** The gateway's state as a label, the label's colour class, and the banner's text. */
 function health({ models, error }) {
   if (error?.status === 401) return ["Key needed", "warn", ""];
   if (error) return ["Offline", "bad", `${sentence(error.message)} Trying again…`];

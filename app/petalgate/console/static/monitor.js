@@ -1,4 +1,4 @@
-// Asks the gateway how it is, for as long as the tab is in view.
+// Polls the gateway's status, for as long as the tab is in view.
 
 import { json } from "./api.js";
 

@@ -10,7 +10,7 @@
   addEventListener("click", (event) => {
     if (!event.target.closest("#theme")) return;
     const next = (root.dataset.theme || system()) === "dark" ? "light" : "dark";
-    // Choosing what the system has goes back to following it.
+    // Choosing the system's theme clears the preference, so the page follows the system again.
     root.dataset.theme = next === system() ? "" : next;
     localStorage.setItem("petalgate.theme", root.dataset.theme);
   });

@@ -9,12 +9,14 @@ from datetime import UTC, datetime
 
 
 @dataclass(frozen=True)
-class Voice:
+class LogMux:
+    """Writes each line with the name of its process. It holds no state, so any thread may call it."""
+
     name: str
     log_format: str
 
-    def say(self, text: str) -> None:
-        # Another machine's words must not start a line of their own, or steer the terminal.
+    def info(self, text: str) -> None:
+        # Text from another machine must not start a line of its own, or send the terminal escape codes.
         self.relay(self.name, re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text))
 
     def relay(self, name: str, line: str) -> None:

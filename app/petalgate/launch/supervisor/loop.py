@@ -4,48 +4,43 @@ import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Sequence
 
-from petalgate.launch.child import Child
-from petalgate.launch.voice import Voice
-from petalgate_proto.process import Shutdown
-from petalgate_proto.tasks import race
+from petalgate.launch.supervisor.child import SupervisedProcess
+from petalgate.launch.supervisor.log_mux import LogMux
+from petalgate_common.async_tasks import race
+from petalgate_common.process import Shutdown
 
 # On top of a role's own grace period, before it is killed.
 _EXIT_SECONDS = 5
 
 
 async def supervise(
-    children: Sequence[Child],
+    children: Sequence[SupervisedProcess],
     watch: Callable[[asyncio.Event], Awaitable[None]],
     grace_seconds: float,
-    voice: Voice,
+    log: LogMux,
 ) -> bool:
-    """`watch` sets its event once all have served; until then a child's own error ends everything.
+    """Returns true after a signal, and false if `watch` returned.
 
-    True if a signal ended it, and false if `watch` did.
+    `watch` sets its event once all children have served. Until then, a child's `StartupError` stops them all.
     """
     shutdown = Shutdown()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, shutdown.asked.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, shutdown.requested.set)
     started = asyncio.Event()
     tasks = {child: asyncio.create_task(child.supervise(started.is_set)) for child in children}
 
     async def stop(roles: set[str], grace_seconds: float) -> None:
-        chosen = {child: task for child, task in tasks.items() if child.role in roles}
-        for child in chosen:
-            child.stop()
-        await shutdown.drain(
-            lambda: not all(task.done() for task in chosen.values()), grace_seconds + _EXIT_SECONDS
-        )
+        if chosen := {child: task for child, task in tasks.items() if child.role in roles}:
+            for child in chosen:
+                child.stop()
+            exited = asyncio.wait(chosen.values(), timeout=grace_seconds + _EXIT_SECONDS)
+            await race(exited, shutdown.forced.wait())
 
     try:
-        await race(
-            shutdown.asked.wait(),
-            asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED),
-            watch(started),
-        )
-        if shutdown.asked.is_set():
-            voice.say("stopping; a second Ctrl-C cuts running streams short")
-        has_gateway = any(child.role == "gateway" for child in children)
-        if started.is_set() and has_gateway:
+        gave_up = asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED)
+        await race(shutdown.requested.wait(), gave_up, watch(started))
+        if shutdown.requested.is_set():
+            log.info("stopping; a second Ctrl-C cuts running streams short")
+        if started.is_set() and any(child.role == "gateway" for child in children):
             # The gateway first, so that its streams can finish on the others.
             await stop({"gateway"}, grace_seconds)
             await stop({"worker", "node"}, 0)
@@ -55,8 +50,7 @@ async def supervise(
     finally:
         for child in children:
             child.kill()
-        endings = await asyncio.gather(*tasks.values(), return_exceptions=True)
-    for ending in endings:
-        if isinstance(ending, BaseException):
-            raise ending
-    return shutdown.asked.is_set()
+        await asyncio.gather(*tasks.values(), return_exceptions=True)
+    for task in tasks.values():
+        task.result()
+    return shutdown.requested.is_set()

@@ -3,51 +3,43 @@
 import contextlib
 import ctypes
 import os
+import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
-from petalgate.launch.roles import role_command, role_environment
-from petalgate_proto.forking import FORK_SERVER_ROLE, READY, ForkRequest, ForkServerSettings
-from petalgate_proto.process import SETTINGS_VARIABLE, SUPERVISED_VARIABLE
-from petalgate_proto.settings import Settings
+from petalgate_common.config.provision_messages import MachinePlan, PrepareRequest
+from petalgate_common.config.settings import Settings
+from petalgate_common.errors import StartupError
+from petalgate_common.fork_protocol import FORK_SERVER_ROLE, READY, ForkRequest, ForkServerSettings
+from petalgate_common.process import SETTINGS_VARIABLE, SUPERVISED_VARIABLE, receive_error
+from petalgate_common.roles import role_command, role_environment
 
 _PR_SET_CHILD_SUBREAPER = 36
 # A fork takes some milliseconds. A server that is silent for this long is killed.
 _FORK_TIMEOUT_SECONDS = 10
 
 
+@dataclass
 class _Fork:
     """The part of `subprocess.Popen` that supervision needs, for a process that we adopted."""
 
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self.returncode: int | None = None
-
-    def poll(self) -> int | None:
-        self._reap(os.WNOHANG)
-        return self.returncode
+    pid: int
+    returncode: int | None = None
 
     def wait(self) -> int:
-        self._reap(0)
-        assert self.returncode is not None
-        return self.returncode
-
-    def _reap(self, options: int) -> None:
         if self.returncode is None:
-            pid, status = os.waitpid(self.pid, options)
-            if pid:
-                self.returncode = os.waitstatus_to_exitcode(status)
+            self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return self.returncode
 
 
 class Spawned(NamedTuple):
-    """A child of this process that leads its own process group. The caller reaps it and closes both pipes."""
+    """A child that leads its own process group. The caller reaps it, and closes `control` and `stdout`."""
 
     process: subprocess.Popen[bytes] | _Fork
-    # The process kills its group when this closes.
-    stdin: BinaryIO
+    control: socket.socket
     stdout: BinaryIO
 
 
@@ -86,66 +78,72 @@ class Spawner:
             server.wait()
             connection.close()
 
+    def prepare(self, request: PrepareRequest) -> MachinePlan:
+        """Runs the `prepare` role to its end. As a process, it keeps torch and the devices out of the launcher."""
+        process, control, stdout = self.spawn("prepare", request)
+        with control, stdout:
+            try:
+                output, code = stdout.read(), process.wait()
+            finally:
+                if process.returncode is None:
+                    os.kill(process.pid, signal.SIGKILL)
+                    process.wait()
+            if error := receive_error(control):
+                raise error
+        if code < 0:
+            raise StartupError(f"the download was killed by {signal.Signals(-code).name}; try again")
+        if code:
+            # It crashed, and has printed its traceback.
+            raise SystemExit(code)
+        return MachinePlan.model_validate_json(output.splitlines()[-1])
+
     def spawn(self, role: str, settings: Settings, *, remote: bool = False) -> Spawned:
         """A `remote` process is not on the gateway's machine."""
-        variables = {
-            SETTINGS_VARIABLE: settings.model_dump_json(),
-            SUPERVISED_VARIABLE: "remote" if remote else "1",
-        }
+        supervised = "remote" if remote else "1"
+        variables = {SETTINGS_VARIABLE: settings.model_dump_json(), SUPERVISED_VARIABLE: supervised}
         if self._server and role != "gateway":
             try:
-                return self._spawn(role, variables, self._server[1])
+                return _spawn(role, variables, self._server[1])
             except OSError:
                 self.close()
-        return self._spawn(role, variables, None)
-
-    def _spawn(self, role: str, variables: dict[str, str], server: socket.socket | None) -> Spawned:
-        # Its output is the plan, and it draws its progress on the terminal.
-        preparing = role == "prepare"
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_failure:
-            (their_stdin, stdin), (stdout, their_stdout) = _pipe(), _pipe()
-            for stack, ends in ((theirs, (their_stdin, their_stdout)), (on_failure, (stdin, stdout))):
-                for end in ends:
-                    stack.enter_context(end)
-            streams = [their_stdin.fileno(), their_stdout.fileno(), 2 if preparing else their_stdout.fileno()]
-            process: subprocess.Popen[bytes] | _Fork
-            if server:
-                request = {"role": role, "variables": variables, "new_session": preparing}
-                process = _fork(server, ForkRequest.model_validate(request), streams)
-            else:
-                process = subprocess.Popen(
-                    role_command(role),
-                    env={**os.environ, **variables},
-                    stdin=streams[0],
-                    stdout=streams[1],
-                    stderr=streams[2],
-                    start_new_session=preparing,
-                    process_group=None if preparing else 0,
-                )
-            on_failure.pop_all()
-        return Spawned(process, stdin, stdout)
+        return _spawn(role, variables, None)
 
 
-def _pipe() -> tuple[BinaryIO, BinaryIO]:
+def _spawn(role: str, variables: dict[str, str], fork_server: socket.socket | None) -> Spawned:
+    # The output of `prepare` is the plan, and it draws its progress on the terminal.
+    preparing = role == "prepare"
+    control, their_control = socket.socketpair()
     reading, writing = os.pipe()
-    return os.fdopen(reading, "rb"), os.fdopen(writing, "wb")
+    with their_control, os.fdopen(writing, "wb"), contextlib.ExitStack() as on_failure:
+        ours = on_failure.enter_context(control), on_failure.enter_context(os.fdopen(reading, "rb"))
+        stdin, stdout, stderr = their_control.fileno(), writing, 2 if preparing else writing
+        process: subprocess.Popen[bytes] | _Fork
+        if fork_server:
+            request = ForkRequest(role=role, variables=variables, new_session=preparing)
+            process = _fork(fork_server, request, [stdin, stdout, stderr])
+        else:
+            process = subprocess.Popen(
+                role_command(role),
+                env={**os.environ, **variables},
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=preparing,
+                process_group=None if preparing else 0,
+            )
+        on_failure.pop_all()
+    return Spawned(process, *ours)
 
 
 def _fork(server: socket.socket, request: ForkRequest, streams: list[int]) -> _Fork:
-    with _adopting_orphans():
-        socket.send_fds(server, [request.model_dump_json().encode()], streams)
-        if not (answer := server.recv(32)):
-            raise ConnectionError("the fork server has ended")
-    return _Fork(int(answer))
-
-
-@contextlib.contextmanager
-def _adopting_orphans() -> Iterator[None]:
-    """Only for the moment of a fork: the p2pd of a killed node would otherwise stay as our zombie."""
+    # We adopt orphans only for the moment of a fork: the p2pd of a killed node would otherwise stay as our zombie.
     prctl = ctypes.CDLL(None, use_errno=True).prctl
     if prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
     try:
-        yield
+        socket.send_fds(server, [request.model_dump_json().encode()], streams)
+        if not (answer := server.recv(32)):
+            raise ConnectionError("the fork server has ended")
     finally:
         prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(0))
+    return _Fork(int(answer))

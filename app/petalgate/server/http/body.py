@@ -1,25 +1,28 @@
 """Reads a request's body as JSON, whatever its content type says, within the limits."""
 
-import contextlib
 import json
 from collections.abc import Callable, Coroutine
-from email.message import Message
+from email.parser import HeaderParser
 from typing import Any
 
 import orjson
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
+from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
-from petalgate.api.errors import TooLargeError
-from petalgate.api.limits import check_depth, check_fields, check_value_count
+from petalgate.json_values import check_depth
 from petalgate.pool.errors import InvalidRequestError
-from petalgate_proto.settings import RequestLimits
+from petalgate.server.http.body_limits import check_fields, check_value_count
+from petalgate.server.http.errors import TooLargeError
+from petalgate_common.config.settings import RequestLimits
 
-_CHARSETS = ("iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252")
+_LEGACY_CHARSETS = ("iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252")
 
 
 class JsonRoute(APIRoute):
+    """Parses a POST's body and checks its limits, before FastAPI validates it into the route's schema."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -34,14 +37,13 @@ class JsonRoute(APIRoute):
 
 class _ParsedRequest(Request):
     def __init__(self, original: Request, data: bytes, limits: RequestLimits) -> None:
-        headers = [header for header in original.scope["headers"] if header[0] != b"content-type"]
-        super().__init__(
-            {**original.scope, "headers": [*headers, (b"content-type", b"application/json")]},
-            original.receive,
-        )
+        super().__init__(original.scope, original.receive)
+        content_type = original.headers.get("content-type", "")
+        # FastAPI reads only a body that is labelled as JSON, and `curl -d` labels it as a form.
+        MutableHeaders(scope=self.scope)["content-type"] = "application/json"
         self._body = data
         if data:
-            self._json = _parse(data, original.headers.get("content-type", ""), limits.max_json_values)
+            self._json = _parse(data, content_type, limits.max_json_values)
             check_depth(self._json, "the body", limits.max_json_depth, "(--max-json-depth)")
             check_fields(self._json, original.scope["path"], limits)
 
@@ -63,17 +65,27 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 def _parse(data: bytes, content_type: str, max_values: int) -> Any:
     try:
-        # The rare forms: a BOM, UTF-16, or a legacy charset that the header names.
-        if (encoding := json.detect_encoding(data)) != "utf-8":
-            data = data.decode(encoding).encode()
+        data = _decode(data, content_type).encode()
         check_value_count(data, max_values)
-        with contextlib.suppress(orjson.JSONDecodeError):
-            return orjson.loads(data)
-        header = Message()
-        header["content-type"] = content_type
-        charset = header.get_content_charset()
-        return orjson.loads(data.decode(charset if charset in _CHARSETS else "utf-8"))
+        return orjson.loads(data)
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"the body is not UTF-8 (byte {error.start}); save it as UTF-8") from error
     except orjson.JSONDecodeError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from error
+
+
+def _decode(data: bytes, content_type: str) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        # The header comes second, because some clients label their UTF-8 as Latin-1.
+        if (charset := _charset(content_type)) not in _LEGACY_CHARSETS:
+            raise
+        return data.decode(charset)
+
+
+def _charset(content_type: str) -> str:
+    try:
+        return HeaderParser().parsestr(f"content-type: {content_type}").get_content_charset("")
+    except (ValueError, TypeError):
+        return ""

@@ -1,17 +1,18 @@
-"""The settable limits on a body, checked before the costly work that each one bounds."""
+"""The configurable limits on a request's body, each checked before the costly work that it bounds."""
 
 from typing import Any
 
 import orjson
 
 from petalgate.pool.errors import InvalidRequestError
-from petalgate_proto.settings import RequestLimits
+from petalgate_common.config.loading import flag
+from petalgate_common.config.settings import RequestLimits
 
 _SCHEMA_FIELDS = ("tools", "response_format", "text", "structured_outputs")
 
 
 def check_value_count(data: bytes, most: int) -> None:
-    """From the bytes alone, since parsed JSON can take forty times its size."""
+    """Counts in the raw bytes, since parsed JSON can take forty times its size."""
 
     def bound(text: bytes) -> int:
         """Every value but the outermost follows a comma or opens a list or an object."""
@@ -28,29 +29,17 @@ def check_value_count(data: bytes, most: int) -> None:
     raise InvalidRequestError(f"the body holds more than {most} values (--max-json-values)")
 
 
-def check_depth(value: object, name: str, most: int, option: str = "") -> None:
-    level: list[Any] = [value]
-    for _ in range(most):
-        groups = (
-            item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
-        )
-        level = [child for group in groups for child in group if type(child) in (dict, list)]
-        if not level:
-            return
-    raise InvalidRequestError(f"{name} is nested more than {most} levels deep {option}".strip())
-
-
 def check_fields(body: object, route: str, limits: RequestLimits) -> None:
-    """A value of the wrong type is left for the route to refuse."""
+    """Bounds the lists and schemas. A value of the wrong type is left for the route to refuse."""
     if not isinstance(body, dict):
         return
     lists = {"messages": "max_messages", "prompt": "max_prompts", "stop": "max_stop_strings"}
     lists["input"] = "max_prompts" if route == "/v1/embeddings" else "max_messages"
     for name, option in lists.items():
         items, most = body.get(name), getattr(limits, option)
-        # A list of numbers is one prompt.
+        # A list of token ids is one prompt.
         if isinstance(items, list) and len(items) > most and not isinstance(items[0], int):
-            raise InvalidRequestError(f"{name} may have {most} entries (--{option.replace('_', '-')})", name)
+            raise InvalidRequestError(f"{name} may have {most} entries ({flag(option)})", name)
     if _as_number(body.get("n")) > limits.max_n:
         raise InvalidRequestError(f"n may be {limits.max_n} at most (--max-n)", "n")
     sizes = {

@@ -1,4 +1,4 @@
-"""One table from gateway errors to OpenAI's error bodies."""
+"""The one table from the gateway's errors to HTTP statuses and OpenAI's error bodies."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,41 +8,41 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from petalgate.access.authority import BadKeyError
-from petalgate.access.signatures import BadProofError, ClockSkewError
-from petalgate.api.encoding import json_response
-from petalgate.database import StorageError
+from petalgate.auth.authenticator import BadKeyError
+from petalgate.auth.signatures import BadSignatureError, ClockSkewError
 from petalgate.pool import errors
-from petalgate_proto.logs import REQUEST_ID
+from petalgate.server.http.encoding import json_response
+from petalgate.storage.database import StorageError
+from petalgate_common.logs import REQUEST_ID
 
 _MAX_MESSAGE_CHARACTERS = 4000
 
 
 class TooLargeError(errors.GatewayError):
-    pass
+    """A body, or the stored responses that it refers to, exceeds --max-body."""
 
 
 class NotFoundError(errors.GatewayError):
-    pass
+    """There is no such stored response, output item or console file."""
 
 
 class AdminRequiredError(errors.GatewayError):
-    pass
+    """The key is valid, but the route needs an admin key."""
 
 
 class ForeignHostError(errors.GatewayError):
-    pass
+    """A gateway without keys was addressed by a name other than localhost."""
 
 
 class ForeignOriginError(errors.GatewayError):
-    pass
+    """The request comes from a web page that --cors-origin does not list."""
 
 
-_TABLE: dict[type[errors.GatewayError], tuple[int, str]] = {
+_STATUS_AND_CODE: dict[type[errors.GatewayError], tuple[int, str]] = {
     errors.InvalidRequestError: (400, "invalid_request"),
     errors.TooLongError: (400, "context_length_exceeded"),
     BadKeyError: (401, "invalid_api_key"),
-    BadProofError: (401, "invalid_cluster_secret"),
+    BadSignatureError: (401, "invalid_cluster_secret"),
     ClockSkewError: (401, "clock_skew"),
     AdminRequiredError: (403, "admin_required"),
     ForeignHostError: (403, "foreign_host"),
@@ -74,36 +74,34 @@ ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {"default": {"model": ErrorBo
 
 
 def error_body(error: errors.GatewayError) -> dict[str, Any]:
-    return coded_body(*_TABLE[type(error)], str(error), error.param)
+    return build_error_body(*_STATUS_AND_CODE[type(error)], str(error), error.param)
 
 
 def error_response(error: errors.GatewayError) -> Response:
-    status, _ = _TABLE[type(error)]
+    status, _ = _STATUS_AND_CODE[type(error)]
     headers = {"Retry-After": str(error.retry_seconds)} if status in (429, 503) else {}
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return json_response(error_body(error), status, headers)
 
 
-def install_handlers(app: FastAPI) -> None:
+def install_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(errors.GatewayError)
     async def refused(_: Request, error: errors.GatewayError) -> Response:
         return error_response(error)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
-        # Of a union's complaints, the deepest is about the form that the client meant.
-        first = error.errors()[0]["loc"][:2]
-        return error_response(
-            _explain(max((e for e in error.errors() if e["loc"][:2] == first), key=lambda e: len(e["loc"])))
-        )
+        # A union gives an error for each branch. The deepest one is about the form that the client meant.
+        problems = error.errors()
+        same_field = [problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2]]
+        return error_response(_to_gateway_error(max(same_field, key=lambda problem: len(problem["loc"]))))
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")
-        body = coded_body(
-            error.status_code, code, f"{error.detail}: {request.method} {request.scope['path']}", None
-        )
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        body = build_error_body(error.status_code, code, message, None)
         return json_response(body, error.status_code, error.headers)
 
     @app.exception_handler(Exception)
@@ -111,26 +109,22 @@ def install_handlers(app: FastAPI) -> None:
         return error_response(errors.GenerationFailedError("the gateway failed; its log has the cause"))
 
 
-def coded_body(status: int, code: str, message: str, param: str | None) -> dict[str, Any]:
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
+def build_error_body(status: int, code: str, message: str, param: str | None) -> dict[str, Any]:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
     text = message[:_MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode()
-    return {
-        "error": {"message": text, "type": kind, "param": param, "code": code},
-        "request_id": REQUEST_ID.get(),
-    }
+    error = Error(message=text, type="rate_limit_error" if status == 429 else kind, param=param, code=code)
+    return ErrorBody(error=error, request_id=REQUEST_ID.get()).model_dump()
 
 
-def _explain(problem: Mapping[str, Any]) -> errors.InvalidRequestError:
+def _to_gateway_error(problem: Mapping[str, Any]) -> errors.InvalidRequestError:
     # Pydantic puts the name of a union's branch in the path.
     path = [part for part in problem["loc"][1:] if isinstance(part, int) or _is_field(part)]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
     message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] in ("model_attributes_type", "model_type") or (
-        problem["type"] == "missing" and not path
-    ):
-        message = "expected a JSON object" if path else "the body must be a JSON object"
+    if problem["type"] in ("model_attributes_type", "model_type", "missing") and not path:
+        message = "the body must be a JSON object"
+    elif problem["type"] in ("model_attributes_type", "model_type"):
+        message = "expected a JSON object"
     return errors.InvalidRequestError(f"{param}: {message}" if param else message, param or None)
 
 

@@ -1,47 +1,61 @@
-"""Responses while they run. Each is a task that stores an event and only then lets its readers have it."""
+"""Runs each Responses API request as a task that can outlive its connection, and fans out its events."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from typing import Protocol
 
-from petalgate.api.encoding import dumps
-from petalgate.api.responses.events import Json, Narrator
-from petalgate.api.responses.store import EVENTS_AT_ONCE, Event, Store
-from petalgate.database import StorageError
+from petalgate.json_values import Json, dumps
 from petalgate.pool.errors import GatewayError, GenerationCancelledError
 from petalgate.pool.generation import Generation
+from petalgate.pool.request import Delta
+from petalgate.storage.database import StorageError
+from petalgate.storage.responses import EVENT_BATCH_SIZE, ResponseStore, StoredEvent, number_events
 
 _log = logging.getLogger(__name__)
 
-# For a response that another gateway runs.
+# How often the store is read for a response that another gateway runs.
 _POLL_SECONDS = 0.2
 
 
-class Run:
-    def __init__(self, generation: Generation, narrator: Narrator, store: Store | None) -> None:
+class EventBuilder(Protocol):
+    """Keeps the response object up to date. Each method returns the events that announce the change."""
+
+    response: Json
+
+    def created(self) -> list[Json]: ...
+    def started(self) -> list[Json]: ...
+    def advance(self, delta: Delta) -> list[Json]: ...
+    def finished(self) -> list[Json]: ...
+    def ended(self, status: str, error: str | None = None) -> list[Json]: ...
+
+
+class ResponseRun:
+    """One running response. It owns the generation, and stores each event before any reader gets it."""
+
+    def __init__(self, generation: Generation, builder: EventBuilder, store: ResponseStore | None) -> None:
         self.generation = generation
-        self.response = narrator.response
+        self.response = builder.response
         self.error: GatewayError | None = None
-        self.over = False
-        self._narrator = narrator
+        self.done = False
+        self._builder = builder
         self._store = store
-        self._events: list[Event] = []
+        self._events: list[StoredEvent] = []
         self._changed = asyncio.Event()
 
-    async def begun(self) -> None:
-        """Waits until the response exists."""
+    async def wait_created(self) -> None:
         while not self._events:
             if self.error:
                 raise self.error
             await self._changed.wait()
 
     async def ended(self) -> None:
-        while not self.over:
+        while not self.done:
             await self._changed.wait()
 
-    async def follow(self, after: int) -> AsyncIterator[list[Event]]:
-        while not self.over or after + 1 < len(self._events):
-            if events := self._events[after + 1 : after + 1 + EVENTS_AT_ONCE]:
+    async def follow(self, after: int) -> AsyncIterator[list[StoredEvent]]:
+        while not self.done or after + 1 < len(self._events):
+            if events := self._events[after + 1 : after + 1 + EVENT_BATCH_SIZE]:
                 after = events[-1].number
                 yield events
             else:
@@ -50,93 +64,81 @@ class Run:
             raise self.error
 
     async def run(self, items: bytes) -> None:
+        request = self.generation.request
         try:
-            events = self._numbered(self._narrator.created())
+            events = number_events(self._builder.created(), 0)
             if self._store:
-                await self._store.create(
-                    self.response["id"], self.generation.request.owner, items, dumps(self.response), events
-                )
+                await self._store.create(request.id, request.owner, items, dumps(self.response), events)
             self._publish(events)
-            await self._record(await self._narrate(), last=True)
+            await self._record(await self._generate(), last=True)
         except Exception as error:
-            _log.error(
-                "response %s failed: %s",
-                self.response["id"],
-                error,
-                exc_info=not isinstance(error, StorageError),
-            )
-            self.error = (
-                error
-                if isinstance(error, StorageError)
-                else StorageError("the response could not be recorded")
-            )
+            known = error if isinstance(error, StorageError) else None
+            _log.error("response %s failed: %s", request.id, error, exc_info=not known)
+            self.error = known or StorageError("the response could not be recorded")
             if self._store and self._events:
-                self._store.abandon(self.response["id"])
+                self._store.abandon(request.id)
         finally:
             self.generation.close()
-            self.over = True
+            self.done = True
             self._publish([])
 
-    async def _narrate(self) -> list[Json]:
+    async def _generate(self) -> list[Json]:
         """Records all but the closing events, which it returns."""
         try:
             await self.generation.accepted()
-            await self._record(self._narrator.started())
+            await self._record(self._builder.started())
             async for (delta,) in self.generation:
-                await self._record(self._narrator.advance(delta))
+                await self._record(self._builder.advance(delta))
         except StorageError:
             raise
         except GenerationCancelledError:
-            return self._narrator.ended("cancelled")
+            return self._builder.ended("cancelled")
         except GatewayError as error:
             self.error = error
-            return self._narrator.ended("failed", str(error))
-        return self._narrator.finished()
+            return self._builder.ended("failed", str(error))
+        return self._builder.finished()
 
-    async def _record(self, told: list[Json], *, last: bool = False) -> None:
-        if events := self._numbered(told):
+    async def _record(self, unnumbered: list[Json], *, last: bool = False) -> None:
+        if events := number_events(unnumbered, len(self._events)):
             if self._store:
                 await self._store.append(self.response["id"], events, dumps(self.response) if last else None)
             self._publish(events)
 
-    def _numbered(self, told: list[Json]) -> list[Event]:
-        numbered = enumerate(told, len(self._events))
-        return [
-            Event(number, event["type"], dumps({**event, "sequence_number": number}))
-            for number, event in numbered
-        ]
-
-    def _publish(self, events: list[Event]) -> None:
+    def _publish(self, events: list[StoredEvent]) -> None:
         self._events += events
         self._changed.set()
         self._changed = asyncio.Event()
 
 
-class Runs:
-    def __init__(self, store: Store) -> None:
+class ResponseRunner:
+    """Owns the tasks of this gateway's running responses. Routes call it on the event loop."""
+
+    def __init__(self, store: ResponseStore) -> None:
         self.store = store
-        self._running: dict[str, tuple[Run, asyncio.Task[None]]] = {}
+        self._running: dict[str, tuple[ResponseRun, asyncio.Task[None]]] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._running)
 
-    def start(self, generation: Generation, narrator: Narrator, items: bytes, *, stored: bool) -> Run:
+    def start(
+        self, generation: Generation, builder: EventBuilder, items: bytes, *, stored: bool
+    ) -> ResponseRun:
         """The run lasts until the generation ends or is closed."""
-        run = Run(generation, narrator, self.store if stored else None)
+        run = ResponseRun(generation, builder, self.store if stored else None)
         task = asyncio.create_task(run.run(items))
         self._running[generation.request.id] = run, task
         task.add_done_callback(lambda _: self._running.pop(generation.request.id))
         return run
 
-    def find(self, response_id: str) -> Run | None:
+    def find(self, response_id: str) -> ResponseRun | None:
         return self._running[response_id][0] if response_id in self._running else None
 
-    async def settle(self, seconds: float) -> None:
+    async def wait_idle(self, seconds: float) -> None:
         if self._running:
             await asyncio.wait([task for _, task in self._running.values()], timeout=seconds)
 
-    async def follow(self, response_id: str, after: int) -> AsyncIterator[list[Event]]:
+    async def follow(self, response_id: str, after: int) -> AsyncIterator[list[StoredEvent]]:
         if run := self.find(response_id):
             async for events in run.follow(after):
                 yield events

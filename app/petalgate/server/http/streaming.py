@@ -1,4 +1,4 @@
-"""The response of every generating route. It owns the generation, and closes it however the request ends."""
+"""Where a parsed request enters the pool, and its deltas leave as a JSON body or as server-sent events."""
 
 import asyncio
 import dataclasses
@@ -10,17 +10,20 @@ from fastapi import Response
 from sse_starlette import EventSourceResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from petalgate.access.keys import Key
-from petalgate.access.quota import Quotas
-from petalgate.api.encoding import json_response
+from petalgate.auth.quota import Quotas
 from petalgate.pool.errors import GatewayError
 from petalgate.pool.generation import Generation
-from petalgate.pool.pool import Pool
-from petalgate.pool.request import Delta, Request
-from petalgate_proto.tasks import race
+from petalgate.pool.pool import WorkerPool
+from petalgate.pool.request import Delta, GenerationRequest
+from petalgate.server.http.encoding import json_response
+from petalgate_common.async_tasks import race
+
+_Respond = Callable[[Generation], Awaitable[Response]]
 
 
 class Encoder(Protocol):
+    """An API's output format: `whole` makes an unstreamed reply, the other methods the bytes of a stream."""
+
     def whole(self, choices: list[Delta]) -> dict[str, Any]: ...
 
     def opening(self) -> bytes: ...
@@ -34,12 +37,11 @@ class Encoder(Protocol):
     def failure(self, error: GatewayError) -> bytes: ...
 
 
-def begin(scope: Scope, request: Request) -> Generation:
-    """Starts the generation on the caller's account, or raises. Whoever calls this must close it."""
-    pool: Pool = scope["app"].state.pool
-    quotas: Quotas = scope["app"].state.authority.quotas
-    key: Key | None = scope["state"]["caller"].key
-    if key is None:
+def start_generation(scope: Scope, request: GenerationRequest) -> Generation:
+    """Checks the key's quota and hands the request to the pool. The caller must close the generation."""
+    pool: WorkerPool = scope["app"].state.pool
+    quotas: Quotas = scope["app"].state.authenticator.quotas
+    if (key := scope["state"]["caller"].key) is None:
         return pool.generate(request)
     quotas.admit(key, time.monotonic())
     generation = pool.generate(dataclasses.replace(request, owner=key.digest))
@@ -49,17 +51,19 @@ def begin(scope: Scope, request: Request) -> Generation:
     return generation
 
 
-class Reply(Response):
-    def __init__(self, request: Request, respond: Callable[[Generation], Awaitable[Response]]) -> None:
+class GenerationResponse(Response):
+    """What a generating route returns. It owns the generation, and closes it however the request ends."""
+
+    def __init__(self, request: GenerationRequest, respond: _Respond) -> None:
         super().__init__()
         self._request = request
         self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = begin(scope, self._request)
+        generation = start_generation(scope, self._request)
         try:
             responding = asyncio.ensure_future(self._prepare(generation))
-            await race(responding, _disconnect(receive))
+            await race(responding, _wait_for_disconnect(receive))
             if not responding.cancelled():
                 await responding.result()(scope, receive, send)
         finally:
@@ -71,25 +75,27 @@ class Reply(Response):
         return await self._respond(generation)
 
 
-def reply(request: Request, encoder: Callable[[Generation], Encoder], ping_seconds: float | None) -> Reply:
-    """Streams if it has `ping_seconds`."""
+def encoded_response(
+    request: GenerationRequest, encoder: Callable[[Generation], Encoder], ping_seconds: float | None
+) -> GenerationResponse:
+    """Streams, with keep-alives at that interval, if `ping_seconds` is given. Else it sends one JSON body."""
 
     async def respond(generation: Generation) -> Response:
         encoding = encoder(generation)
         if ping_seconds:
             return event_stream(_events(generation, encoding), ping_seconds, encoding.keep_alive)
-        choices = await collect(generation)
+        choices = await collect_choices(generation)
         if request.logprobs is None:
             return json_response(encoding.whole(choices))
         # Logprobs can take seconds to encode.
         return await asyncio.to_thread(lambda: json_response(encoding.whole(choices)))
 
-    return Reply(request, respond)
+    return GenerationResponse(request, respond)
 
 
 class _EventStream(EventSourceResponse):
     async def _send_with_timeout(self, send: Send, message: Message) -> None:
-        # The library's cancel scope costs more than encoding the event, and the server has a timer of its own.
+        # The library's cancel scope costs more than encoding the event, and `connection.py` has a send timer.
         await send(message)
 
 
@@ -113,14 +119,14 @@ async def _events(generation: Generation, encoder: Encoder) -> AsyncIterator[byt
         yield encoder.closing()
 
 
-async def collect(generation: Generation) -> list[Delta]:
+async def collect_choices(generation: Generation) -> list[Delta]:
     choices = [Delta(index) for index in range(generation.request.choices)]
     async for deltas in generation:
         for delta in deltas:
-            choices[delta.choice].absorb(delta)
+            choices[delta.choice].merge(delta)
     return choices
 
 
-async def _disconnect(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -1,4 +1,4 @@
-"""Gives each request its id, its line in the log and its place in the counts."""
+"""Gives each request an id, and logs and counts it when it ends."""
 
 import logging
 import time
@@ -10,28 +10,30 @@ from starlette.datastructures import Headers
 from starlette.routing import BaseRoute, compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from petalgate.pool.meters import Meters
-from petalgate_proto.logs import adopt_request_id
+from petalgate.pool.metrics import GatewayMetrics
+from petalgate_common.logs import adopt_request_id
 
 _log = logging.getLogger(__name__)
 
 _METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")
-# As nginx has it.
-_CLIENT_LEFT = 499
-_ID, _REFUSED = "petalgate.request_id", "petalgate.refused"
+# nginx's status for a client that left before the response began.
+_CLIENT_CLOSED = 499
+_ID, _REJECTED = "petalgate.request_id", "petalgate.rejected"
 
 
-class Trace:
-    def __init__(self, app: ASGIApp, meters: Meters, routes: Sequence[BaseRoute]) -> None:
+class RequestLogMiddleware:
+    """The outermost ASGI layer, so that a request that auth refuses also has an id and a log line."""
+
+    def __init__(self, app: ASGIApp, metrics: GatewayMetrics, routes: Sequence[BaseRoute]) -> None:
         self._app = app
         self._patterns = [compile_path(route.path)[:2] for route in iter_route_contexts(routes) if route.path]
-        self._meters = meters
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = scope[_ID] = adopt_request_id(Headers(scope=scope).get("x-request-id", ""))
-        started, status = time.monotonic(), _CLIENT_LEFT
+        started, status = time.monotonic(), _CLIENT_CLOSED
 
-        async def stamp(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -39,21 +41,22 @@ class Trace:
             await send(message)
 
         try:
-            await self._app(scope, receive, stamp)
+            await self._app(scope, receive, send_with_id)
         finally:
             # The route's pattern and not the path, which is the client's text and may hold a token.
             route = next((name for pattern, name in self._patterns if pattern.match(scope["path"])), "other")
             method = scope["method"] if scope["method"] in _METHODS else "other"
-            note_end(self._meters, route, method, scope.get(_REFUSED, status), time.monotonic() - started)
+            status = scope.get(_REJECTED, status)
+            log_request(self._metrics, route, method, status, time.monotonic() - started)
 
 
-def note_refusal(scope: Any, status: int) -> str:
-    """For a request that its connection answers in the app's place. Gives its id."""
-    scope[_REFUSED] = status
+def mark_rejected(scope: Any, status: int) -> str:
+    """For a request that the HTTP protocol rejects while the app waits for its body. Returns its id."""
+    scope[_REJECTED] = status
     return str(scope.get(_ID, ""))
 
 
-def note_end(meters: Meters, route: str, method: str, status: int, seconds: float) -> None:
-    meters.requests.labels(route, method, status).inc()
+def log_request(metrics: GatewayMetrics, route: str, method: str, status: int, seconds: float) -> None:
+    metrics.requests.labels(route, method, status).inc()
     polled = not route.startswith(("/v1/", "/tokenize", "/detokenize")) and status in (200, 304, 503)
     _log.log(logging.DEBUG if polled else logging.INFO, "%s %s %d in %.2f s", method, route, status, seconds)

@@ -1,4 +1,4 @@
-"""All that decides one token, besides its logits."""
+"""The sampler's inputs besides the logits: `SamplingParams` per request, `SamplingMetadata` per token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -22,10 +22,10 @@ class Sampling:
         return bool(self.presence_penalty or self.frequency_penalty) or self.repetition_penalty != 1
 
 
-class Draw(NamedTuple):
-    sampling: Sampling
+class SamplingMetadata(NamedTuple):
+    sampling: SamplingParams
     choice: int
-    # Among the reply's tokens.
+    # The number of tokens that were generated before this one.
     position: int
     # The prompt and the reply so far. Needed only for penalties.
     history: Sequence[int] = ()

@@ -1,17 +1,19 @@
 """How long a route's steps take: a fixed part, mostly round trips and reading weights, and a part per token."""
 
-# Steps of up to this many tokens tell the fixed part; larger ones tell the part per token.
+# Steps of up to this many tokens measure the fixed part; larger ones measure the part per token.
 _SMALL_TOKENS = 24
 _WEIGHT = 0.2
 
 
-class Pace:
+class StepCostModel:
+    """A line through two moving averages of (tokens, seconds): of small steps, and of large ones."""
+
     def __init__(self) -> None:
         self._small: tuple[float, float] | None = None
         self._large: tuple[float, float] | None = None
 
     def record(self, tokens: int, seconds: float, *, chunked: bool = False) -> None:
-        """`chunked`: it held part of a long prompt, which costs more than its size suggests."""
+        """`chunked`: the step held a chunk of a long prompt, which costs more than its size suggests."""
         if tokens <= _SMALL_TOKENS and not chunked:
             self._small = _blend(self._small, tokens, seconds)
         else:
@@ -32,8 +34,6 @@ class Pace:
 
 
 def _blend(mean: tuple[float, float] | None, tokens: int, seconds: float) -> tuple[float, float]:
-    before_tokens, before_seconds = mean or (tokens, seconds)
+    old_tokens, old_seconds = mean or (tokens, seconds)
     seconds = max(seconds, 1e-6)
-    return before_tokens + _WEIGHT * (tokens - before_tokens), before_seconds + _WEIGHT * (
-        seconds - before_seconds
-    )
+    return old_tokens + _WEIGHT * (tokens - old_tokens), old_seconds + _WEIGHT * (seconds - old_seconds)

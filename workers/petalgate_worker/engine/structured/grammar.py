@@ -1,4 +1,4 @@
-"""Constrained decoding, with llguidance."""
+"""Structured output: token masks from a JSON schema, a regex or a grammar, with llguidance."""
 
 import asyncio
 import functools
@@ -8,63 +8,60 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from petalgate_proto.limits import MAX_GRAMMAR_CHARACTERS
+from petalgate_common.rpc.limits import MAX_GRAMMAR_CHARACTERS
 from petalgate_proto.v1 import worker_pb2 as pb
-from petalgate_worker.engine.errors import InvalidRequestError
-from petalgate_worker.engine.gate import Gate
-from petalgate_worker.engine.tokenizer import Tokenizer
+from petalgate_worker.engine.structured.trigger import GrammarTrigger
+from petalgate_worker.errors import InvalidRequestError
+from petalgate_worker.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import llguidance
 
-_COMPILED_KEPT = 32
-# Masks are computed on the batch's own thread, so a grammar gets this much time and no more.
-_FREE_SECONDS = 1.0
+_CACHE_SIZE = 32
+# Masks are computed on the compute thread and hold up the batch, so each request has a budget of time.
+_BURST_SECONDS = 1.0
 _SECONDS_PER_TOKEN = 0.01
 
 
 @dataclass
 class Grammar:
-    """One request's."""
+    """A request's compiled constraint, and what is left of its budget for masks."""
 
     constraint: pb.Constraint
-    # At its start; never advanced itself.
+    # In its initial state. Each sequence advances a copy.
     matcher: "llguidance.LLMatcher"
     vocabulary: "llguidance.LLTokenizer"
-    seconds_left: float = _FREE_SECONDS
+    seconds_left: float = _BURST_SECONDS
 
 
-class Grammars:
-    """Compiles on a thread of its own, and llguidance lets go of the GIL, so the batch runs on."""
+class GrammarCompiler:
+    """Compiles and caches constraints on its own thread. llguidance releases the GIL, so decoding goes on."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
-        self._cached = functools.lru_cache(_COMPILED_KEPT)(self._compile)
+        self._cached = functools.lru_cache(_CACHE_SIZE)(self._compile)
         self._vocabulary: llguidance.LLTokenizer | None = None
-        # Now, since this one call does hold the GIL. A worker without it still serves everything else.
+        # Built at start, since this call holds the GIL. Without it a worker still serves other requests.
         try:
             from llguidance import LLTokenizer
 
-            self._vocabulary = LLTokenizer(
-                tokenizer.to_json(), len(tokenizer.bytes), sorted(tokenizer.end_ids) or None
-            )
+            eos_ids = sorted(tokenizer.eos_ids) or None
+            self._vocabulary = LLTokenizer(tokenizer.to_json(), len(tokenizer.token_bytes), eos_ids)
         except (ImportError, ValueError) as error:
-            self._lack = f"this worker cannot constrain replies: {error}"
+            self._unavailable = f"this worker cannot constrain replies: {error}"
 
     async def compile(self, constraint: pb.Constraint) -> Grammar:
         if self._vocabulary is None:
-            raise InvalidRequestError(self._lack)
+            raise InvalidRequestError(self._unavailable)
         kind = constraint.WhichOneof("kind")
-        if (
-            kind is None
-            or max(len(getattr(constraint, kind)), len(constraint.fallback_grammar)) > MAX_GRAMMAR_CHARACTERS
-        ):
+        text = getattr(constraint, kind) if kind else ""
+        if kind is None or max(len(text), len(constraint.fallback_grammar)) > MAX_GRAMMAR_CHARACTERS:
             raise InvalidRequestError(
                 f"a constraint is a schema, regex or grammar of up to {MAX_GRAMMAR_CHARACTERS} characters"
             )
         compile_ = functools.partial(asyncio.get_running_loop().run_in_executor, self._thread, self._cached)
         try:
-            matcher = await compile_(kind, getattr(constraint, kind))
+            matcher = await compile_(kind, text)
         except InvalidRequestError:
             if not constraint.fallback_grammar:
                 raise
@@ -88,15 +85,15 @@ class Grammars:
         return matcher
 
 
-class Guide:
-    """One choice's way through a grammar. It catches up from the reply's ids, so replay needs nothing else."""
+class GrammarMatcher:
+    """One sequence's place in a grammar. It catches up from the token ids, so resuming needs nothing else."""
 
     def __init__(self, grammar: Grammar, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        may_reason = grammar.constraint.after_reasoning
+        may_reason, trigger = grammar.constraint.after_reasoning, grammar.constraint.trigger.encode()
         reasoning = may_reason and tokenizer.opens_reasoning(prompt)
-        self.gate = Gate(grammar.constraint.trigger.encode(), may_reason=may_reason, reasoning=reasoning)
+        self.trigger = GrammarTrigger(trigger, may_reason=may_reason, reasoning=reasoning)
         self._grammar = grammar
-        self._vocab_size = len(tokenizer.bytes)
+        self._vocab_size = len(tokenizer.token_bytes)
         self._think = tokenizer.markers.get("<think>")
         self._prompt_length = len(prompt)
         self._matcher: llguidance.LLMatcher | None = None
@@ -105,34 +102,34 @@ class Guide:
 
     @property
     def uncut(self) -> bool:
-        return self._grammar.constraint.uncut and (self.gate.opened_after is not None or self.gate.must_go_on)
+        """Whether the request's stop strings and stop tokens are suspended, as within a tool call."""
+        constrained = self.trigger.opened_after is not None or self.trigger.must_go_on
+        return self._grammar.constraint.uncut and constrained
 
     def allowed(self, tokens: Sequence[int]) -> bytes | None:
         """A byte per token that is zero where the token may not come next, or None if any may."""
-        if self.gate.opened_after is None or self._escaped:
+        if self.trigger.opened_after is None or self._escaped:
             return None
         started, grammar = time.thread_time(), self._grammar
         if self._matcher is None:
             self._matcher = grammar.matcher.deep_copy()
             # The token that ends the trigger can run on, even to where the grammar cannot follow.
-            rest = grammar.vocabulary.greedy_tokenize(self.gate.overrun.decode(errors="replace"))
+            rest = grammar.vocabulary.greedy_tokenize(self.trigger.overrun.decode(errors="replace"))
             self._escaped = self._matcher.try_consume_tokens(rest) < len(rest)
             if self._escaped:
                 return None
-        new = tokens[self._prompt_length + self.gate.opened_after + self._consumed :]
+        new = tokens[self._prompt_length + self.trigger.opened_after + self._consumed :]
         self._consumed += len(new)
         self._matcher.consume_tokens(list(new))
         mask = bytearray(self._matcher.compute_logit_bias()[: self._vocab_size])
         if self._matcher.is_error():
             raise InvalidRequestError(f"the grammar failed: {self._matcher.get_error()[:1000]}")
-        grammar.seconds_left = min(
-            grammar.seconds_left + _SECONDS_PER_TOKEN * max(len(new), 1), _FREE_SECONDS
-        )
-        grammar.seconds_left -= time.thread_time() - started
+        budget = min(grammar.seconds_left + _SECONDS_PER_TOKEN * max(len(new), 1), _BURST_SECONDS)
+        grammar.seconds_left = budget - (time.thread_time() - started)
         if grammar.seconds_left < 0:
             raise InvalidRequestError(
                 f"the grammar takes over {_SECONDS_PER_TOKEN:g} s a token; make it less ambiguous"
             )
-        if self.gate.may_begin_reasoning and self._think is not None:
+        if self.trigger.may_begin_reasoning and self._think is not None:
             mask[self._think] = 1
         return bytes(mask)

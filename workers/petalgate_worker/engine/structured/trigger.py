@@ -3,20 +3,22 @@
 _THINK, _END_OF_THINKING = b"<think>", b"</think>"
 
 
-class Gate:
+class GrammarTrigger:
+    """Reads one reply token by token, and sets `opened_after` when its unconstrained part is over."""
+
     def __init__(self, trigger: bytes, *, may_reason: bool, reasoning: bool) -> None:
         self._trigger = trigger
         self._awaited = [text for text in (_END_OF_THINKING if reasoning else b"", trigger) if text]
         self.may_begin_reasoning = may_reason and not reasoning
         self._recent = b""
         self._tokens = 0
-        # The number of free tokens, once it is known, and what the last of them holds past the trigger.
+        # The number of unconstrained tokens, once known, and the bytes of the last one past the trigger.
         self.opened_after: int | None = None if self._awaited else 0
         self.overrun = b""
 
     @property
     def must_go_on(self) -> bool:
-        """The reply is still free, but may not end before its constrained part."""
+        """The reply is still unconstrained, but may not end before its constrained part."""
         return self.opened_after is None and not self._trigger
 
     def push(self, piece: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Attention over a packed step, registered with transformers so that its own layers call it."""
+"""Paged attention: the metadata of a step, and the back ends that attend with it."""
 
 from petalgate_worker.model.attention.backend import Tables
 from petalgate_worker.model.attention.packed_step import ATTENTION_NAME, PackedStep

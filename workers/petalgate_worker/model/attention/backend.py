@@ -4,22 +4,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from petalgate_worker.model.rows import Row
 
-# Cosines and sines, each [1, tokens, head_dim]. All layers that leave the rotation to us have the same.
-Tables = tuple[torch.Tensor, torch.Tensor]
+# Rotary cosines and sines, each [1, tokens, head_dim]. A back end gets the same tables from all layers of a step.
+Tables = tuple[Tensor, Tensor]
 
 
 class AttentionMetadata:
-    """Where each token of a step lies in its sequence and in the cache. It is on the host."""
+    """Where each token of a step lies in its sequence and in the cache. Its arrays are on the CPU."""
 
     def __init__(self, rows: Sequence[Row], pages: Sequence[list[int]]) -> None:
         self.rows = rows
         # Each row's page table.
         self.pages = pages
-        # Where each row begins among the step's tokens, and then their number.
+        # Where each row begins among the step's tokens, and then the number of tokens.
         self.offsets = np.cumsum([0, *(row.length for row in rows)])
         self.positions = np.concatenate([row.start + np.arange(row.length) for row in rows])
 
@@ -32,14 +32,10 @@ class AttentionBackend(ABC):
 
     @abstractmethod
     def attend(
-        self,
-        cache: torch.Tensor,
-        projected: torch.Tensor,
-        tables: Tables | None,
-        scale: float | None,
-        window: int | None,
-    ) -> torch.Tensor:
-        """Takes each token's queries, keys and values, as a dense [1, tokens, size], and uses them up.
+        self, cache: Tensor, projected: Tensor, tables: Tables | None, scale: float | None, window: int | None
+    ) -> Tensor:
+        """Takes each token's queries, keys and values, as a dense [1, tokens, size], and may overwrite them.
 
         The result is [1, tokens, heads * head_dim]. With `tables`, queries and keys are rotated first.
+        `window` is the layer's sliding window.
         """

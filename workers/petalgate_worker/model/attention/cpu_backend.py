@@ -6,6 +6,7 @@ import itertools
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from petalgate_worker.model.attention.backend import AttentionBackend, AttentionMetadata, Tables
 from petalgate_worker.model.attention.torch_backend import TorchBackend
@@ -21,6 +22,8 @@ _MAX_HEAD_DIM = 512
 
 
 class CpuBackend(AttentionBackend):
+    """Attends in the pages themselves, with the C kernel. Built for one step, on the compute thread."""
+
     def __init__(self, library: ctypes.CDLL, metadata: AttentionMetadata, spec: KVCacheSpec) -> None:
         self._kernel, self._spec, self._type = library.attend, spec, _TYPES.index(spec.dtype)
         lengths = np.diff(metadata.offsets)
@@ -30,16 +33,11 @@ class CpuBackend(AttentionBackend):
         # See `attend` in attention.c.
         self._plan = torch.from_numpy(np.stack(columns, 1, dtype=np.int64))
         self._pages = torch.from_numpy(np.fromiter(itertools.chain.from_iterable(metadata.pages), np.int64))
-        self._rotation: list[torch.Tensor] = []
+        self._rotation: list[Tensor] = []
 
     def attend(
-        self,
-        cache: torch.Tensor,
-        projected: torch.Tensor,
-        tables: Tables | None,
-        scale: float | None,
-        window: int | None,
-    ) -> torch.Tensor:
+        self, cache: Tensor, projected: Tensor, tables: Tables | None, scale: float | None, window: int | None
+    ) -> Tensor:
         kv_heads, dim = self._spec.kv_heads, self._spec.head_dim
         _, tokens, size = projected.shape
         heads = size // dim - 2 * kv_heads
@@ -57,10 +55,9 @@ class CpuBackend(AttentionBackend):
 
 def library_for(spec: KVCacheSpec, placement: Placement) -> ctypes.CDLL | None:
     """None where the kernel cannot serve."""
-    fits = (
-        placement.device.type == "cpu" and placement.dtype == torch.float32 and spec.head_dim <= _MAX_HEAD_DIM
-    )
-    return _library(spec.head_dim, spec.dtype) if fits and not spec.head_dim % 8 else None
+    on_cpu = placement.device.type == "cpu" and placement.dtype == torch.float32
+    fits = spec.head_dim <= _MAX_HEAD_DIM and not spec.head_dim % 8
+    return _library(spec.head_dim, spec.dtype) if on_cpu and fits else None
 
 
 @functools.cache
@@ -70,14 +67,13 @@ def _library(head_dim: int, dtype: torch.dtype) -> ctypes.CDLL | None:
     return load_checked("attention", "attention", check, 1e-4 if dtype == torch.float32 else 1e-2)
 
 
-def random_case(spec: KVCacheSpec, library: ctypes.CDLL) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two sequences in scattered pages, with a window, by the kernel and by torch."""
+def random_case(spec: KVCacheSpec, library: ctypes.CDLL) -> tuple[Tensor, Tensor]:
+    """Two sequences in scattered pages, with a sliding window, by the kernel and by torch."""
     generator = torch.Generator().manual_seed(0)
     metadata = AttentionMetadata([Row(0, 0, 75, 75), Row(1, 0, 3, 3)], [[4, 1, 5, 0, 3], [2]])
-    projected = torch.randn(
-        1, 78, 5 * spec.kv_heads * spec.head_dim, generator=generator, dtype=torch.float32
-    )
-    angles = torch.randn(1, 78, spec.head_dim // 2, generator=generator, dtype=torch.float32).repeat(1, 1, 2)
+    randn = functools.partial(torch.randn, generator=generator, dtype=torch.float32)
+    projected = randn(1, 78, 5 * spec.kv_heads * spec.head_dim)
+    angles = randn(1, 78, spec.head_dim // 2).repeat(1, 1, 2)
     placement = Placement(torch.device("cpu"), torch.float32)
     fast, plain = (
         backend.attend(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AttentionInterface
 
 from petalgate_worker.model.attention.backend import AttentionBackend, AttentionMetadata, Tables
@@ -20,53 +21,47 @@ _MAPPED_FROM_BYTES = 4 * 2**20
 
 
 class PackedStep:
-    """A step's metadata, with the back end and the cache that serve it. Built once, used by every layer."""
+    """A step's metadata, back end and scratch buffers. The runner builds it once, and passes it to every layer."""
 
     def __init__(
         self,
         rows: Sequence[Row],
         pages: Sequence[list[int]],
-        cache: dict[int, torch.Tensor],
+        cache: dict[int, Tensor],
         placement: Placement,
     ) -> None:
         metadata = AttentionMetadata(rows, pages)
         self.positions = torch.from_numpy(metadata.positions).to(placement.device, non_blocking=True)
         self.tokens = len(metadata.positions)
         self._cache = cache
-        self._buffers: dict[tuple[tuple[int, ...], int], tuple[list[torch.Tensor], list[int]]] = {}
+        self._buffers: dict[tuple[tuple[int, ...], int], tuple[list[Tensor], list[int]]] = {}
         spec = KVCacheSpec.of(next(iter(cache.values())))
         library = library_for(spec, placement)
         self._backend: AttentionBackend = (
             CpuBackend(library, metadata, spec) if library else TorchBackend(metadata, spec, placement)
         )
 
-    def buffers(self, sizes: tuple[int, ...], room: int) -> tuple[list[torch.Tensor], list[int]]:
-        """A float32 [1, tokens, size] on the CPU for each size, and their addresses. Layers take turns with them.
+    def buffers(self, sizes: tuple[int, ...], room: int) -> tuple[list[Tensor], list[int]]:
+        """A float32 [1, tokens, size] on the CPU for each size, and their addresses. All layers reuse them.
 
         At least `room` numbers may be written at the last one's address.
         """
         if (sizes, room) not in self._buffers:
             *counts, last = (self.tokens * size for size in sizes)
             flat = [_empty_floats(count) for count in (*counts, max(last, room))]
-            views = [
-                each[: self.tokens * size].view(1, -1, size) for each, size in zip(flat, sizes, strict=True)
-            ]
+            pairs = zip(flat, sizes, strict=True)
+            views = [buffer[: self.tokens * size].view(1, -1, size) for buffer, size in pairs]
             self._buffers[sizes, room] = views, [view.data_ptr() for view in views]
         return self._buffers[sizes, room]
 
     def attend(
-        self,
-        layer: int,
-        projected: torch.Tensor,
-        tables: Tables | None,
-        scale: float | None,
-        window: int | None,
-    ) -> torch.Tensor:
+        self, layer: int, projected: Tensor, tables: Tables | None, scale: float | None, window: int | None
+    ) -> Tensor:
         """See `AttentionBackend.attend`."""
         return self._backend.attend(self._cache[layer], projected, tables, scale, window)
 
 
-def _empty_floats(count: int) -> torch.Tensor:
+def _empty_floats(count: int) -> Tensor:
     size = count * torch.float32.itemsize
     if size < _MAPPED_FROM_BYTES:
         return torch.empty(count, dtype=torch.float32)
@@ -75,16 +70,16 @@ def _empty_floats(count: int) -> torch.Tensor:
 
 def _attention(
     module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
     attention_mask: None,
     *,
     packed_step: PackedStep,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: object,
-) -> tuple[torch.Tensor, None]:
+) -> tuple[Tensor, None]:
     projected = torch.cat([part.transpose(1, 2) for part in (query, key, value)], 2).flatten(2).contiguous()
     return packed_step.attend(module.layer_idx, projected, None, scaling, sliding_window), None
 

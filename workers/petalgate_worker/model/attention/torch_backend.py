@@ -1,4 +1,4 @@
-"""Attention in torch, on any device. It is the plain twin of the kernels."""
+"""Attention in torch, on any device. It is the reference against which the kernels are checked."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from petalgate_worker.model.attention.backend import AttentionBackend, AttentionMetadata, Tables
@@ -30,40 +31,35 @@ class _Group:
 
     rows: int
     length: int
-    tokens: torch.Tensor | slice
-    slots: torch.Tensor
-    mask: torch.Tensor | None
+    tokens: Tensor | slice
+    slots: Tensor
+    mask: Tensor | None
 
 
 class TorchBackend(AttentionBackend):
+    """Gathers the pages of similar rows into padded batches for SDPA. Built for one step, on the compute thread."""
+
     def __init__(self, metadata: AttentionMetadata, spec: KVCacheSpec, placement: Placement) -> None:
         self._rows, self._pages, self._offsets = metadata.rows, metadata.pages, metadata.offsets
         self._kv_heads, self._dim = spec.kv_heads, spec.head_dim
         self._placement = placement
         self._groups: dict[int | None, list[_Group]] = {}
-        self._rotation: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._rotation: tuple[Tensor, Tensor] | None = None
 
     def attend(
-        self,
-        cache: torch.Tensor,
-        projected: torch.Tensor,
-        tables: Tables | None,
-        scale: float | None,
-        window: int | None,
-    ) -> torch.Tensor:
+        self, cache: Tensor, projected: Tensor, tables: Tables | None, scale: float | None, window: int | None
+    ) -> Tensor:
         kv_heads, dim = self._kv_heads, self._dim
         _, tokens, size = projected.shape
         heads = size // dim - 2 * kv_heads
         projected = projected.view(tokens, -1, dim)
         if tables:
             self._rotate(projected[:, : heads + kv_heads], tables)
-        cache.index_copy_(
-            0, self._written, _encode(projected[:, heads:].view(tokens, 2, kv_heads, dim), cache.dtype)
-        )
+        keys_and_values = projected[:, heads:].view(tokens, 2, kv_heads, dim)
+        cache.index_copy_(0, self._written, _encode(keys_and_values, cache.dtype))
         if window not in self._groups:
-            self._groups[window] = [
-                self._group(members, window, heads // kv_heads) for members in self._partition(window)
-            ]
+            parts = self._partition(window)
+            self._groups[window] = [self._group(indexes, window, heads // kv_heads) for indexes in parts]
         groups, query = self._groups[window], projected[:, :heads]
         if len(groups) == 1:
             return _attend_group(groups[0], query, cache, scale).reshape(1, tokens, -1)
@@ -81,10 +77,10 @@ class TorchBackend(AttentionBackend):
         return list(map(slots, self._rows, self._pages))
 
     @cached_property
-    def _written(self) -> torch.Tensor:
+    def _written(self) -> Tensor:
         return self._tensor(np.concatenate([self._slots[i][row.start :] for i, row in enumerate(self._rows)]))
 
-    def _rotate(self, heads: torch.Tensor, tables: Tables) -> None:
+    def _rotate(self, heads: Tensor, tables: Tables) -> None:
         if self._rotation is None:
             cos, sin = (table.transpose(0, 1) for table in tables)
             first, second = sin.chunk(2, -1)
@@ -102,68 +98,65 @@ class TorchBackend(AttentionBackend):
         for index, slots in enumerate(self._slots):
             by_length[self._rows[index].length].append((len(slots) - self._first_seen(index, window), index))
         for length, rows in by_length.items():
-            members: list[int] = []
+            indexes: list[int] = []
             width = padding = 0
             for context, index in sorted(rows, reverse=True):
                 padding += width - context
-                wasteful = padding > _FREE_PADDING_SLOTS + width * len(members) // 4
-                if members and (
-                    length > _SHORT_ROW_TOKENS or wasteful or width * len(members) > _GROUP_SLOTS
-                ):
-                    yield sorted(members)
-                    members = []
-                if not members:
+                wasteful = padding > _FREE_PADDING_SLOTS + width * len(indexes) // 4
+                full = length > _SHORT_ROW_TOKENS or width * len(indexes) > _GROUP_SLOTS
+                if indexes and (wasteful or full):
+                    yield sorted(indexes)
+                    indexes = []
+                if not indexes:
                     width, padding = context, 0
-                members.append(index)
-            yield sorted(members)
+                indexes.append(index)
+            yield sorted(indexes)
 
-    def _group(self, members: list[int], window: int | None, sharing: int) -> _Group:
-        length = self._rows[members[0]].length
-        firsts = np.array([self._first_seen(index, window) for index in members])
-        contexts = [self._slots[index][first:] for index, first in zip(members, firsts, strict=True)]
-        slots = np.empty((len(members), max(map(len, contexts))), dtype=np.int64)
-        for line, context in zip(slots, contexts, strict=True):
-            # Padding repeats the row's own slot: a stranger's might hold a NaN, which no mask hides.
-            line[:] = context[0]
-            line[: len(context)] = context
+    def _group(self, indexes: list[int], window: int | None, heads_per_kv: int) -> _Group:
+        length = self._rows[indexes[0]].length
+        firsts = np.array([self._first_seen(index, window) for index in indexes])
+        contexts = [self._slots[index][first:] for index, first in zip(indexes, firsts, strict=True)]
+        slots = np.empty((len(indexes), max(map(len, contexts))), dtype=np.int64)
+        for padded, context in zip(slots, contexts, strict=True):
+            # Padding repeats the row's own slot: another sequence's might hold a NaN, which no mask hides.
+            padded[:] = context[0]
+            padded[: len(context)] = context
 
         mask = None
         if length > 1 or any(len(context) < slots.shape[1] for context in contexts):
-            starts = np.array([self._rows[index].start for index in members]) - firsts
+            starts = np.array([self._rows[index].start for index in indexes]) - firsts
             queries = self._tensor(starts[:, None, None, None] + np.arange(length)[:, None])
             keys = torch.arange(slots.shape[1], device=self._placement.device)
-            hidden = (keys > queries) | (keys <= queries - window) if window else keys > queries
-            mask = torch.zeros_like(hidden, dtype=self._placement.dtype).masked_fill_(hidden, -torch.inf)
+            masked = (keys > queries) | (keys <= queries - window) if window else keys > queries
+            mask = torch.zeros_like(masked, dtype=self._placement.dtype).masked_fill_(masked, -torch.inf)
             if 1 < length <= _SHORT_ROW_TOKENS:
-                mask = mask.repeat(1, 1, sharing, 1)
+                mask = mask.repeat(1, 1, heads_per_kv, 1)
 
-        offsets = self._offsets[members]
-        tokens: torch.Tensor | slice = slice(int(offsets[0]), int(offsets[-1]) + length)
-        if members[-1] - members[0] >= len(members):
+        offsets = self._offsets[indexes]
+        tokens: Tensor | slice = slice(int(offsets[0]), int(offsets[-1]) + length)
+        if indexes[-1] - indexes[0] >= len(indexes):
             tokens = self._tensor((offsets[:, None] + np.arange(length)).ravel())
-        return _Group(len(members), length, tokens, self._tensor(slots.ravel()), mask)
+        return _Group(len(indexes), length, tokens, self._tensor(slots.ravel()), mask)
 
-    def _tensor(self, array: NDArray[np.integer[Any]]) -> torch.Tensor:
+    def _tensor(self, array: NDArray[np.integer[Any]]) -> Tensor:
         return torch.from_numpy(array).to(self._placement.device, non_blocking=True)
 
 
-def _encode(states: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _encode(states: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != torch.int8:
         return states.to(dtype)
     scales = states.abs().amax(-1, keepdim=True).float().clamp_(min=1e-30) / 127
     return torch.cat(((states / scales).round_().to(dtype), scales.view(dtype)), -1)
 
 
-def _decode(cached: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _decode(cached: Tensor, dtype: torch.dtype) -> Tensor:
     if cached.dtype == torch.int8:
         codes, scales = cached[..., :-INT8_SCALE_BYTES], cached[..., -INT8_SCALE_BYTES:]
         cached = codes * scales.contiguous().view(torch.float32)
     return cached.to(dtype)
 
 
-def _attend_group(
-    group: _Group, query: torch.Tensor, cache: torch.Tensor, scale: float | None
-) -> torch.Tensor:
+def _attend_group(group: _Group, query: Tensor, cache: Tensor, scale: float | None) -> Tensor:
     kv_heads, dim = cache.shape[2], query.shape[-1]
     rows, length = group.rows, group.length
     context = _decode(cache.index_select(0, group.slots), query.dtype)

@@ -34,7 +34,7 @@ def _x86(name: str, features: tuple[str, ...], *sources: str) -> InstructionSet:
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-# Best first. A sum in elementwise.c depends on the vectors' width, so all machines with AVX2 use the same.
+# Best first. A sum in elementwise.c depends on the vectors' width, so it has no AVX-512 build.
 _EXTENSIONS = {
     "x86_64": [
         _x86("avx512-vnni", (*_AVX512, "avx512_vnni"), "matmul"),
@@ -62,23 +62,21 @@ class Library(NamedTuple):
             command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *_OWN_FLAGS[self.source]]
             # Processes that start together each build their own, and none loads half a file.
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                draft = Path(scratch, built.name)
+                output = Path(scratch, built.name)
                 subprocess.run(
-                    [*command, *self.instructions.flags, _SOURCES / f"{self.source}.c", "-o", draft, "-lm"],
+                    [*command, *self.instructions.flags, _SOURCES / f"{self.source}.c", "-o", output, "-lm"],
                     check=True,
                     capture_output=True,
                     timeout=_BUILD_SECONDS,
                 )
-                draft.replace(built)
+                output.replace(built)
         return built
 
 
 def libraries() -> list[Library]:
     """All that a machine of this architecture might use, best first."""
-    baseline = InstructionSet(
-        "neon" if platform.machine() == "aarch64" else "baseline", (), (), (*_OWN_FLAGS,)
-    )
-    sets = [*_EXTENSIONS.get(platform.machine(), ()), baseline]
+    name = "neon" if platform.machine() == "aarch64" else "baseline"
+    sets = [*_EXTENSIONS.get(platform.machine(), ()), InstructionSet(name, (), (), (*_OWN_FLAGS,))]
     return [Library(source, instructions) for instructions in sets for source in instructions.sources]
 
 

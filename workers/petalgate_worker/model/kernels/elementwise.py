@@ -9,10 +9,10 @@ from torch.nn import functional
 from petalgate_worker.model.kernels.loader import load_checked
 
 # The kernels work on this many values at a time.
-LANES = 8
+VECTOR_WIDTH = 8
 
 
-def kernels_for(tensor: torch.Tensor) -> ctypes.CDLL | None:
+def elementwise_kernels(tensor: torch.Tensor) -> ctypes.CDLL | None:
     """The kernels, if they can work on tensors like this one."""
     return _kernels() if tensor.is_cpu and tensor.dtype == torch.float32 else None
 
@@ -28,15 +28,17 @@ def _check(library: ctypes.CDLL) -> tuple[torch.Tensor, torch.Tensor]:
     library.rms_norm(gate.data_ptr(), up.data_ptr(), fast[0].data_ptr(), 1, 40, 1e-5)
     library.silu_gate(x.data_ptr(), fast[1].data_ptr(), 1, 40)
     library.gelu_gate(x.data_ptr(), fast[2].data_ptr(), 1, 40)
-    library.spread(gate.data_ptr(), fast[3].data_ptr(), peak.data_ptr(), 1, 40, LANES)
+    library.spread(gate.data_ptr(), fast[3].data_ptr(), peak.data_ptr(), 1, 40, VECTOR_WIDTH)
     fast[3] *= peak
     library.head_norm(fast[4].data_ptr(), 1, up.data_ptr(), 40, 2, 20, 1e-5)
-    hadamard = x.new_tensor([[(-1) ** (i & j).bit_count() for i in range(LANES)] for j in range(LANES)])
+    hadamard = x.new_tensor(
+        [[(-1) ** (i & j).bit_count() for i in range(VECTOR_WIDTH)] for j in range(VECTOR_WIDTH)]
+    )
     plain = (
         functional.rms_norm(gate, [40], up, 1e-5),
         functional.silu(gate) * up,
         functional.gelu(gate, approximate="tanh") * up,
-        (gate.view(-1, LANES) @ hadamard).flatten() / LANES**0.5,
+        (gate.view(-1, VECTOR_WIDTH) @ hadamard).flatten() / VECTOR_WIDTH**0.5,
         functional.rms_norm(gate.view(2, 20), [20], eps=1e-5).flatten() * up,
     )
     return fast, torch.stack(plain)

@@ -1,4 +1,4 @@
-"""Loads the best library that this processor can run, and uses it only if it agrees with its plain twin."""
+"""Loads the best library that this processor can run, and uses it only if it agrees with the torch reference."""
 
 import contextlib
 import ctypes
@@ -32,12 +32,12 @@ _SIGNATURES: dict[str, dict[str, list[type | None]]] = {
     },
 }
 
-# Runs a small random case, and gives the kernel's result and its plain twin's.
+# Runs a small random case, and gives the kernel's result and the reference's.
 Check = Callable[[ctypes.CDLL], tuple[torch.Tensor, torch.Tensor]]
 
 
 def load_checked(source: str, purpose: str, check: Check, tolerance: float) -> ctypes.CDLL | None:
-    """`tolerance` is a share of the largest plain result."""
+    """`tolerance` is a share of the largest reference value."""
     for candidate in runnable(source):
         if not (library := load(candidate)):
             continue
@@ -56,26 +56,20 @@ def load_checked(source: str, purpose: str, check: Check, tolerance: float) -> c
 
 def runnable(source: str) -> list[build.Library]:
     """Best first."""
-    return [
-        library
-        for library in build.libraries()
-        if library.source == source and _features().issuperset(library.instructions.features)
-    ]
+    built = (library for library in build.libraries() if library.source == source)
+    return [library for library in built if _features().issuperset(library.instructions.features)]
 
 
 @functools.cache
 def load(library: build.Library) -> ctypes.CDLL | None:
     """The wheel's copy, or else one that is compiled now and kept in the user's cache."""
     try:
-        path = build.PREBUILT / library.file_name
-        loaded = ctypes.CDLL(
-            str(path if path.exists() else library.build(user_cache_path("petalgate") / "kernels"))
-        )
+        if not (path := build.PREBUILT / library.file_name).exists():
+            path = library.build(user_cache_path("petalgate") / "kernels")
+        loaded = ctypes.CDLL(str(path))
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        cause = getattr(error, "stderr", None) or error
-        _log.warning(
-            "cannot build or load the %s %s kernels: %.500s", library.instructions.name, library.source, cause
-        )
+        name, cause = library.instructions.name, getattr(error, "stderr", None) or error
+        _log.warning("cannot build or load the %s %s kernels: %.500s", name, library.source, cause)
         return None
     for name, (result, *arguments) in _SIGNATURES[library.source].items():
         function = getattr(loaded, name)
@@ -85,11 +79,10 @@ def load(library: build.Library) -> ctypes.CDLL | None:
 
 @functools.cache
 def _features() -> set[str]:
-    """The processor's, but none that ATEN_CPU_CAPABILITY denies to torch."""
+    """The processor's feature flags, less those that ATEN_CPU_CAPABILITY turns off in torch."""
     features: set[str] = set()
     with contextlib.suppress(OSError):
         features = set(Path("/proc/cpuinfo").read_text().split())
     capability = torch.backends.cpu.get_cpu_capability()
-    return features - {
-        name for name, has in (("avx2", "AVX"), ("avx512f", "AVX512")) if has not in capability
-    }
+    needs = {"avx2": "AVX", "avx512f": "AVX512"}
+    return features - {name for name, needed in needs.items() if needed not in capability}

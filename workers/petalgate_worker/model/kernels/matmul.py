@@ -4,29 +4,19 @@ import ctypes
 import functools
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
+from petalgate_worker.model.block_formats import BlockFormat, PackedWeight
 from petalgate_worker.model.kernels.loader import load, load_checked, runnable
-from petalgate_worker.model.layers.formats import BlockFormat
 
 _log = logging.getLogger(__name__)
 
-# The kernel reads 16 bytes of a row at a time, and rounds activations in runs of 32.
+# The kernel reads 16 bytes of a row at a time, and rounds activations in groups of 32.
 _READ_BYTES = 16
 _RUN = 32
 # Two tiles and a part of one, in each direction, for the widest vectors.
 _CHECK_ROWS, _CHECK_COLUMNS, _CHECK_TOKENS = 35, 544, 5
-
-
-class Matrix(NamedTuple):
-    """The fields of a `PackedWeight`."""
-
-    format: BlockFormat
-    data: torch.Tensor
-    row_order: torch.Tensor | None = None
-    column_order: torch.Tensor | None = None
 
 
 class _CMatrix(ctypes.Structure):
@@ -40,40 +30,30 @@ class Matmul:
     """x @ some matrices side by side, plus a bias. It keeps their tensors alive, and any thread may call it."""
 
     def __init__(
-        self, library: ctypes.CDLL, matrices: Sequence[Matrix], bias: torch.Tensor | None = None
+        self, library: ctypes.CDLL, matrices: Sequence[PackedWeight], bias: torch.Tensor | None = None
     ) -> None:
-        self._matrices = [
-            Matrix(m.format, m.data.contiguous(), *(o if o is None else o.int().contiguous() for o in m[2:]))
-            for m in matrices
-        ]
+        self.rows, self.columns = sum(matrix.shape[0] for matrix in matrices), matrices[0].shape[1]
         self._bias = None if bias is None else bias.float().contiguous()
-        self._structures = (_CMatrix * len(matrices))(
-            *(
-                _CMatrix(
-                    library.find_format(block.name.encode()),
-                    *map(_address, (data, block.table, *orders)),
-                    *(*data.shape, block.block_size, block.block_bytes),
-                )
-                for block, data, *orders in self._matrices
-            )
-        )
-        block, data = matrices[0][:2]
-        self.rows = sum(len(matrix.data) for matrix in matrices)
-        self.columns = data.shape[1] // block.block_bytes * block.block_size
-        self._call = functools.partial(
-            library.matmul,
-            ctypes.addressof(self._structures),
-            len(matrices),
-            _address(self._bias),
-            self.columns,
-        )
+        # Keeps alive the tensors whose addresses the structures hold.
+        self._tensors: list[torch.Tensor | None] = []
+        self._structures = (_CMatrix * len(matrices))(*(self._describe(library, each) for each in matrices))
+        structures, bias_address = ctypes.addressof(self._structures), _address(self._bias)
+        self._call = functools.partial(library.matmul, structures, len(matrices), bias_address, self.columns)
+
+    def _describe(self, library: ctypes.CDLL, matrix: PackedWeight) -> _CMatrix:
+        block, orders = matrix.format, (matrix.row_order, matrix.column_order)
+        tensors = [matrix.data.contiguous(), block.table]
+        tensors += [None if order is None else order.int().contiguous() for order in orders]
+        self._tensors += tensors
+        sizes = *matrix.data.shape, block.block_size, block.block_bytes
+        return _CMatrix(library.find_format(block.name.encode()), *map(_address, tensors), *sizes)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        *lines, columns = x.shape
+        *leading, columns = x.shape
         if columns != self.columns:
             raise ValueError(f"a matrix of {self.columns} columns cannot multiply {columns} values")
         dense = x.float().contiguous()
-        result = dense.new_empty(*lines, self.rows)
+        result = dense.new_empty(*leading, self.rows)
         self.run(dense.data_ptr(), result.data_ptr(), dense.numel() // columns)
         return result if x.dtype == torch.float32 else result.to(x.dtype)
 
@@ -83,7 +63,7 @@ class Matmul:
             raise MemoryError("no memory for the activations of a matrix product")
 
 
-def matmul_for(matrices: Sequence[Matrix], bias: torch.Tensor | None = None) -> Matmul | None:
+def matmul_for(matrices: Sequence[PackedWeight], bias: torch.Tensor | None = None) -> Matmul | None:
     """None unless one library serves all these matrices."""
     if not all(matrix.data.is_cpu and _fits(matrix) for matrix in matrices):
         return None
@@ -91,7 +71,7 @@ def matmul_for(matrices: Sequence[Matrix], bias: torch.Tensor | None = None) -> 
     return Matmul(library, matrices, bias) if library and not others else None
 
 
-def _fits(matrix: Matrix) -> bool:
+def _fits(matrix: PackedWeight) -> bool:
     size = matrix.format.block_size
     return not (matrix.data.shape[1] % _READ_BYTES if size == 1 else size % _RUN)
 
@@ -112,7 +92,7 @@ def _library_for(block_format: BlockFormat) -> ctypes.CDLL | None:
 
 
 def random_case(block_format: BlockFormat, library: ctypes.CDLL) -> tuple[torch.Tensor, torch.Tensor]:
-    """A product by the kernel and by the plain form, each row of the matrix on its own scale."""
+    """A product by the kernel and by the reference, each row of the matrix on its own scale."""
     generator = torch.Generator().manual_seed(0)
     blocks = -(-_CHECK_COLUMNS // block_format.block_size)
     data = random_blocks(block_format, _CHECK_ROWS * blocks, generator).view(_CHECK_ROWS, -1)
@@ -125,11 +105,11 @@ def random_case(block_format: BlockFormat, library: ctypes.CDLL) -> tuple[torch.
     columns = torch.arange(weights.shape[1]).roll(_RUN)
     plain = x @ weights.T
     # The same matrix again with both orders, and a bias, added to earlier results.
-    ordered = Matrix(block_format, data, rows, columns)
+    ordered = PackedWeight(block_format, data, rows, columns)
     scales = torch.cat((scales, scales[rows.argsort()]))
     plain = torch.cat((plain, (x[:, columns] @ weights.T)[:, rows.argsort()]), 1) + 300 * scales
     fast = (100 * scales).repeat(_CHECK_TOKENS, 1)
-    product = Matmul(library, [Matrix(block_format, data), ordered], 200 * scales)
+    product = Matmul(library, [PackedWeight(block_format, data), ordered], 200 * scales)
     product.run(x.data_ptr(), fast.data_ptr(), _CHECK_TOKENS, add=True)
     return fast / scales, plain / scales
 

@@ -30,11 +30,3 @@ class KVCacheSpec:
     @property
     def bytes_per_token(self) -> int:
         return torch.Size(self.token_shape).numel() * self.dtype.itemsize
-
-
-def choose_kv_dtype(asked: str, dtype: torch.dtype, *, quantized: bool) -> torch.dtype:
-    """What --kv-dtype means for a model that computes in `dtype`."""
-    if asked != "auto":
-        chosen: torch.dtype = getattr(torch, asked)
-        return chosen
-    return torch.float16 if quantized and dtype == torch.float32 else dtype

@@ -5,32 +5,21 @@ import mmap
 
 import torch
 
-from petalgate_worker.model.device import Placement
 from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
 from petalgate_worker.model.kv_cache.spec import KVCacheSpec
 
 _MIN_PAGES = 16
 
 
-class KvStore:
-    def __init__(
-        self,
-        layers: int,
-        kv_heads: int,
-        head_dim: int,
-        max_pages: int,
-        placement: Placement,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        spec = KVCacheSpec(kv_heads, head_dim, dtype or placement.dtype)
+class KVCacheTensors:
+    """Owns one tensor for each layer of a span. Its `ModelRunner` calls it, on the compute thread."""
+
+    def __init__(self, spec: KVCacheSpec, layers: int, max_pages: int, device: torch.device) -> None:
         self._max_pages = max_pages
-        self._device = placement.device
+        self._device = device
         self._pages = 0
         # Each is [slots, *token_shape], with PAGE_TOKENS slots to a page. The attention back end lays out a page.
-        self.layers = [
-            torch.empty(0, *spec.token_shape, device=placement.device, dtype=spec.dtype)
-            for _ in range(layers)
-        ]
+        self.layers = [torch.empty(0, *spec.token_shape, device=device, dtype=spec.dtype)] * layers
 
     def grow(self, pages: int) -> None:
         if pages > self._pages:

@@ -1,4 +1,4 @@
-"""Matrix products for the few rows of a decoding step."""
+"""Linear modules for float weights, chosen for the few rows of a decoding step."""
 
 import functools
 import math
@@ -13,20 +13,20 @@ _CHECKED_ROWS = 1024
 _FBGEMM_BLOCK_COLUMNS = 512
 
 
-def fastest(linear: nn.Linear) -> nn.Module:
+def fastest_linear(linear: nn.Linear) -> nn.Module:
     weight = linear.weight
     if weight.device.type != "cpu" or weight.dtype != torch.float32:
         return linear
     # The operators are private to torch, and some builds (macOS) have neither FBGEMM nor oneDNN.
     if has_fbgemm() and _fits_16_bits(weight.data):
-        return _HalvedLinear(linear)
+        return _Fp16WeightLinear(linear)
     if torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        return _PackedLinear(linear)
+        return _OneDnnLinear(linear)
     return linear
 
 
-def halved_bytes(shape: torch.Size) -> int:
-    """The memory of a matrix that `fastest` holds in 16 bits."""
+def fp16_bytes(shape: torch.Size) -> int:
+    """The memory of a matrix that `fastest_linear` holds in 16 bits."""
     padded_columns = -(-shape[-1] // _FBGEMM_BLOCK_COLUMNS) * _FBGEMM_BLOCK_COLUMNS
     return shape[:-1].numel() * padded_columns * torch.float16.itemsize
 
@@ -36,10 +36,9 @@ def has_fbgemm() -> bool:
 
 
 def fbgemm_product(name: str) -> Callable[..., torch.Tensor]:
-    """Past torch's Python wrapper, whose look at the packed weights takes longer than a small product."""
-    return functools.partial(
-        torch._C._dispatch_call_boxed, getattr(torch.ops.quantized, name).default._handle
-    )
+    """Skips torch's Python wrapper, whose check of the packed weights takes longer than a small product."""
+    operator = getattr(torch.ops.quantized, name).default
+    return functools.partial(torch._C._dispatch_call_boxed, operator._handle)
 
 
 def _fits_16_bits(weight: torch.Tensor) -> bool:
@@ -48,7 +47,7 @@ def _fits_16_bits(weight: torch.Tensor) -> bool:
     return math.sqrt(error) <= 2**-24 * float(weight.norm())
 
 
-class _HalvedLinear(nn.Module):
+class _Fp16WeightLinear(nn.Module):
     """Float32 arithmetic on weights held in 16 bits. A small step's time is the time to read the weights."""
 
     def __init__(self, linear: nn.Linear) -> None:
@@ -61,7 +60,7 @@ class _HalvedLinear(nn.Module):
         return self._product(x, self._packed)
 
 
-class _PackedLinear(nn.Module):
+class _OneDnnLinear(nn.Module):
     """oneDNN on weights that are laid out for it once; `F.linear` lays them out at every call."""
 
     def __init__(self, linear: nn.Linear) -> None:

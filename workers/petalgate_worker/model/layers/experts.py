@@ -1,4 +1,4 @@
-"""A mixture's experts as one small module each, which is also how the hub's checkpoints store them.
+"""The experts of an MoE layer as one small module each, which is also how the hub's checkpoints store them.
 
 transformers stacks them into two tensors that no kernel of ours could pack or quantise.
 """
@@ -62,7 +62,5 @@ def stacked_part(tensor: str, rows: int) -> tuple[str, tuple[int, slice]] | None
         return None
     owner, expert, kind = match.groups()
     first = rows if kind == "up" else 0
-    return f"{owner}.{'down' if kind == 'down' else 'gate_up'}_proj", (
-        int(expert),
-        slice(first, first + rows),
-    )
+    stacked = "down" if kind == "down" else "gate_up"
+    return f"{owner}.{stacked}_proj", (int(expert), slice(first, first + rows))

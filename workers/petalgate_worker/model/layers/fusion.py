@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from petalgate_worker.model.attention import PackedStep, Tables
-from petalgate_worker.model.kernels.native import kernels_for
+from petalgate_worker.model.kernels.elementwise import elementwise_kernels
 from petalgate_worker.model.layers.packed import PackedLinear
 
-Kernel = Callable[[nn.Linear], nn.Module]
+LinearFactory = Callable[[nn.Linear], nn.Module]
 
 _PLAIN_ATTENTION = {"LlamaAttention", "MistralAttention", "MixtralAttention", "Qwen2Attention"}
 _PLAIN_MLP = {"LlamaMLP", "MistralMLP", "Olmo2MLP", "Qwen2MLP", "Qwen3MLP", "Qwen3MoeMLP", "Gemma3MLP"}
@@ -28,21 +28,21 @@ _SILU_GATES = dict.fromkeys(("SiLU", "SiLUActivation"), "silu_gate")
 _GATES = _SILU_GATES | dict.fromkeys(("GELUTanh", "PytorchGELUTanh", "NewGELUActivation"), "gelu_gate")
 
 
-def fuse(module: nn.Module, kernel: Kernel) -> nn.Module:
-    """Every matrix product goes through `kernel`. The module is used up."""
+def fuse(module: nn.Module, make_linear: LinearFactory) -> nn.Module:
+    """Every matrix product goes through `make_linear`. `module` cannot be used afterwards."""
     kind = type(module).__name__
     if type(module) is nn.Linear:
-        return kernel(module)
+        return make_linear(module)
     if kind in _PLAIN_ATTENTION:
-        return _Attention(module, kernel)
+        return _Attention(module, make_linear)
     if kind in _PLAIN_MLP:
-        return _Mlp(module, kernel, "gate_proj", "up_proj")
+        return _Mlp(module, make_linear, "gate_proj", "up_proj")
     if kind == "Phi3MLP" and isinstance(module.gate_up_proj, PackedLinear):
-        return _Mlp(module, kernel, "gate_up_proj")
+        return _Mlp(module, make_linear, "gate_up_proj")
     if kind in _PLAIN_NORM:
         return _Norm(module)
     for name in list(module._modules):
-        setattr(module, name, fuse(getattr(module, name), kernel))
+        setattr(module, name, fuse(getattr(module, name), make_linear))
     return module
 
 
@@ -54,11 +54,11 @@ def attention_window(attention: Any) -> int | None:
 
 
 class _Attention(nn.Module):
-    def __init__(self, plain: Any, kernel: Kernel) -> None:
+    def __init__(self, plain: Any, make_linear: LinearFactory) -> None:
         super().__init__()
         self._layer, self._scale, self._window = plain.layer_idx, plain.scaling, attention_window(plain)
-        self._project = _join(kernel, plain, "q_proj", "k_proj", "v_proj").forward
-        self._mix = _join(kernel, plain, "o_proj").forward
+        self._project = _join(make_linear, plain, "q_proj", "k_proj", "v_proj").forward
+        self._mix = _join(make_linear, plain, "o_proj").forward
 
     def forward(
         self, hidden_states: torch.Tensor, position_embeddings: Tables, packed_step: PackedStep, **_: object
@@ -71,23 +71,23 @@ class _Attention(nn.Module):
 
 
 class _Mlp(nn.Module):
-    def __init__(self, plain: Any, kernel: Kernel, *expanding: str) -> None:
+    def __init__(self, plain: Any, make_linear: LinearFactory, *expanding: str) -> None:
         super().__init__()
         activation = getattr(plain, "act_fn", None) or plain.activation_fn
         self._activate = activation.forward
-        expand = _join(kernel, plain, *expanding)
+        expand = _join(make_linear, plain, *expanding)
         self._expand = expand.forward
         # torch's last bits depend on the batch. That matters only before a packed product, which rounds them.
         gates = _GATES if isinstance(expand, PackedLinear) else _SILU_GATES
         self._gate = gates.get(type(activation).__name__)
-        self._contract = _join(kernel, plain, "down_proj").forward
+        self._contract = _join(make_linear, plain, "down_proj").forward
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         expanded = self._expand(hidden)
-        if self._gate and (kernels := kernels_for(expanded)):
-            *lines, size = expanded.shape
-            gated = expanded.new_empty(*lines, size // 2)
-            getattr(kernels, self._gate)(expanded.data_ptr(), gated.data_ptr(), math.prod(lines), size // 2)
+        if self._gate and (kernels := elementwise_kernels(expanded)):
+            *leading, size = expanded.shape
+            gated = expanded.new_empty(*leading, size // 2)
+            getattr(kernels, self._gate)(expanded.data_ptr(), gated.data_ptr(), math.prod(leading), size // 2)
         else:
             gate, up = expanded.chunk(2, -1)
             gated = self._activate(gate).mul_(up)
@@ -102,7 +102,7 @@ class _Norm(nn.Module):
         super().__init__()
         self._weight, self._epsilon = plain.weight.data, plain.variance_epsilon
         self._size = len(self._weight)
-        self._kernels = kernels_for(self._weight)
+        self._kernels = elementwise_kernels(self._weight)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         if not self._kernels:
@@ -116,7 +116,7 @@ class _Norm(nn.Module):
     __call__ = forward
 
 
-def _join(kernel: Kernel, owner: nn.Module, *names: str) -> nn.Module:
+def _join(make_linear: LinearFactory, owner: nn.Module, *names: str) -> nn.Module:
     """These projections as one. They leave their owner, so that their memory is freed as soon as it can be."""
     parts: list[Any] = [owner._modules.pop(name) for name in names]
     if isinstance(parts[0], PackedLinear):
@@ -127,4 +127,4 @@ def _join(kernel: Kernel, owner: nn.Module, *names: str) -> nn.Module:
         if joined.bias is not None:
             joined.bias = nn.Parameter(torch.cat([part.bias.data for part in parts]), requires_grad=False)
     del parts
-    return kernel(joined)
+    return make_linear(joined)

@@ -1,7 +1,6 @@
-"""A dense decoder layer with packed weights, as eight kernel calls on buffers that all layers of a step share.
+"""A dense decoder layer with packed weights, as a few kernel calls on buffers that all layers of a step share.
 
-Reading a matrix empties the processor's caches, so each torch operator between two products starts cold. Those
-operators took a sixth of a one-token step.
+Reading a matrix empties the processor's caches, so a torch operator between two products would start cold.
 """
 
 import ctypes
@@ -11,8 +10,8 @@ import torch
 from torch import nn
 
 from petalgate_worker.model.attention import PackedStep, Tables
+from petalgate_worker.model.kernels.elementwise import elementwise_kernels
 from petalgate_worker.model.kernels.matmul import Matmul
-from petalgate_worker.model.kernels.native import kernels_for
 from petalgate_worker.model.layers.fusion import attention_window
 from petalgate_worker.model.layers.packed import PackedLinear
 
@@ -29,11 +28,11 @@ _MLP_TOKENS = 128
 
 
 def native_layer(layer: Any) -> nn.Module | None:
-    """None unless the kernels can do all of this layer of transformers', which has its weights."""
+    """Takes a loaded decoder layer of transformers'. None unless the kernels can do all of it."""
     if type(layer).__name__ not in _LAYERS or layer.self_attn.config.hidden_act != "silu":
         return None
     products = [_join([layer.get_submodule(name) for name in names]) for names in _PRODUCTS]
-    kernels = kernels_for(layer.input_layernorm.weight)
+    kernels = elementwise_kernels(layer.input_layernorm.weight)
     return _NativeLayer(layer, kernels, *filter(None, products)) if kernels and all(products) else None
 
 
@@ -44,6 +43,8 @@ def _join(parts: list[Any]) -> Matmul | None:
 
 
 class _NativeLayer(nn.Module):
+    """A whole decoder layer as calls of the C kernels."""
+
     def __init__(
         self, layer: Any, kernels: ctypes.CDLL, qkv: Matmul, output: Matmul, gate_up: Matmul, down: Matmul
     ) -> None:
@@ -72,7 +73,7 @@ class _NativeLayer(nn.Module):
         states, tokens = hidden.data_ptr(), packed_step.tokens
         part = min(tokens, _MLP_TOKENS)
         buffers, (normed, projected) = packed_step.buffers((size, qkv_rows), part * (gate_up_rows + width))
-        # Attention has used up the projections before the MLP starts.
+        # Attention is done with the projections before the MLP starts.
         expanded, gated = projected, projected + part * gate_up_rows * torch.float32.itemsize
         kernels.rms_norm(states, self._norm_addresses[0], normed, tokens, size, self._epsilon)
         qkv.run(normed, projected, tokens)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from petalgate_proto.process import StartupError
-from petalgate_worker.model.kernels.native import LANES, kernels_for
+from petalgate_common.errors import StartupError
+from petalgate_worker.model.kernels.elementwise import VECTOR_WIDTH, elementwise_kernels
 from petalgate_worker.model.layers.dense import fbgemm_product, has_fbgemm
 
 _MAX_ROTATION = 64
@@ -19,12 +19,12 @@ _NF4_BLOCK = 64
 _ACTIVATION_LEVELS = 63
 
 
-def int8(linear: nn.Linear) -> nn.Module:
-    return _Int8Product(linear) if computes_in_integers(linear) else _Int8Weights(linear)
+def int8_linear(linear: nn.Linear) -> nn.Module:
+    return _W8A8Linear(linear) if computes_in_integers(linear) else _Int8WeightOnlyLinear(linear)
 
 
 def computes_in_integers(linear: nn.Linear) -> bool:
-    return linear.weight.is_cpu and has_fbgemm() and not linear.weight.shape[1] % LANES
+    return linear.weight.is_cpu and has_fbgemm() and not linear.weight.shape[1] % VECTOR_WIDTH
 
 
 def _round_rows(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -39,10 +39,10 @@ def _hadamard(size: int) -> torch.Tensor:
     return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2), _hadamard(size // 2))
 
 
-class _Int8Product(nn.Module):
-    """Both sides in integers, on x86.
+class _W8A8Linear(nn.Module):
+    """Weights and activations in int8, on x86.
 
-    A few activations are far larger than the rest and would take all the levels. Turning both sides by a
+    A few activations are far larger than the rest and would take all the levels. Rotating both sides by a
     Hadamard matrix spreads them out and leaves the product as it was.
     """
 
@@ -56,7 +56,7 @@ class _Int8Product(nn.Module):
             quantized = torch._make_per_channel_quantized_tensor(rounded, scales.double(), zeros, 0)
         self._packed = torch.ops.quantized.linear_prepack(quantized, None)
         self._bias = None if linear.bias is None else linear.bias.data
-        self._kernels = kernels_for(weight)
+        self._kernels = elementwise_kernels(weight)
         self._product = fbgemm_product("linear_with_input_q_dq_qweight_dq_output_fp32")
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -66,22 +66,22 @@ class _Int8Product(nn.Module):
         return (result if self._bias is None else result.add_(self._bias)).to(x.dtype)
 
     def _spread(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each token turned and scaled to a peak of 1, and what the peaks were."""
+        """Each token rotated and scaled to a peak of 1, and what the peaks were."""
         if not self._kernels:
             rotated = self._rotate(x)
             peaks = rotated.abs().amax(dim=-1, keepdim=True).clamp_(min=1e-12)
             return rotated.div_(peaks), peaks
-        *lines, size = x.shape
-        spread, peaks = torch.empty_like(x), x.new_empty(*lines, 1)
+        *leading, size = x.shape
+        spread, peaks = torch.empty_like(x), x.new_empty(*leading, 1)
         pointers = x.data_ptr(), spread.data_ptr(), peaks.data_ptr()
-        self._kernels.spread(*pointers, math.prod(lines), size, self._rotation.shape[0])
+        self._kernels.spread(*pointers, math.prod(leading), size, self._rotation.shape[0])
         return spread, peaks
 
     def _rotate(self, x: torch.Tensor) -> torch.Tensor:
         return torch.mm(x.reshape(-1, len(self._rotation)), self._rotation).view(x.shape)
 
 
-class _Int8Weights(nn.Module):
+class _Int8WeightOnlyLinear(nn.Module):
     """Saves the memory and none of the time, on any device."""
 
     def __init__(self, linear: nn.Linear) -> None:
@@ -94,16 +94,15 @@ class _Int8Weights(nn.Module):
         return nn.functional.linear(x, self._weight * self._scales, self._bias)
 
 
-class Nf4(nn.Module):
+class Nf4Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self._kernels = nf4_kernels()
         self._columns = linear.weight.shape[1]
         # With AVX-512, bitsandbytes reads the wrong scales unless each row is a whole number of blocks.
         padded = nn.functional.pad(linear.weight.data, (0, -self._columns % _NF4_BLOCK))
-        self._weight, self._state = self._kernels.quantize_4bit(
-            padded, blocksize=_NF4_BLOCK, quant_type="nf4"
-        )
+        quantize = self._kernels.quantize_4bit
+        self._weight, self._state = quantize(padded, blocksize=_NF4_BLOCK, quant_type="nf4")
         self._bias = None if linear.bias is None else linear.bias.data
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

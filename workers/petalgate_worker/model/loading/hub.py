@@ -1,12 +1,17 @@
-"""What the hub's failures mean, and where Petalgate notes the hub's answers for a start without it."""
+"""What the hub's failures mean, and Petalgate's cache of the hub's answers, for a start without it."""
 
 import contextlib
+import logging
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from petalgate_proto.process import StartupError
+from petalgate_common.errors import StartupError
+from petalgate_common.model_store.hashes import SHA256
+from petalgate_common.model_store.store import FileInfo
+
+_log = logging.getLogger(__name__)
 
 
 def assets_folder(repo: str) -> Path:
@@ -30,20 +35,41 @@ def is_absent(error: Exception) -> bool:
     return http_status(error) == 404 and not isinstance(error, about_the_repository)
 
 
-def note_absent(repo: str, commit: str, name: str) -> None:
-    """The hub's client notes a 404 only if it has the hub's own headers."""
+def mark_absent(repo: str, commit: str, name: str) -> None:
+    """The hub's client caches a 404 only if it has the hub's own headers."""
     with contextlib.suppress(OSError):
         (assets_folder(repo) / commit).mkdir(parents=True, exist_ok=True)
         (assets_folder(repo) / commit / f"{name}.absent").touch()
 
 
-def noted_absent(repo: str, commit: str, name: str) -> bool:
+def is_marked_absent(repo: str, commit: str, name: str) -> bool:
     if hub.try_to_load_from_cache(repo, name, revision=commit) is hub._CACHED_NO_EXIST:
         return True
     # Newer versions of `hf download` keep the list of a commit's files.
     with contextlib.suppress(Exception):
         return name not in {file.path for file in hub.get_cached_repo_tree(repo, revision=commit)}
     return (assets_folder(repo) / commit / f"{name}.absent").exists()
+
+
+def hub_file_info(model: str, commit: str, name: str) -> FileInfo | None:
+    """The hash and size of a file that is not downloaded."""
+    cache = assets_folder(model) / commit / f"{name}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return FileInfo.model_validate_json(cache.read_bytes())
+    try:
+        found = hub.get_hf_file_metadata(hub.hf_hub_url(model, name, revision=commit))
+    except Exception as error:
+        if is_transient(http_status(error)):
+            raise hub_failure(model, commit, error) from error
+        _log.warning("cannot check the nodes' copies of %s, since the hub did not answer: %s", name, error)
+        return None
+    if not (found.etag and SHA256.fullmatch(found.etag)):
+        return None
+    info = FileInfo(sha256=found.etag, size=found.size or 0)
+    with contextlib.suppress(OSError):
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        cache.write_text(info.model_dump_json())
+    return info
 
 
 def hub_failure(repo: str, revision: str | None, error: Exception) -> StartupError:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from petalgate_worker.model.loading.checkpoint import Checkpoint, NoConfigError
 from petalgate_worker.model.loading.gguf.files import open_gguf, open_gguf_repo
 from petalgate_worker.model.loading.gguf.source import GgufSource
+from petalgate_worker.model.loading.safetensors_source import NoConfigError, SafetensorsSource
 from petalgate_worker.model.loading.source import WeightSource
 
 
@@ -13,7 +13,7 @@ def open_source(model: str, revision: str | None = None, folder: Path | None = N
     if files := open_gguf(model, revision, folder):
         return GgufSource(files)
     try:
-        return Checkpoint(model, revision, folder)
+        return SafetensorsSource(model, revision, folder)
     except NoConfigError:
         if files := open_gguf_repo(model, revision):
             return GgufSource(files)

@@ -7,17 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
+import huggingface_hub
 import torch
-from huggingface_hub import errors as hub_errors
-from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.shelf import Content, Manifest, read_manifest
-from petalgate_worker.model.loading.digests import SHA256, file_digest, hub_content
+from petalgate_common.errors import StartupError
+from petalgate_common.model_store.hashes import file_digest
+from petalgate_common.model_store.store import FileInfo, Manifest, read_manifest
+from petalgate_worker.model.loading import hub
 from petalgate_worker.model.loading.gguf.download import offer_repo_variants
-from petalgate_worker.model.loading.hub import http_status, hub_failure, is_absent, note_absent, noted_absent
 from petalgate_worker.model.loading.quantization.registry import QuantizedWeights, read_quantization
 from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
 
@@ -32,23 +30,24 @@ class NoConfigError(StartupError):
     """The hub says that the repository has no config.json. It may hold GGUF files."""
 
 
-class Checkpoint(WeightSource):
+class SafetensorsSource(WeightSource):
+    """The weight source for safetensors files. It has a `revision` exactly if they come from the hub."""
+
     def __init__(self, model: str, revision: str | None = None, folder: Path | None = None) -> None:
         """With a `folder`, `model` is only a name."""
         if folder and not folder.is_dir():
             raise StartupError(f"there is no folder {folder}; check --model-folder")
         self.name = model
         folder = folder or Path(model).expanduser()
-        self._on_hub = not folder.is_dir()
-        self.revision = revision if self._on_hub else None
-        if self._on_hub:
-            folder = self._fetch_config().parent
+        self.revision = None
+        if not folder.is_dir():
+            folder = self._fetch_config(revision).parent
             # Every later file comes from the same commit, even if the branch moves.
             self.revision = folder.name
         self.folder = folder
         # A machine of a cluster holds only some shards, and has the hashes of all.
         self._manifest = read_manifest(folder)
-        self._content = functools.cache(self._find_content)
+        self._shard_info = functools.cache(self._find_shard_info)
         self.config = self._parse(self.require("config.json"))
 
     def find(self, name: str) -> Path | None:
@@ -56,24 +55,23 @@ class Checkpoint(WeightSource):
         path = self.folder / name
         if path.is_file():
             return path
-        if not self._on_hub:
+        if not self.revision:
             return None
-        assert self.revision
         # Asking again would wait out the retries of a hub that is down.
-        if noted_absent(self.name, self.revision, name):
+        if hub.is_marked_absent(self.name, self.revision, name):
             return None
         try:
-            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
+            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
         except Exception as error:
-            if is_absent(error):
-                note_absent(self.name, self.revision, name)
+            if hub.is_absent(error):
+                hub.mark_absent(self.name, self.revision, name)
                 return None
-            if not isinstance(error, hub_errors.LocalEntryNotFoundError):
-                raise hub_failure(self.name, self.revision, error) from error
+            if not isinstance(error, huggingface_hub.errors.LocalEntryNotFoundError):
+                raise hub.hub_failure(self.name, self.revision, error) from error
             # With HF_HUB_OFFLINE, the user has said that the cache is the whole model.
-            if hub.constants.HF_HUB_OFFLINE:
+            if huggingface_hub.constants.HF_HUB_OFFLINE:
                 return None
-            cause = f"answered {status}" if (status := http_status(error)) else "is out of reach"
+            cause = f"answered {status}" if (status := hub.http_status(error)) else "is out of reach"
             raise StartupError(
                 f"cannot get {name} of {self.name}: the hub {cause}; try again later, or set "
                 "HF_HUB_OFFLINE=1 if the cache holds all of the model"
@@ -82,8 +80,8 @@ class Checkpoint(WeightSource):
     def require(self, name: str) -> Path:
         path = self.find(name)
         if path is None:
-            advice = "check that the hub is in reach" if self._on_hub else "give the folder of a whole model"
-            if self._on_hub and (variants := offer_repo_variants(self.name, self.revision)):
+            advice = "check that the hub is in reach" if self.revision else "give the folder of a whole model"
+            if self.revision and (variants := offer_repo_variants(self.name, self.revision)):
                 advice = f"it has GGUF files: {variants}"
             elif name == _SINGLE_FILE:
                 advice += "; weights in formats other than safetensors and GGUF, such as .bin, are not read"
@@ -95,7 +93,6 @@ class Checkpoint(WeightSource):
         return self._parse(path) if path else {}
 
     def fetch_tokenizer(self) -> list[str]:
-        """The names of its files."""
         names = [name for name in _TOKENIZER_EXTRAS if self.find(name)]
         main = self.find("tokenizer.json") or self.find("tokenizer.model") or self.require("tokenizer.json")
         return [*names, main.name]
@@ -134,18 +131,18 @@ class Checkpoint(WeightSource):
         return self._quantized_weights.linear_method(matrix) if self._quantized_weights else None
 
     def shard_for(self, tensor: TensorSpec) -> str:
-        return self.shard_of(*tensor.spellings)
+        return self.shard_of(*tensor.stored_names)
 
     def read(self, tensor: TensorSpec) -> torch.Tensor:
-        name, shape, spellings = tensor
+        name, shape, stored_names = tensor
         path = self.require(self.shard_for(tensor))
         try:
             # The file is mapped anew for each tensor, so the pages that were read do not pile up.
             with safe_open(path, framework="pt") as file:
-                stored = min(spellings.keys() & file.keys(), key=list(spellings).index, default=None)
+                stored = min(stored_names.keys() & file.keys(), key=list(stored_names).index, default=None)
                 if stored is None:
                     raise self.lacks(name)
-                part = spellings[stored]
+                part = stored_names[stored]
                 found: torch.Tensor = file.get_slice(stored)[part] if part else file.get_tensor(stored)
         except (SafetensorError, OSError) as error:
             raise StartupError(
@@ -163,31 +160,24 @@ class Checkpoint(WeightSource):
         return found
 
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
-        """The SHA-256 of these shards, or of all, without those that are neither here nor on the hub."""
         names = sorted(set(shards)) if shards else self.shards
-        return {name: content.sha256 for name in names if (content := self._content(name))}
+        return {name: info.sha256 for name in names if (info := self._shard_info(name))}
 
     def describe(self, num_blocks: int, earlier: Manifest | None) -> Manifest:
-        """Lists the model's files for other machines. An `earlier` list of the same commit spares asking the hub."""
-        same = earlier and self._on_hub and (earlier.model, earlier.revision) == (self.name, self.revision)
+        same = earlier and self.revision and (earlier.model, earlier.revision) == (self.name, self.revision)
         known = earlier.shards if earlier and same else {}
         texts = {"config.json", *self.fetch_tokenizer(), *([_INDEX] if self._index else [])}
-        texts.update(
-            filter(self.find, ["generation_config.json", *(() if self._on_hub else _OLD_TOKENIZER_FILES)])
-        )
-        if not self._index and not self._on_hub:
+        optional = ["generation_config.json", *(() if self.revision else _OLD_TOKENIZER_FILES)]
+        texts.update(filter(self.find, optional))
+        if not self._index and not self.revision:
             self.require(_SINGLE_FILE)
-        try:
-            return Manifest(
-                model=self.name,
-                revision=self.revision,
-                num_blocks=num_blocks,
-                texts={name: _read_content(self.require(name)) for name in sorted(texts)},
-                shards={name: known.get(name) or self._content(name) for name in self.shards},
-            )
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise StartupError(f"cannot share {self.name}: {problem['loc'][:2]}: {problem['msg']}") from error
+        return Manifest.build(
+            self.name,
+            revision=self.revision,
+            num_blocks=num_blocks,
+            texts={name: _read_info(self.require(name)) for name in sorted(texts)},
+            shards={name: known.get(name) or self._shard_info(name) for name in self.shards},
+        )
 
     @property
     def shards(self) -> list[str]:
@@ -203,28 +193,25 @@ class Checkpoint(WeightSource):
                 raise StartupError(f"{_INDEX} of {self.name} names a file outside the model's folder: {name}")
         return index
 
-    def _find_content(self, name: str) -> Content | None:
+    def _find_shard_info(self, name: str) -> FileInfo | None:
         if self._manifest:
             listed, path = self._manifest.shards.get(name), self.folder / name
-            # The shelf links to the user's own files, which may have been written over since.
-            if listed and path.is_file() and _read_content(path).sha256 != listed.sha256:
+            # The store links to the user's own files, which may have been written over since.
+            if listed and path.is_file() and _read_info(path).sha256 != listed.sha256:
                 raise StartupError(f"{path.resolve()} has changed since the start; restart Petalgate here")
             return listed
         if (self.folder / name).is_file():
-            return _read_content(self.folder / name)
-        if not self._on_hub:
-            return None
-        assert self.revision
-        return hub_content(self.name, self.revision, name)
+            return _read_info(self.folder / name)
+        return hub.hub_file_info(self.name, self.revision, name) if self.revision else None
 
-    def _fetch_config(self) -> Path:
+    def _fetch_config(self, revision: str | None) -> Path:
         if self.name.startswith(("/", ".", "~")):
             raise StartupError(f"there is no folder {self.name}; give --model a folder or a hub id")
         try:
-            return Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
+            return Path(huggingface_hub.hf_hub_download(self.name, "config.json", revision=revision))
         except Exception as error:
-            failure = hub_failure(self.name, self.revision, error)
-            raise (NoConfigError(str(failure)) if is_absent(error) else failure) from error
+            failure = hub.hub_failure(self.name, revision, error)
+            raise (NoConfigError(str(failure)) if hub.is_absent(error) else failure) from error
 
     @staticmethod
     def _parse(path: Path) -> dict[str, Any]:
@@ -237,8 +224,5 @@ class Checkpoint(WeightSource):
         return value
 
 
-def _read_content(path: Path) -> Content:
-    # The hub's cache names a large file by its hash.
-    blob = path.resolve()
-    named = blob.parent.name == "blobs" and SHA256.fullmatch(blob.name)
-    return Content(sha256=blob.name if named else file_digest(blob), size=blob.stat().st_size)
+def _read_info(path: Path) -> FileInfo:
+    return FileInfo(sha256=file_digest(path), size=path.stat().st_size)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from petalgate_proto.shelf import Manifest
-from petalgate_worker.model.layers.packed import PackedWeight
+from petalgate_common.model_store.store import Manifest
+from petalgate_worker.model.block_formats import PackedWeight
 
 # Saving a model again rewrites these and changes nothing about it.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
@@ -23,7 +23,7 @@ class TensorSpec(NamedTuple):
     name: str
     shape: torch.Size
     # The names that safetensors files may give it, best first, each with the part of a stacked tensor meant.
-    spellings: Mapping[str, tuple[int, slice] | None]
+    stored_names: Mapping[str, tuple[int, slice] | None]
 
 
 class LinearMethod(ABC):
@@ -31,6 +31,7 @@ class LinearMethod(ABC):
 
     # Equal for two matrices that are one in memory, such as an embedding and its tied head.
     stored_name: str
+    memory_bytes: int
     # Whether it is used in place in a mapped file, so that the processes of a machine share it.
     mapped: bool = False
 
@@ -38,10 +39,6 @@ class LinearMethod(ABC):
     @abstractmethod
     def shards(self) -> set[str]:
         """The shards that hold its codes and scales."""
-
-    @property
-    @abstractmethod
-    def memory_bytes(self) -> int: ...
 
     @abstractmethod
     def load(self) -> PackedWeight:
@@ -105,7 +102,7 @@ class WeightSource(ABC):
 
     @abstractmethod
     def describe(self, num_blocks: int, earlier: Manifest | None) -> Manifest:
-        """Lists the model's files for other machines. An `earlier` list of the same commit spares asking the hub."""
+        """The manifest for other machines. An `earlier` one of the same commit spares asking the hub."""
 
     @cached_property
     def config_fingerprint(self) -> str:

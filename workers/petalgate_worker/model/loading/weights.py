@@ -3,17 +3,17 @@
 import torch
 from torch import nn
 
-from petalgate_proto.process import StartupError
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.layers.dense import fastest
+from petalgate_worker.model.layers.dense import fastest_linear
 from petalgate_worker.model.layers.experts import Experts, PackedRouter
-from petalgate_worker.model.layers.fusion import Kernel, fuse
+from petalgate_worker.model.layers.fusion import LinearFactory, fuse
 from petalgate_worker.model.layers.native_layer import native_layer
-from petalgate_worker.model.layers.packed import PackedEmbedding, PackedLinear, PackedWeight
-from petalgate_worker.model.layers.quantized import Nf4, int8
+from petalgate_worker.model.layers.packed import PackedEmbedding, PackedLinear
+from petalgate_worker.model.layers.quantized import Nf4Linear, int8_linear
 
-_KERNELS: dict[str, Kernel] = {"none": fastest, "int8": int8, "nf4": Nf4}
+_KERNELS: dict[str, LinearFactory] = {"none": fastest_linear, "int8": int8_linear, "nf4": Nf4Linear}
 
 
 def load_module(architecture: Architecture, name: str, placement: Placement) -> nn.Module:
@@ -21,7 +21,7 @@ def load_module(architecture: Architecture, name: str, placement: Placement) -> 
         filled = _fill(architecture, module, name, placement)
         return native_layer(filled) or fuse(filled, _KERNELS[placement.quantize])
 
-    module = architecture.empty(name)
+    module = architecture.empty_module(name)
     mixtures = {path: part for path, part in module.named_modules() if isinstance(part, Experts)}
     for path in mixtures:
         module.set_submodule(path, Experts())
@@ -41,25 +41,17 @@ def read_tensor(
     return stored.to(placement.device, placement.dtype, copy=True)
 
 
-def read_packed(
-    architecture: Architecture, name: str, shape: torch.Size, placement: Placement
-) -> PackedWeight | None:
-    """None for a tensor that the source does not keep packed."""
-    method = architecture.linear_method(name, shape)
-    if method and placement.quantize != "none":
-        raise StartupError(
-            f"--quantize is for unquantised safetensors files, and the weights of {architecture.checkpoint.name} "
-            "stay as they are stored; leave it out"
-        )
-    return method.load().to(placement.device) if method else None
-
-
 def _fill(architecture: Architecture, module: nn.Module, name: str, placement: Placement) -> nn.Module:
     """The module with its weights, or what stands in for it where its matrix stays packed."""
     packed = None
     for key, empty in list(module.named_parameters(recurse=False)):
-        if weight := read_packed(architecture, f"{name}.{key}", empty.shape, placement):
-            packed = weight
+        if method := architecture.linear_method(f"{name}.{key}", empty.shape):
+            if placement.quantize != "none":
+                raise StartupError(
+                    "--quantize is for unquantised safetensors files, and the weights of "
+                    f"{architecture.checkpoint.name} stay as they are stored; leave it out"
+                )
+            packed = method.load().to(placement.device)
         else:
             tensor = read_tensor(architecture, f"{name}.{key}", empty.shape, placement)
             setattr(module, key, nn.Parameter(tensor, requires_grad=False))

@@ -13,10 +13,10 @@ from petals.client.routing.sequence_manager import (
 )
 from petals.data_structures import RemoteModuleInfo, ServerInfo, ServerState
 
-from petalgate_worker.swarm.peer import Peer
+from petalgate_worker.swarm.p2p.peer import Peer
 
 
-class Offer(NamedTuple):
+class PathCandidate(NamedTuple):
     blocks: range
     # Blocks per second that one more sequence can expect.
     speed: float
@@ -24,7 +24,7 @@ class Offer(NamedTuple):
 
 
 class PathFinder:
-    """The manager's own thread never starts: it would learn of a dead node only at its next refresh."""
+    """Feeds the manager from our connections. Its own thread never starts: that would be slow to see a dead node."""
 
     def __init__(self, peer: Peer, prefix: str, uids: list[str]) -> None:
         self._uids = uids
@@ -33,23 +33,18 @@ class PathFinder:
             config, uids, dht=peer.dht, state=SequenceManagerState(p2p=peer.p2p)
         )
 
-    def find(self, offers: Sequence[Offer]) -> list[tuple[int, range]] | None:
-        """The offers that make the path, by index, each with the blocks that it runs."""
-        # Petals knows one span per peer, and a stock server may make several offers.
-        peers = {PeerID(b"%d" % index): offer for index, offer in enumerate(offers)}
-        round_trips = {peer: offer.round_trip_seconds for peer, offer in peers.items()}
+    def find(self, candidates: Sequence[PathCandidate]) -> list[tuple[int, range]] | None:
+        """The candidates that make the path, by index, each with the blocks that it runs."""
+        # Petals knows one span per peer, and a stock server may be several candidates.
+        peers = {PeerID(b"%d" % index): candidate for index, candidate in enumerate(candidates)}
+        round_trips = {peer: candidate.round_trip_seconds for peer, candidate in peers.items()}
         # States pass through the worker between two nodes, so the way to a node is the same from any other.
-        next_pings = {peer.to_base58(): 2 * seconds for peer, seconds in round_trips.items()}
+        pings = {peer.to_base58(): 2 * seconds for peer, seconds in round_trips.items()}
         modules = [RemoteModuleInfo(uid, {}) for uid in self._uids]
         for peer, (blocks, speed, _) in peers.items():
             # One entry is enough, since it names its whole span.
             modules[blocks.start].servers[peer] = ServerInfo(
-                ServerState.ONLINE,
-                speed,
-                blocks.start,
-                blocks.stop,
-                inference_rps=speed,
-                next_pings=next_pings,
+                ServerState.ONLINE, speed, blocks.start, blocks.stop, inference_rps=speed, next_pings=pings
             )
         self._manager.state.sequence_info.update_(modules)
         self._manager.ping_aggregator = SimpleNamespace(to_dict=lambda: round_trips)

@@ -1,26 +1,25 @@
-"""A worker's use of one stock server: a session per sequence, and a poll in place of heartbeats."""
+"""A worker's connection to one stock Petals server: a session per sequence, and a poll in place of heartbeats."""
 
 import asyncio
 import contextlib
-import re
 import time
 from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from hivemind.proto import runtime_pb2
 from hivemind.utils.serializer import MSGPackSerializer
 
-from petalgate_proto.tasks import Watchdog, nap, race
+from petalgate_common.async_tasks import Watchdog, race, wait_and_clear
 from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.engine.route import HopLostError
 from petalgate_worker.model.rows import Answer, Outcome, Row
-from petalgate_worker.model.runner import Result
-from petalgate_worker.swarm.stock.session import Session, session_tokens
-from petalgate_worker.swarm.stock.stream import RemoteError, Stream, handler_name, join_states
-from petalgate_worker.swarm.timings import Timings
-from petalgate_worker.swarm.wire import ProtocolError, finite_lines
+from petalgate_worker.model.runner import StepResult
+from petalgate_worker.swarm.client.base_connection import Connection, RemoteHop
+from petalgate_worker.swarm.p2p.framing import ProtocolError, finite_rows
+from petalgate_worker.swarm.petals_compat import stream
+from petalgate_worker.swarm.petals_compat.session import RemoteSession, session_tokens
+from petalgate_worker.swarm.petals_compat.stream import ProtobufStream, RemoteError, handler_name, join_states
 
 _SILENCE_SECONDS = 10
 _POLL_SECONDS = 1
@@ -29,86 +28,74 @@ _FIRST_POLLS = 4
 _MAX_STEP_TOKENS = 2048
 # What Petals assumes of a server that announces no speed, in blocks per second.
 _DEFAULT_SPEED = 300
-# A server's errors reach us only as text.
-_FULL = "Could not allocate"
-_TOO_LONG = re.compile(r"Cannot allocate KV cache for \d+ tokens, max = (\d{1,18})")
+_INFERENCE = handler_name("rpc_inference")
 
 _Reply = tuple[Outcome, torch.Tensor | None]
 
 
-class StockLink:
-    """Says of its server what a `Link` says of a node, as far as the server lets it be known."""
+class PetalsConnection(Connection):
+    """Runs each row of a step in its sequence's session, and infers `welcome` and `status` from the polls."""
 
     def __init__(self, p2p: Any, span: Any, uids: list[str], hidden_size: int, step_timeout: float) -> None:
         """`span` is the server's announcement, and `uids` are the whole model's."""
         if not span.start < span.end <= len(uids):
             raise ProtocolError("its announcement makes no sense")
-        self.blocks = range(span.start, span.end)
-        self.welcome = pb.Welcome()
-        self.status = pb.Status(speed=span.server_info.inference_rps or _DEFAULT_SPEED)
-        self.alive = True
-        self.steps = 0
-        self.step_times = Timings()
+        super().__init__(range(span.start, span.end), pb.Welcome(), hidden_size)
+        self.status.speed = span.server_info.inference_rps or _DEFAULT_SPEED
         self._p2p = p2p
         self._server = span.peer_id
         self._uids = uids
-        self._hidden_size = hidden_size
         self._step_timeout = step_timeout
         self._max_session_tokens = 0
         # A route may come to one server twice, for different blocks.
-        self._sessions: dict[tuple[range, int], Session] = {}
+        self._sessions: dict[tuple[range, int], RemoteSession] = {}
         self._last_step = asyncio.Event()
         self._last_step.set()
-        self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._poll_now = asyncio.Event()
         self._watchdog = Watchdog(_SILENCE_SECONDS)
-        self._round_trips = Timings()
+
+    def hop(self, span: range) -> "PetalsHop":
+        return PetalsHop(self, span)
 
     @property
-    def round_trip_seconds(self) -> float:
-        return self._round_trips.least
-
-    @property
-    def longest_tokens(self) -> int:
+    def max_sequence_tokens(self) -> int:
         return min(self.welcome.kv_capacity_tokens, self._max_session_tokens)
 
     def has_room(self, tokens: int) -> bool:
-        """For the session of a sequence this long, whose limit is not known."""
-        wanted = session_tokens(tokens, self.longest_tokens)
-        return wanted <= self.welcome.kv_capacity_tokens - self.status.kv_used_tokens
+        """For a session with the spare room that a sequence of this length would ask for."""
+        return super().has_room(session_tokens(tokens, self.max_sequence_tokens))
 
-    async def greet(self) -> None:
-        """Learns the server's limits, and that it computes: its handlers outlive a killed main process."""
+    async def handshake(self) -> None:
+        """Learns the server's limits. It also runs a step, since the handlers outlive a killed main process."""
         async with asyncio.timeout(_SILENCE_SECONDS):
             await self._ask_info()
             # Only a refusal tells its --inference_max_length.
-            limit = _TOO_LONG.match(await self._try_session(2**62))
-        if limit is None:
+            refusal = await self._try_session(2**62)
+        if not isinstance(refusal, stream.SessionTooLongError):
             raise ProtocolError("it does not say how long a session may be")
-        self._max_session_tokens = int(limit[1])
+        self._max_session_tokens = refusal.max_tokens
         try:
             async with asyncio.timeout(self._step_timeout):
                 refusal = await self._try_session(1)
         except TimeoutError as error:
             raise ProtocolError(f"a trial step took more than {self._step_timeout:g} s") from error
-        if refusal and not refusal.startswith(_FULL):
-            raise ProtocolError(f"it says {refusal!r}")
+        if refusal and not isinstance(refusal, stream.CacheFullError):
+            raise ProtocolError(f"it says {str(refusal) or 'no reason'!r}")
         # The first answer of each of its handlers is slow, and would pass for distance.
         async with asyncio.timeout(_SILENCE_SECONDS):
             for _ in range(_FIRST_POLLS):
                 await self._ask_info()
 
     async def run(self) -> None:
-        """Raises the reason for the link's end."""
         try:
-            await race(self._fault, self._poll(), self._watchdog.watch())
+            await race(self._failure, self._poll(), self._watchdog.watch())
         finally:
             self.alive = False
             for session in self._sessions.values():
                 session.abort()
             self._sessions.clear()
 
-    async def step(self, span: range, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
+    async def step(self, span: range, rows: Sequence[Row], hidden: torch.Tensor) -> StepResult:
         if not self.alive:
             raise HopLostError
         started = time.monotonic()
@@ -116,7 +103,7 @@ class StockLink:
         self._last_step = ended
         try:
             inputs = hidden.split([row.length for row in rows])
-            calls = [self._place(span, row, states) for row, states in zip(rows, inputs, strict=True)]
+            calls = [self._start_row(span, row, states) for row, states in zip(rows, inputs, strict=True)]
             replies = await asyncio.gather(*calls)
             await earlier.wait()
         finally:
@@ -132,7 +119,7 @@ class StockLink:
         self.steps += 1
         self.step_times.add_since(started)
         try:
-            return Result(answers, join_states(outputs) if outputs else hidden[:0])
+            return StepResult(answers, join_states(outputs) if outputs else hidden[:0])
         except ProtocolError as error:
             self._fail(error)
             raise HopLostError from error
@@ -143,13 +130,13 @@ class StockLink:
                 session.close()
         self.status.active = self.status.yours = len(self._sessions)
 
-    def _place(self, span: range, row: Row, states: torch.Tensor) -> Coroutine[Any, Any, _Reply | None]:
-        """Decides at once, since the sequence's next row may be placed before this one has run."""
+    def _start_row(self, span: range, row: Row, states: torch.Tensor) -> Coroutine[Any, Any, _Reply | None]:
+        """Not a coroutine itself: the session must count this row before the sequence's next one comes."""
         session = self._sessions.get((span, row.sequence))
         if session is None and not row.start:
             length = max(row.reserve, row.length)
-            tokens = session_tokens(length, min(max(row.limit, length), self.longest_tokens))
-            session = Session(self._connect, self._uids[span.start : span.stop], tokens)
+            tokens = session_tokens(length, min(max(row.limit, length), self.max_sequence_tokens))
+            session = RemoteSession(self._connect, self._uids[span.start : span.stop], tokens)
             held = sum(other.cost for other in self._sessions.values())
             if held + session.cost > self.welcome.kv_capacity_tokens * len(self.blocks):
                 return _refuse(Outcome.FULL)
@@ -160,7 +147,7 @@ class StockLink:
         session.length += row.length
         return self._run_row(session, states)
 
-    async def _run_row(self, session: Session, states: torch.Tensor) -> _Reply | None:
+    async def _run_row(self, session: RemoteSession, states: torch.Tensor) -> _Reply | None:
         """None if the session is lost."""
         deadline = asyncio.timeout(self._step_timeout)
         try:
@@ -168,55 +155,47 @@ class StockLink:
                 output = await session.step(states)
         except ProtocolError as error:
             self._fail(error)
-        except (RemoteError, OSError) as error:
-            said = str(error) if isinstance(error, RemoteError) else ""
-            if said.startswith(_FULL):
-                return Outcome.FULL, None
-            if said:
-                self._fail(ProtocolError(f"it says {said!r}"))
-            elif deadline.expired():
+        except stream.CacheFullError:
+            return Outcome.FULL, None
+        except (stream.StreamEndedError, OSError) as error:
+            if deadline.expired():
                 self._fail(ProtocolError(f"it answers polls, but a step took {self._step_timeout:g} s"))
             elif session.answered:
-                # A sound server also ends sessions, at its --session_timeout. The poll tells which this is.
+                # A healthy server also ends sessions, at its --session_timeout. The poll tells which this is.
                 self._poll_now.set()
             else:
                 self._fail(ConnectionError(f"a session would not open: {error!r}"))
+        except RemoteError as error:
+            self._fail(ProtocolError(f"it says {str(error)!r}"))
         else:
             if output is None:
                 return Outcome.MISS, None
-            return (Outcome.DONE, output) if finite_lines(output).all() else (Outcome.BROKEN, None)
+            return (Outcome.DONE, output) if finite_rows(output).all() else (Outcome.BROKEN, None)
         return None
 
-    def _fail(self, reason: Exception) -> None:
-        self.alive = False
-        if not self._fault.done():
-            self._fault.set_exception(reason)
-
-    async def _connect(self) -> Stream:
+    async def _connect(self) -> ProtobufStream:
         try:
             async with asyncio.timeout(_SILENCE_SECONDS):
-                _, reader, writer = await self._p2p.call_binary_stream_handler(
-                    self._server, handler_name("rpc_inference")
-                )
+                _, reader, writer = await self._p2p.call_binary_stream_handler(self._server, _INFERENCE)
         except Exception as error:
             raise ConnectionError(str(error) or "no answer") from error
-        return Stream(reader, writer)
+        return ProtobufStream(reader, writer)
 
-    async def _try_session(self, tokens: int) -> str:
+    async def _try_session(self, tokens: int) -> RemoteError | None:
         """Runs one harmless token. Gives the server's refusal, if it has one."""
         uids = self._uids[self.blocks.start : self.blocks.stop]
-        with contextlib.closing(Session(self._connect, uids, tokens)) as session:
+        with contextlib.closing(RemoteSession(self._connect, uids, tokens)) as session:
             try:
                 output = await session.step(torch.ones(1, self._hidden_size))
             except RemoteError as error:
-                return str(error) or "no reason"
-        if output is None or not finite_lines(output).all():
+                return error
+        if output is None or not finite_rows(output).all():
             raise ProtocolError("its states hold a NaN or an infinity")
-        return ""
+        return None
 
     async def _poll(self) -> None:
         while True:
-            await nap(self._poll_now, _POLL_SECONDS)
+            await wait_and_clear(self._poll_now, _POLL_SECONDS)
             await self._ask_info()
             self._watchdog.feed()
 
@@ -239,7 +218,7 @@ class StockLink:
             raise ProtocolError("its rpc_info makes no sense") from error
         if hidden_size != self._hidden_size:
             raise ProtocolError(f"it holds another model under the same name (hidden size {hidden_size})")
-        # It tells only what is free, so its capacity is the most that has ever been.
+        # The server reports only its free tokens, so the most that it has ever reported stands for its capacity.
         self.welcome.kv_capacity_tokens = max(self.welcome.kv_capacity_tokens, free)
         self.status.kv_used_tokens = self.welcome.kv_capacity_tokens - free
 
@@ -248,23 +227,9 @@ async def _refuse(outcome: Outcome) -> _Reply:
     return outcome, None
 
 
-@dataclass(frozen=True)
-class StockHop:
-    """Some or all of a stock server's blocks, as a hop of a route."""
-
-    link: StockLink
-    span: range
-    device = torch.device("cpu")
+class PetalsHop(RemoteHop[PetalsConnection]):
     rewinds = False
-    draining = False
     max_step_tokens = _MAX_STEP_TOKENS
 
-    @property
-    def alive(self) -> bool:
-        return self.link.alive
-
-    async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> Result:
-        return await self.link.step(self.span, rows, hidden)
-
-    def release(self, sequences: Sequence[int], parked: Sequence[int] = ()) -> None:
-        self.link.release(self.span, [*sequences, *parked])
+    def release(self, sequences: Sequence[int], evictable: Sequence[int] = ()) -> None:
+        self.connection.release(self.span, [*sequences, *evictable])

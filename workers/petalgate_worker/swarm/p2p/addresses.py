@@ -9,9 +9,9 @@ import socket
 import time
 from collections.abc import AsyncIterator
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import SwarmSettings
-from petalgate_proto.values import split_address
+from petalgate_common.config.settings import SwarmSettings
+from petalgate_common.config.values import split_address
+from petalgate_common.errors import StartupError
 
 _log = logging.getLogger(__name__)
 
@@ -21,27 +21,27 @@ _RELEASE_SECONDS = 3
 
 @contextlib.asynccontextmanager
 async def reserve_port(settings: SwarmSettings, last_port: int | None) -> AsyncIterator[tuple[str, int]]:
-    """Holds a port while p2pd starts, since two daemons would share one without a word.
+    """Holds a port while p2pd starts, since two daemons would silently share one.
 
     `last_port` is None for a worker, and 0 for a node that has had none.
     """
     try:
-        holder = await _take_port(settings, last_port)
+        reserved = await _take_port(settings, last_port)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise StartupError(f"cannot listen on {settings.listen}: {reason}; change --listen") from error
-    with holder:
-        # Lets in p2pd, which asks to share, but no other holder, which asks only once it has the port.
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        yield holder.getsockname()[:2]
+    with reserved:
+        # p2pd sets this option before it binds, and so gets the port. Our other processes do not.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        yield reserved.getsockname()[:2]
 
 
 async def _take_port(settings: SwarmSettings, last_port: int | None) -> socket.socket:
     host, given = split_address(settings.listen, default_port=0)
     family, *_, (ip, *_) = min(await asyncio.to_thread(socket.getaddrinfo, host, 0, type=socket.SOCK_STREAM))
 
-    async def take(port: int, patience_seconds: float = 0) -> socket.socket:
-        deadline = time.monotonic() + patience_seconds
+    async def take(port: int, wait_seconds: float = 0) -> socket.socket:
+        deadline = time.monotonic() + wait_seconds
         while True:
             try:
                 return socket.create_server((ip, port), family=family)

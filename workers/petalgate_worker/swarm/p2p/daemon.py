@@ -1,4 +1,4 @@
-"""hivemind's libp2p daemon, closed to all that the user did not name, with DHT calls that prove membership."""
+"""hivemind's libp2p daemon, p2pd. It contacts only the hosts that the user named, and checks DHT callers."""
 
 import asyncio
 import contextlib
@@ -7,20 +7,21 @@ from typing import Any
 
 from hivemind.p2p import P2P, P2PContext, P2PDaemonError, P2PHandlerError, PeerID
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import SwarmSettings
-from petalgate_worker.swarm.identity import Identity
-from petalgate_worker.swarm.membership import Membership, Mismatch
-from petalgate_worker.swarm.ports import announced_multiaddr, multiaddr, reserve_port
+from petalgate_common.config.settings import SwarmSettings
+from petalgate_common.errors import StartupError
+from petalgate_worker.swarm.p2p.addresses import announced_multiaddr, multiaddr, reserve_port
+from petalgate_worker.swarm.p2p.identity import NodeIdentity
+from petalgate_worker.swarm.p2p.membership import Membership, SecretMismatch
 
 _DHT_CALLS = "DHTProtocol."
-_REFUSAL = "cluster secret {}"
+# hivemind carries a handler's error only as text, so these codes travel inside it. Every release reads them.
+_REFUSAL_CODES = {mismatch: f"cluster secret {mismatch.name}" for mismatch in SecretMismatch}
 
 
-class Daemon(P2P):  # type: ignore[misc]
-    """Proofs go in the fields that hivemind keeps for an authorizer.
+class P2PDaemon(P2P):  # type: ignore[misc]
+    """Owns the p2pd process, and adds a proof of the cluster secret to each DHT call and reply, on the event loop.
 
-    Its authorizer hook is not told who is at the other end, so a stranger could pass a proof on as its own.
+    hivemind's own authorizer is not told who is at the other end, so a stranger could pass on another's proof.
     """
 
     membership: Membership
@@ -32,7 +33,7 @@ class Daemon(P2P):  # type: ignore[misc]
         self, name: str, handler: Callable[[Any, P2PContext], Awaitable[Any]], *args: Any, **options: Any
     ) -> None:
         async def guarded(request: Any, context: P2PContext) -> Any:
-            self._require_member(context.remote_id, request)
+            self._require_proof(context.remote_id, request)
             response = await handler(request, context)
             response.auth.signature = self.membership.prove("dht", context.remote_id)
             return response
@@ -48,18 +49,18 @@ class Daemon(P2P):  # type: ignore[misc]
         try:
             response = await super().call_protobuf_handler(peer, name, request, response_type)
         except P2PHandlerError as error:
-            # The DHT takes any error for silence.
-            for mismatch in Mismatch:
-                if _REFUSAL.format(mismatch.name) in str(error):
+            # The DHT treats any error as no answer, so the cause is logged here.
+            for mismatch, code in _REFUSAL_CODES.items():
+                if code in str(error):
                     self.membership.report(peer, mismatch.explain("that peer", "this process"))
             raise
-        self._require_member(peer, response)
+        self._require_proof(peer, response)
         return response
 
-    def _require_member(self, peer: PeerID, message: Any) -> None:
+    def _require_proof(self, peer: PeerID, message: Any) -> None:
         if mismatch := self.membership.check("dht", peer, message.auth.signature):
             self.membership.report(peer, mismatch.explain("this process", "that peer"))
-            raise PermissionError(_REFUSAL.format(mismatch.name))
+            raise PermissionError(_REFUSAL_CODES[mismatch])
 
 
 class _PendingCalls(dict[Any, asyncio.Future[Any]]):
@@ -70,12 +71,12 @@ class _PendingCalls(dict[Any, asyncio.Future[Any]]):
 
 
 @contextlib.asynccontextmanager
-async def open_daemon(settings: SwarmSettings, identity: Identity | None) -> AsyncIterator[Daemon]:
+async def open_daemon(settings: SwarmSettings, identity: NodeIdentity | None) -> AsyncIterator[P2PDaemon]:
     secret = settings.cluster_secret()
     async with reserve_port(settings, identity.port if identity else None) as (ip, port):
         try:
             # No bootstrap peers, relays or port mapping: hivemind's defaults would reach out to strangers.
-            daemon: Daemon = await Daemon.create(
+            daemon: P2PDaemon = await P2PDaemon.create(
                 host_maddrs=[multiaddr(ip, port)],
                 announce_maddrs=[announced_multiaddr(settings.announce, port)] if settings.announce else None,
                 identity_path=str(identity.key_path) if identity else None,

@@ -6,6 +6,7 @@ from typing import Any
 
 import hivemind
 from hivemind.dht import DHTNode
+from petals.utils.dht import get_remote_module_infos
 
 _CALL_TIMEOUT_SECONDS = 60
 
@@ -36,6 +37,10 @@ class LoopDHT(hivemind.DHT):  # type: ignore[misc]
         """Blocks, for Petals' threads. With `return_future` it gives an awaitable, for the event loop."""
         call = asyncio.wait_for(coro(self, self.node), _CALL_TIMEOUT_SECONDS)
         return call if return_future else asyncio.run_coroutine_threadsafe(call, self._loop).result()
+
+    async def module_infos(self, uids: list[str]) -> Any:
+        """The servers that announce each of these blocks, as Petals' `RemoteModuleInfo`."""
+        return await get_remote_module_infos(self, uids, latest=True, return_future=True)
 
     def store(self, **record: Any) -> Any:
         return self.run_coroutine(lambda _, node: node.store(**record))

@@ -8,7 +8,7 @@ import torch
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from petalgate_proto.tasks import Watchdog
+from petalgate_common.async_tasks import Watchdog
 from petalgate_proto.v1 import node_pb2 as pb
 
 MAX_STEPS_IN_FLIGHT = 16
@@ -26,17 +26,19 @@ _EXPONENTS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float16: 
 
 
 class ProtocolError(Exception):
-    pass
+    """The other end broke the protocol or refused us, and would do so again."""
 
 
-class Wire:
+class FrameStream:
+    """Either end of a worker's stream to a node. It owns the socket, and the event loop calls it."""
+
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, silence_seconds: float
     ) -> None:
         self._reader = reader
         self._writer = writer
         self.watchdog = Watchdog(silence_seconds)
-        # Zero until the hello is through.
+        # Zero until the handshake is done.
         self.max_states_bytes = 0
 
     async def receive(self, max_header_bytes: int = MAX_HEADER_BYTES) -> tuple[pb.Frame, bytearray]:
@@ -57,7 +59,7 @@ class Wire:
         return frame, await self._read(states_bytes)
 
     def send(self, frame: pb.Frame, states: torch.Tensor | None = None) -> None:
-        """Never waits. What can be unsent is bounded by the steps in flight; a peer that lets more pile up is cut."""
+        """Never waits. A peer that leaves more unread than the steps in flight can explain is disconnected."""
         unsent = self._writer.transport.get_write_buffer_size() if not self._writer.is_closing() else None
         if unsent is None or unsent > MAX_STEPS_IN_FLIGHT * (self.max_states_bytes + MAX_HEADER_BYTES):
             self.abort()
@@ -81,7 +83,7 @@ class Wire:
             chunk = await self._reader.read(size - len(data))
             if not chunk:
                 raise ConnectionResetError("the stream was closed")
-            # Bytes count as life, so a large frame on a slow link is not a hang.
+            # Any bytes are a sign of life, so that a large frame on a slow network is not taken for a hang.
             self.watchdog.feed()
             data += chunk
         return data
@@ -102,8 +104,8 @@ def decode_states(data: bytearray, code: pb.Dtype.ValueType, tokens: int, hidden
     return torch.frombuffer(data, dtype=dtype).view(tokens, hidden_size)
 
 
-def finite_lines(states: torch.Tensor) -> NDArray[np.bool_]:
-    """In numpy, because a torch reduction would wake the compute threads from the event loop."""
+def finite_rows(states: torch.Tensor) -> NDArray[np.bool_]:
+    """Whether each token's state is finite. In numpy, because torch would wake the compute threads."""
     exponent = _EXPONENTS[states.dtype]
     bits = states.view(torch.int32 if states.dtype.itemsize == 4 else torch.int16).numpy()
     finite: NDArray[np.bool_] = (bits & exponent).max(axis=1) != exponent

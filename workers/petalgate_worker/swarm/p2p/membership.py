@@ -11,11 +11,11 @@ from typing import Literal
 
 from hivemind.p2p import PeerID
 
-from petalgate_proto.secret import Secret
+from petalgate_common.security.secret import Secret
 
 _log = logging.getLogger(__name__)
 
-_MAX_PROVEN = 1024
+_MAX_VERIFIED = 1024
 # Strangers can make up ids, and must not fill the log.
 _MAX_REPORTS = 16
 _REPORT_SECONDS = 60
@@ -23,21 +23,23 @@ _REPORT_SECONDS = 60
 _Purpose = Literal["dht", "hello"]
 
 
-class Mismatch(enum.Enum):
-    MISSING = "{judge} has a cluster secret and {other} has none"
-    UNEXPECTED = "{other} has a cluster secret and {judge} has none"
-    DIFFERENT = "{judge} and {other} have different cluster secrets"
+class SecretMismatch(enum.Enum):
+    MISSING = "{checker} has a cluster secret and {other} has none"
+    UNEXPECTED = "{other} has a cluster secret and {checker} has none"
+    DIFFERENT = "{checker} and {other} have different cluster secrets"
 
-    def explain(self, judge: str, other: str) -> str:
-        return self.value.format(judge=judge, other=other)
+    def explain(self, checker: str, other: str) -> str:
+        return self.value.format(checker=checker, other=other)
 
 
 class Membership:
+    """Makes and checks proofs, and remembers the peers whose proof was right. The event loop calls it."""
+
     def __init__(self, secret: Secret | None, own_id: PeerID) -> None:
         self._secret = secret
         self._own_id: bytes = own_id.to_bytes()
-        # Least recently proven first.
-        self._proven: dict[PeerID, None] = {}
+        # Least recently verified first.
+        self._verified: dict[PeerID, None] = {}
         self._reported: dict[PeerID, float] = {}
 
     @property
@@ -47,19 +49,19 @@ class Membership:
     def prove(self, purpose: _Purpose, peer: PeerID) -> bytes:
         return self._secret.derive(purpose, self._own_id, peer.to_bytes()) if self._secret else b""
 
-    def check(self, purpose: _Purpose, peer: PeerID, proof: bytes) -> Mismatch | None:
+    def check(self, purpose: _Purpose, peer: PeerID, proof: bytes) -> SecretMismatch | None:
         if self._secret is None:
-            return Mismatch.UNEXPECTED if proof else None
-        if not self._secret.confirms(proof, purpose, peer.to_bytes(), self._own_id):
-            return Mismatch.DIFFERENT if proof else Mismatch.MISSING
-        self._proven.pop(peer, None)
-        self._proven[peer] = None
-        if len(self._proven) > _MAX_PROVEN:
-            del self._proven[next(iter(self._proven))]
+            return SecretMismatch.UNEXPECTED if proof else None
+        if not self._secret.verify_proof(proof, purpose, peer.to_bytes(), self._own_id):
+            return SecretMismatch.DIFFERENT if proof else SecretMismatch.MISSING
+        self._verified.pop(peer, None)
+        self._verified[peer] = None
+        if len(self._verified) > _MAX_VERIFIED:
+            del self._verified[next(iter(self._verified))]
         return None
 
     def admits(self, peer: PeerID) -> bool:
-        return self.open or peer in self._proven
+        return self.open or peer in self._verified
 
     def report(self, peer: PeerID, reason: str) -> None:
         now = time.monotonic()

@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from petalgate_common.files import atomic_path
+
 MAX_ENTRIES = 64
 EXPIRY_SECONDS = 60
 _REFRESH_SECONDS = 10
@@ -13,6 +15,8 @@ _MAX_ENTRY_BYTES = 4096
 
 
 class PeerDir:
+    """Owns this process's file in --peer-dir, and reads the others'. Its methods block on the file system."""
+
     def __init__(self, folder: Path, own_id: str) -> None:
         self._folder = folder
         self._own = folder / f"{own_id}.peer"
@@ -29,12 +33,12 @@ class PeerDir:
                 self._own.unlink()
 
     def read(self) -> list[str]:
-        """The words of the freshest entries. A node also renews its own, and removes those that have expired."""
+        """The addresses in the freshest entries. A node also renews its own, and removes those that have expired."""
         ages: dict[Path, float] = {}
         with contextlib.suppress(OSError):
             for path in self._folder.iterdir():
                 with contextlib.suppress(OSError):
-                    if path.suffix in (".peer", ".draft") and path.is_file():
+                    if path.suffix == ".peer" and path.is_file():
                         ages[path] = abs(time.time() - path.stat().st_mtime)
         if self._text and ages.pop(self._own, EXPIRY_SECONDS) > _REFRESH_SECONDS:
             with contextlib.suppress(OSError):
@@ -45,17 +49,16 @@ class PeerDir:
                 if ages[path] > EXPIRY_SECONDS:
                     if self._text and _is_entry_name(path):
                         path.unlink()
-                elif path.suffix == ".peer" and len(entries) < MAX_ENTRIES:
+                elif len(entries) < MAX_ENTRIES:
                     with path.open("rb") as file:
                         entries.append(file.read(_MAX_ENTRY_BYTES).decode(errors="replace").split())
-        return [word for entry in entries for word in entry]
+        return [address for entry in entries for address in entry]
 
     def _write(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        draft = self._own.with_suffix(".draft")
-        draft.write_text(self._text)
-        draft.replace(self._own)
-        # By our clock, which the swarm checks, and not by a file server's.
+        with atomic_path(self._own) as temporary:
+            temporary.write_text(self._text)
+        # Readers compare the time with their own clock, and a network file system's may be off.
         os.utime(self._own, (time.time(), time.time()))
 
 

@@ -7,8 +7,8 @@ import torch
 from hivemind.proto import runtime_pb2
 from hivemind.utils.serializer import MSGPackSerializer
 
-from petalgate_worker.swarm.stock.stream import Stream, decode_states, encode_states
-from petalgate_worker.swarm.wire import ProtocolError
+from petalgate_worker.swarm.p2p.framing import ProtocolError
+from petalgate_worker.swarm.petals_compat.stream import ProtobufStream, decode_states, encode_states
 
 _MIN_SPARE_TOKENS = 256
 _LINGER_SECONDS = 1
@@ -17,7 +17,7 @@ _UNUSED = (runtime_pb2.Tensor(size=[0], dtype="float32"), runtime_pb2.Tensor(siz
 
 
 def session_tokens(length: int, limit: int) -> int:
-    """A server sets all of a session aside, so this is not the sequence's limit, which is often the whole window.
+    """The `max_length` to ask for. A server reserves all of it, and `limit` is often the whole context length.
 
     A sequence that outgrows its session is replayed in one twice as long, so all its replays together
     cost less than two prefills of its final length.
@@ -25,23 +25,27 @@ def session_tokens(length: int, limit: int) -> int:
     return min(length + max(length, _MIN_SPARE_TOKENS), limit)
 
 
-class Session:
-    def __init__(self, connect: Callable[[], Awaitable[Stream]], uids: Sequence[str], tokens: int) -> None:
+class RemoteSession:
+    """An `rpc_inference` call, opened at its first step. It owns the stream, and the event loop calls it."""
+
+    def __init__(
+        self, connect: Callable[[], Awaitable[ProtobufStream]], uids: Sequence[str], tokens: int
+    ) -> None:
         self.tokens = tokens
         # The server counts its cache in tokens of one block.
         self.cost = tokens * len(uids)
-        # Counted as steps are asked for, not as they end.
+        # In tokens, counted when a step is queued and not when it ends.
         self.length = 0
         self.answered = False
         self._connect = connect
         self._uid = " ".join(uids)
-        self._stream: Stream | None = None
+        self._stream: ProtobufStream | None = None
         self._closed = False
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def step(self, states: torch.Tensor) -> torch.Tensor | None:
         """None if the session was closed first. Steps run in the order of the calls, and a failure is final."""
-        async with self._turn:
+        async with self._lock:
             if self._closed:
                 return None
             try:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from hivemind.p2p import P2P
 from hivemind.proto import runtime_pb2
 from hivemind.proto.p2pd_pb2 import RPCError
 
-from petalgate_worker.swarm.wire import MAX_HEADER_BYTES, ProtocolError
+from petalgate_worker.swarm.p2p.framing import MAX_HEADER_BYTES, ProtocolError
 
 # A marker, then the length of the message.
 _HEADER = struct.Struct(">cQ")
@@ -29,10 +30,34 @@ def handler_name(method: str) -> str:
 
 
 class RemoteError(Exception):
-    """The other end sent an error. With no text, that is how hivemind ends a stream."""
+    """The other end sent an error."""
 
 
-class Stream:
+class StreamEndedError(RemoteError):
+    """hivemind ends a stream with an error that has no text."""
+
+
+class CacheFullError(RemoteError):
+    """The server has no room for the session at present."""
+
+
+class SessionTooLongError(RemoteError):
+    @property
+    def max_tokens(self) -> int:
+        return int(re.findall(r"max = (\d{1,18})", str(self))[0])
+
+
+# Stock Petals sends its errors only as text. This is the one place that reads it.
+_ERROR_TYPES = {
+    r"\Z": StreamEndedError,
+    r"Could not allocate": CacheFullError,
+    r"Cannot allocate KV cache for \d+ tokens, max = \d": SessionTooLongError,
+}
+
+
+class ProtobufStream:
+    """One streaming call of hivemind's, from either end. It owns the socket, and the event loop calls it."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
@@ -45,7 +70,10 @@ class Stream:
             data = await self._reader.readexactly(size)
             if marker == P2P.MESSAGE_MARKER:
                 return message_type.FromString(data)
-            raise RemoteError(RPCError.FromString(data).message[:500])
+            # protobuf gives bytes for a text that is not UTF-8.
+            text = str(RPCError.FromString(data).message[:500])
+            kinds = (kind for pattern, kind in _ERROR_TYPES.items() if re.match(pattern, text))
+            raise next(kinds, RemoteError)(text)
         except asyncio.IncompleteReadError as error:
             raise ConnectionResetError("the stream was closed") from error
         except DecodeError as error:
@@ -103,9 +131,7 @@ def decode_states(message: Any, hidden_size: int, max_tokens: int) -> torch.Tens
 
 def decode_tensor(message: Any) -> torch.Tensor:
     if message.compression not in _COMPRESSIONS:
-        raise ProtocolError(
-            "of Petals' --compression values, only NONE, FLOAT16 and MEANSTD_16BIT can be read"
-        )
+        raise ProtocolError("of Petals' --compression, only NONE, FLOAT16 and MEANSTD_16BIT can be read")
     message.requires_grad = False
     try:
         tensor: torch.Tensor = deserialize_torch_tensor(message)
@@ -115,7 +141,7 @@ def decode_tensor(message: Any) -> torch.Tensor:
 
 
 def join_states(parts: Sequence[torch.Tensor], axis: int = 0) -> torch.Tensor:
-    """Into one contiguous tensor. In numpy, for the reason given in `finite_lines`."""
+    """Into one contiguous tensor. In numpy, for the reason given in `finite_rows`."""
     if len({part.dtype for part in parts}) > 1:
         raise ProtocolError("the states of one step differ in type")
     joined = np.concatenate([part.view(torch.uint8).numpy() for part in parts], axis)

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import WorkerSettings
+from petalgate_common.config.settings import WorkerSettings
+from petalgate_common.errors import StartupError
 from petalgate_proto.v1 import localai_pb2 as localai
 from petalgate_proto.v1 import worker_pb2 as pb
-from petalgate_worker.engine.errors import InvalidRequestError
+from petalgate_worker.errors import InvalidRequestError
 
 _DEFAULT_MAX_TOKENS = 8192
 # The flags that a model's `options` may set.
@@ -28,11 +28,11 @@ _OPTIONS = (
     "draft_model",
 )
 # They are for llama.cpp, but LocalAI added them to every model's options until July 2026.
-_PASSED_OVER = ("cache_reuse", "parallel")
+_IGNORED_OPTIONS = ("cache_reuse", "parallel")
 
 
 def model_settings(own: WorkerSettings, options: localai.ModelOptions) -> WorkerSettings:
-    """The worker's own settings, with what the model's file says laid over them."""
+    """The worker's own settings, overridden by the options in LocalAI's model file."""
     if not options.Model:
         raise StartupError("no model was named; set parameters.model in the model's file")
     values: dict[str, Any] = {**dict(own), "model": options.Model, "device": _device(own, options.CUDA)}
@@ -46,10 +46,9 @@ def model_settings(own: WorkerSettings, options: localai.ModelOptions) -> Worker
         name, _, value = (part.strip() for part in option.partition(":"))
         if (name := name.replace("-", "_")) in _OPTIONS:
             values[name] = (*values[name], value) if name == "peer" else value
-        elif name not in _PASSED_OVER:
-            raise StartupError(
-                f"unknown option {name!r}; write NAME:VALUE, with one of {', '.join(_OPTIONS)}"
-            )
+        elif name not in _IGNORED_OPTIONS:
+            known = ", ".join(_OPTIONS)
+            raise StartupError(f"unknown option {name!r}; write NAME:VALUE, with one of {known}")
     values["local"] = own.local or not (values["peer"] or own.peer_dir)
     try:
         return WorkerSettings.model_validate(values)
@@ -67,16 +66,18 @@ def _device(own: WorkerSettings, cuda: bool) -> str:
     return own.device
 
 
-def prompt(options: localai.PredictOptions) -> pb.TokenizeInput:
+def tokenize_input(options: localai.PredictOptions) -> pb.TokenizeInput:
     if options.UseTokenizerTemplate and options.Messages:
         messages = [{"role": message.role, "content": message.content} for message in options.Messages]
         return pb.TokenizeInput(chat=pb.Chat(messages_json=json.dumps(messages)))
     return pb.TokenizeInput(text=options.Prompt)
 
 
-def generate_request(options: localai.PredictOptions, ids: pb.TokenIds, window: int) -> pb.GenerateRequest:
+def generate_request(
+    options: localai.PredictOptions, ids: pb.TokenIds, context_length: int
+) -> pb.GenerateRequest:
     wanted = options.Tokens if options.Tokens > 0 else _DEFAULT_MAX_TOKENS
-    room = window - len(ids.token_ids)
+    room = context_length - len(ids.token_ids)
     return pb.GenerateRequest(
         # Without room, the limit is left unset and the prompt is refused for its own length.
         prompts=[pb.Prompt(token_ids=ids.token_ids, max_tokens=min(wanted, room) if room > 0 else None)],

@@ -9,18 +9,20 @@ import grpc
 from petalgate_proto.v1 import localai_pb2 as localai
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.localai_pb2_grpc import BackendServicer
-from petalgate_worker.localai.loader import Loader
-from petalgate_worker.localai.options import generate_request, prompt
-from petalgate_worker.rpc.service import WorkerService, errors_to_status
-from petalgate_worker.slot import Slot
+from petalgate_worker.worker.localai.loader import LocalAiLoader
+from petalgate_worker.worker.localai.options import generate_request, tokenize_input
+from petalgate_worker.worker.model_manager import ModelManager
+from petalgate_worker.worker.rpc.service import WorkerService, errors_to_status
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _State = localai.StatusResponse
 
 
 class LocalAiService(BackendServicer):
-    def __init__(self, slot: Slot, loader: Loader) -> None:
-        self._slot = slot
+    """Runs on the event loop, and holds no state. A load goes on even if its caller leaves."""
+
+    def __init__(self, manager: ModelManager, loader: LocalAiLoader) -> None:
+        self._manager = manager
         self._loader = loader
 
     async def Health(self, request: localai.HealthMessage, context: _Context) -> localai.Reply:
@@ -36,11 +38,11 @@ class LocalAiService(BackendServicer):
     async def Status(self, request: localai.HealthMessage, context: _Context) -> localai.StatusResponse:
         if self._loader.busy:
             return _State(state=_State.BUSY)
-        if not self._slot.model:
+        if not self._manager.model:
             return _State(state=_State.ERROR if self._loader.failed else _State.UNINITIALIZED)
-        if self._slot.model.service.state().missing_blocks:
+        if self._manager.model.service.state().missing_blocks:
             return _State(state=_State.ERROR)
-        return _State(state=_State.BUSY if self._slot.busy else _State.READY)
+        return _State(state=_State.BUSY if self._manager.busy else _State.READY)
 
     async def Predict(self, request: localai.PredictOptions, context: _Context) -> localai.Reply:
         replies: list[localai.Reply] = []
@@ -60,7 +62,9 @@ class LocalAiService(BackendServicer):
         self, request: localai.PredictOptions, context: _Context
     ) -> localai.TokenizationResponse:
         service = await self._service(request, context)
-        (ids,) = (await service.Tokenize(pb.TokenizeRequest(inputs=[prompt(request)]), context)).results
+        (ids,) = (
+            await service.Tokenize(pb.TokenizeRequest(inputs=[tokenize_input(request)]), context)
+        ).results
         return localai.TokenizationResponse(length=len(ids.token_ids), tokens=ids.token_ids)
 
     async def Embedding(self, request: localai.PredictOptions, context: _Context) -> localai.EmbeddingResult:
@@ -78,11 +82,11 @@ class LocalAiService(BackendServicer):
         send: Callable[[localai.Reply], Awaitable[None]],
     ) -> None:
         service = await self._service(request, context)
-        ids = await _tokenize(service, prompt(request), context)
+        ids = await _tokenize(service, tokenize_input(request), context)
         tokens = 0
         async with (
             errors_to_status(context),
-            service.generating(generate_request(request, ids, service.state().window)) as generation,
+            service.open_generation(generate_request(request, ids, service.state().window)) as generation,
         ):
             async for (delta,) in generation:
                 tokens += len(delta.token_ids)
@@ -91,14 +95,14 @@ class LocalAiService(BackendServicer):
                     await send(localai.Reply(message=text, tokens=tokens, prompt_tokens=len(ids.token_ids)))
 
     async def _service(self, request: localai.PredictOptions, context: _Context) -> WorkerService:
-        # LocalAI knows these two faults by their codes and words.
-        if not self._slot.model:
+        # LocalAI matches both the code and the text of these two errors.
+        if not self._manager.model:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "model not loaded; call LoadModel first")
         if request.ModelIdentity and not self._loader.holds(request.ModelIdentity):
             await context.abort(
                 grpc.StatusCode.NOT_FOUND, "model identity mismatch: this worker now holds another model"
             )
-        return self._slot.model.service
+        return self._manager.model.service
 
 
 async def _tokenize(service: WorkerService, text: pb.TokenizeInput, context: _Context) -> pb.TokenIds:

@@ -2,18 +2,19 @@
 
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.generation import Generation
-from petalgate_worker.engine.request import Delta, Score
-from petalgate_worker.engine.tokenizer import Tokenizer
+from petalgate_worker.engine.request import Delta, TokenLogprob
+from petalgate_worker.tokenization.tokenizer import Tokenizer
 
 
 def encode_response(generation: Generation, deltas: list[Delta], tokenizer: Tokenizer) -> pb.GenerateResponse:
-    def scored(score: Score) -> pb.TokenScore:
+    def scored(score: TokenLogprob) -> pb.TokenScore:
         return pb.TokenScore(
-            piece=tokenizer.bytes[score.token],
+            piece=tokenizer.token_bytes[score.token],
             logprob=score.logprob,
-            silent=not tokenizer.text_bytes[score.token] or score.token in generation.choices[0].end_ids,
+            silent=not tokenizer.text_bytes[score.token] or score.token in generation.sequences[0].stop_ids,
             top=[
-                pb.TokenScore(piece=tokenizer.bytes[token], logprob=logprob) for token, logprob in score.top
+                pb.TokenScore(piece=tokenizer.token_bytes[token], logprob=logprob)
+                for token, logprob in score.top
             ],
         )
 
@@ -33,5 +34,5 @@ def encode_response(generation: Generation, deltas: list[Delta], tokenizer: Toke
             message.embedding.extend(delta.embedding)
     if generation.finished:
         response.usage.prompt_tokens = sum(len(prompt.token_ids) for prompt in generation.request.prompts)
-        response.usage.completion_tokens = sum(choice.generated for choice in generation.choices)
+        response.usage.completion_tokens = sum(choice.generated for choice in generation.sequences)
     return response

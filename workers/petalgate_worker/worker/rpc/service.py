@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 import logging
 import secrets
 import time
@@ -14,29 +13,30 @@ from typing import Any
 
 import grpc
 
-from petalgate_proto.exchange import Send, serve_exchange
-from petalgate_proto.logs import adopt_request_id
-from petalgate_proto.process import supervised_pid
+from petalgate_common.logs import adopt_request_id
+from petalgate_common.process import supervised_pid
+from petalgate_common.rpc.exchange import Send, serve_exchange
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer
-from petalgate_worker.engine import errors
+from petalgate_worker import errors
 from petalgate_worker.engine.engine import Engine
 from petalgate_worker.engine.generation import Generation
-from petalgate_worker.engine.grammar import Grammars
 from petalgate_worker.engine.route import Router
-from petalgate_worker.engine.tokenizer import Tokenizer
-from petalgate_worker.rpc.requests import parse_ids, parse_request
-from petalgate_worker.rpc.responses import encode_response
+from petalgate_worker.engine.structured.grammar import GrammarCompiler
+from petalgate_worker.tokenization.tokenizer import Tokenizer
+from petalgate_worker.worker.rpc.requests import parse_chat, parse_ids, parse_request
+from petalgate_worker.worker.rpc.responses import encode_response
 
 _log = logging.getLogger(__name__)
 
 _Context = grpc.aio.ServicerContext[Any, Any]
+_Write = Callable[[pb.GenerateResponse], Awaitable[None]]
 _STATE_PERIOD_SECONDS = 0.25
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.TooLongError: grpc.StatusCode.OUT_OF_RANGE,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    errors.UnservedError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.ModelUnavailableError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.StepFailedError: grpc.StatusCode.UNAVAILABLE,
     errors.DrainingError: grpc.StatusCode.UNAVAILABLE,
 }
@@ -45,54 +45,58 @@ _MAX_REASON_BYTES = 2000
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelInfo:
+    """What the worker reports of its loaded model."""
+
     name: str
     fingerprint: str
     num_blocks: int
     vocab_size: int
-    # Before the KV caches have their say.
-    max_window: int
+    # Small KV caches can lower the context length below this.
+    max_context_length: int
     max_active: int
     defaults: pb.Sampling
     local: bool
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, card: ModelCard, engine: Engine, tokenizer: Tokenizer, router: Router) -> None:
-        self._card = card
+    """Serves one loaded model, on the event loop. It owns the threads that tokenize, and the grammar compiler."""
+
+    def __init__(self, info: ModelInfo, engine: Engine, tokenizer: Tokenizer, router: Router) -> None:
+        self._info = info
         self._engine = engine
         self._tokenizer = tokenizer
         self._router = router
-        self._grammars = Grammars(tokenizer)
+        self._grammars = GrammarCompiler(tokenizer)
         self._id = secrets.token_hex(6)
-        self._window = card.max_window
-        self._text_threads = ThreadPoolExecutor(2, thread_name_prefix="text")
+        self._context_length = info.max_context_length
+        self._tokenizer_threads = ThreadPoolExecutor(2, thread_name_prefix="text")
 
     def state(self) -> pb.WorkerState:
         coverage = self._router.coverage()
         phase = pb.PHASE_INCOMPLETE if coverage.missing else pb.PHASE_READY
         if not coverage.missing:
-            self._window = min(self._card.max_window, coverage.capacity_tokens)
+            self._context_length = min(self._info.max_context_length, coverage.capacity_tokens)
         active, waiting = self._engine.load
         return pb.WorkerState(
             id=self._id,
-            model=self._card.name,
-            fingerprint=self._card.fingerprint,
+            model=self._info.name,
+            fingerprint=self._info.fingerprint,
             phase=pb.PHASE_DRAINING if self._engine.draining else phase,
             pid=supervised_pid(),
-            window=self._window,
-            vocab_size=self._card.vocab_size,
-            max_active=self._card.max_active,
+            window=self._context_length,
+            vocab_size=self._info.vocab_size,
+            max_active=self._info.max_active,
             active=active,
             waiting=waiting,
-            num_blocks=self._card.num_blocks,
+            num_blocks=self._info.num_blocks,
             missing_blocks=[pb.BlockRange(start=gap.start, end=gap.stop) for gap in coverage.missing],
             nodes=self._router.nodes(),
-            defaults=self._card.defaults,
+            defaults=self._info.defaults,
             call_format=self._tokenizer.call_format,
             markers=self._tokenizer.markers,
             counts=self._engine.counts,
-            local=self._card.local,
+            local=self._info.local,
         )
 
     # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
@@ -111,12 +115,10 @@ class WorkerService(WorkerServicer):
                 return code.value[0], reason
             return 0, ""
 
-        await serve_exchange(request_iterator, context.write, answer)
+        await serve_exchange(request_iterator, context.write, answer, lambda: self._engine.draining)
 
-    async def _generate(
-        self, request: pb.GenerateRequest, send: Callable[[pb.GenerateResponse], Awaitable[None]]
-    ) -> None:
-        async with self.generating(request) as generation:
+    async def _generate(self, request: pb.GenerateRequest, send: _Write) -> None:
+        async with self.open_generation(request) as generation:
             await send(pb.GenerateResponse())
             async for deltas in generation:
                 encode = functools.partial(encode_response, generation, deltas, self._tokenizer)
@@ -129,7 +131,7 @@ class WorkerService(WorkerServicer):
         response = pb.EmbedResponse(embeddings=[pb.Embedding() for _ in prompts])
         async with (
             errors_to_status(context),
-            self.generating(pb.GenerateRequest(prompts=prompts, embed_prompt=True)) as generation,
+            self.open_generation(pb.GenerateRequest(prompts=prompts, embed_prompt=True)) as generation,
         ):
             async for deltas in generation:
                 for delta in deltas:
@@ -137,36 +139,31 @@ class WorkerService(WorkerServicer):
         return response
 
     @contextlib.asynccontextmanager
-    async def generating(self, message: pb.GenerateRequest) -> AsyncIterator[Generation]:
-        card, started = self._card, time.monotonic()
+    async def open_generation(self, message: pb.GenerateRequest) -> AsyncIterator[Generation]:
+        info, started = self._info, time.monotonic()
         adopt_request_id(message.request_id)
-        if message.fingerprint not in ("", card.fingerprint):
-            raise errors.UnservedError(f"this worker holds other weights under the name {card.name}")
-        request = parse_request(message, card.defaults, card.vocab_size, self._window)
+        if message.fingerprint not in ("", info.fingerprint):
+            raise errors.ModelUnavailableError(f"this worker holds other weights under the name {info.name}")
+        request = parse_request(message, info.defaults, info.vocab_size, self._context_length)
         grammar = await self._grammars.compile(message.constraint) if message.HasField("constraint") else None
         with self._engine.generate(request, grammar) as generation:
             try:
                 yield generation
             finally:
-                _log.info(
-                    "%s after %d tokens in %.2f s",
-                    "finished" if generation.finished else "stopped",
-                    sum(choice.generated for choice in generation.choices),
-                    time.monotonic() - started,
-                )
+                end = "finished" if generation.finished else "stopped"
+                tokens = sum(sequence.generated for sequence in generation.sequences)
+                _log.info("%s after %d tokens in %.2f s", end, tokens, time.monotonic() - started)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
         async with errors_to_status(context):
-            return await asyncio.get_running_loop().run_in_executor(
-                self._text_threads, self._tokenize, request
-            )
+            return await asyncio.wrap_future(self._tokenizer_threads.submit(self._tokenize, request))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context) -> pb.DetokenizeResponse:
         def decode() -> str:
-            return self._tokenizer.decode(parse_ids(request.token_ids, self._card.vocab_size))
+            return self._tokenizer.decode(parse_ids(request.token_ids, self._info.vocab_size))
 
         async with errors_to_status(context):
-            text = await asyncio.get_running_loop().run_in_executor(self._text_threads, decode)
+            text = await asyncio.wrap_future(self._tokenizer_threads.submit(decode))
             return pb.DetokenizeResponse(text=text)
 
     async def WatchState(
@@ -181,24 +178,12 @@ class WorkerService(WorkerServicer):
         response = pb.TokenizeResponse()
         for item in request.inputs:
             if item.HasField("chat"):
-                messages, variables = _parse_chat(item.chat)
+                messages, variables = parse_chat(item.chat)
                 ids = self._tokenizer.encode_chat(messages, limit, variables)
             else:
                 ids = self._tokenizer.encode(item.text, limit, bare=request.bare)
             response.results.add(token_ids=ids, opens_reasoning=self._tokenizer.opens_reasoning(ids))
         return response
-
-
-def _parse_chat(chat: pb.Chat) -> tuple[list[Any], dict[str, Any]]:
-    try:
-        messages, variables = json.loads(chat.messages_json), json.loads(chat.variables_json or "{}")
-    except (ValueError, RecursionError) as error:
-        raise errors.InvalidRequestError(f"the chat is not JSON: {error}") from error
-    if not isinstance(messages, list) or not all(isinstance(item, dict) for item in [*messages, variables]):
-        raise errors.InvalidRequestError(
-            "messages_json must be a list of objects, and variables_json an object"
-        )
-    return messages, variables
 
 
 @contextlib.asynccontextmanager

@@ -1,32 +1,42 @@
-"""Builds a response object, and the events that tell each change to it."""
+"""Builds a response object from a generation's deltas, and the stream events that announce each change."""
 
 import copy
 import time
-from collections.abc import Iterable
 from typing import Any
 
-from petalgate.api.dialogue.conversation import Dialogue
-from petalgate.api.dialogue.parser import Part
+from petalgate.chat.conversation import Conversation
+from petalgate.chat.output_parser import OutputPart
+from petalgate.json_values import Json
 from petalgate.pool.generation import Generation
 from petalgate.pool.request import Delta
+from petalgate.storage.responses import terminal_event
 
-Json = dict[str, Any]
-
-# For each kind of text: its item's type, its id's prefix, and its part's type, which also names its events.
-_TEXTS = {"content": ("message", "msg", "output_text"), "reasoning": ("reasoning", "rs", "reasoning_text")}
+# For each kind of output: the prefix of its item's id, and the item before anything is generated.
+_ITEMS: dict[str, tuple[str, Json]] = {
+    "content": ("msg", {"type": "message", "content": [], "role": "assistant"}),
+    "reasoning": ("rs", {"type": "reasoning", "content": [], "summary": []}),
+    "call": ("fc", {"type": "function_call", "arguments": ""}),
+}
+# The one content part of a text item. Its type also names its events.
+_TEXTS: dict[str, Json] = {
+    "content": {"type": "output_text", "text": "", "annotations": [], "logprobs": []},
+    "reasoning": {"type": "reasoning_text", "text": ""},
+}
 _ARGUMENTS = "response.function_call_arguments"
 
 
-class Narrator:
-    def __init__(self, generation: Generation, dialogue: Dialogue, options: Json) -> None:
+class ResponseEventBuilder:
+    """The Responses API's encoder. One `ResponseRun` calls it, and only the last output item is ever open."""
+
+    def __init__(self, generation: Generation, conversation: Conversation, options: Json) -> None:
         self._generation = generation
-        self._dialogue = dialogue
-        self._parser = dialogue.parser(generation)
+        self._conversation = conversation
+        self._parser = conversation.parser(generation)
         self._events: list[Json] = []
-        self._open: Json | None = None
-        self._open_kind = ""
+        self._item: Json | None = None
+        self._item_kind = ""
         self._reasoning_tokens = 0
-        self._reasoned = False
+        self._reasoning_ended = False
         self._finish: str | None = None
         self.response: Json = {
             "id": generation.request.id,
@@ -50,27 +60,27 @@ class Narrator:
 
     def advance(self, delta: Delta) -> list[Json]:
         self._finish = delta.finish
-        thinking = not self._reasoned and len(self.response["output"]) <= 1
+        thinking = not self._reasoning_ended and len(self.response["output"]) <= 1
         for part in self._parser.feed(delta.text, last=delta.finish is not None):
             self._add(part)
-        # Exact where </think> is a token; else to within the delta in which the reasoning ends.
+        # The count is exact where </think> is a token. Else it includes the delta in which the reasoning ends.
         if self.response["output"] and self.response["output"][0]["type"] == "reasoning" and thinking:
-            end = self._dialogue.model.markers.get("</think>")
+            end = self._conversation.model.markers.get("</think>")
             after = delta.token_ids[delta.token_ids.index(end) + 1 :] if end in delta.token_ids else []
             self._reasoning_tokens = self._generation.completion_tokens - len(after)
-            self._reasoned = end in delta.token_ids
+            self._reasoning_ended = end in delta.token_ids
         events, self._events = self._events, []
         return events
 
     def finished(self) -> list[Json]:
         if all(item["type"] == "reasoning" for item in self.response["output"]) and self._finish == "stop":
-            self._begin("content", "")
+            self._open_item("content", "")
         if self._finish == "length":
             self.response["incomplete_details"] = {"reason": "max_output_tokens"}
         return self.ended("completed" if self._finish == "stop" else "incomplete")
 
     def ended(self, status: str, error: str | None = None) -> list[Json]:
-        self._close("completed" if status == "completed" else "incomplete")
+        self._close_item("completed" if status == "completed" else "incomplete")
         prompt, output = self._generation.prompt_tokens, self._generation.completion_tokens
         self.response["usage"] = {
             "input_tokens": prompt,
@@ -79,97 +89,54 @@ class Narrator:
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": prompt + output,
         }
-        return [*self._events, last_event(self.response, status, error)]
+        return [*self._events, terminal_event(self.response, status, error)]
 
-    def _add(self, part: Part) -> None:
-        if part.kind == "call" or (part.kind in _TEXTS and part.kind != self._open_kind):
-            self._begin(part.kind, part.text)
-        assert self._open
+    def _add(self, part: OutputPart) -> None:
+        if part.kind == "call" or (part.kind in _TEXTS and part.kind != self._item_kind):
+            self._open_item(part.kind, part.text)
+        assert self._item
         if part.kind == "arguments":
-            self._open["arguments"] += part.text
-            self._tell(f"{_ARGUMENTS}.delta", delta=part.text)
+            self._item["arguments"] += part.text
+            self._emit(f"{_ARGUMENTS}.delta", delta=part.text)
         elif part.kind != "call":
-            content = self._open["content"][0]
+            content = self._item["content"][0]
             content["text"] += part.text
-            self._tell(f"response.{content['type']}.delta", content_index=0, delta=part.text, logprobs=[])
+            self._emit(f"response.{content['type']}.delta", content_index=0, delta=part.text, logprobs=[])
 
-    def _begin(self, kind: str, name: str) -> None:
-        self._close("completed")
+    def _open_item(self, kind: str, name: str) -> None:
+        self._close_item("completed")
         index = len(self.response["output"])
-        suffix = f"{self.response['id'].removeprefix('resp_')}_{index}"
-        item: Json = {"status": "in_progress"}
+        prefix, empty = _ITEMS[kind]
+        item_id = f"{prefix}_{self.response['id'].removeprefix('resp_')}_{index}"
+        item: Json = {"status": "in_progress", "id": item_id, **copy.deepcopy(empty)}
         if kind == "call":
-            call_id = self._dialogue.call_id(self.response["id"], 0, index)
-            item |= {
-                "id": f"fc_{suffix}",
-                "type": "function_call",
-                "call_id": call_id,
-                "name": name,
-                "arguments": "",
-            }
-        else:
-            item_type, prefix, part_type = _TEXTS[kind]
-            item |= {"id": f"{prefix}_{suffix}", "type": item_type, "content": []}
-            if kind == "content":
-                item["role"] = "assistant"
-            else:
-                item["summary"] = []
-        self._open, self._open_kind = item, kind
+            item |= {"call_id": self._conversation.call_id(self.response["id"], 0, index), "name": name}
+        self._item, self._item_kind = item, kind
         self.response["output"].append(item)
-        self._tell("response.output_item.added", item=copy.deepcopy(item))
-        if kind != "call":
-            part: Json = {
-                "type": part_type,
-                "text": "",
-                **({"annotations": [], "logprobs": []} if kind == "content" else {}),
-            }
-            item["content"].append(part)
-            self._tell("response.content_part.added", content_index=0, part=dict(part))
+        self._emit("response.output_item.added", item=copy.deepcopy(item))
+        if kind in _TEXTS:
+            item["content"].append(dict(_TEXTS[kind]))
+            self._emit("response.content_part.added", content_index=0, part=_TEXTS[kind])
 
-    def _close(self, status: str) -> None:
-        if not (item := self._open):
+    def _close_item(self, status: str) -> None:
+        if not (item := self._item):
             return
         item["status"] = status
-        if self._open_kind == "call":
-            self._tell(f"{_ARGUMENTS}.done", name=item["name"], arguments=item["arguments"])
+        if self._item_kind == "call":
+            self._emit(f"{_ARGUMENTS}.done", name=item["name"], arguments=item["arguments"])
         else:
             part = item["content"][0]
-            self._tell(f"response.{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
-            self._tell("response.content_part.done", content_index=0, part=part)
-        self._tell("response.output_item.done", item=item)
-        self._open, self._open_kind = None, ""
+            self._emit(f"response.{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
+            self._emit("response.content_part.done", content_index=0, part=part)
+        self._emit("response.output_item.done", item=item)
+        self._item, self._item_kind = None, ""
 
-    def _tell(self, kind: str, **fields: Any) -> None:
-        assert self._open
-        owner = {} if "item" in fields else {"item_id": self._open["id"]}
-        self._events.append(
-            {"type": kind, "output_index": len(self.response["output"]) - 1, **owner, **fields}
-        )
+    def _emit(self, kind: str, **fields: Any) -> None:
+        assert self._item
+        index = len(self.response["output"]) - 1
+        item_id = {} if "item" in fields else {"item_id": self._item["id"]}
+        self._events.append({"type": kind, "output_index": index, **item_id, **fields})
 
 
 def response_id_of(item_id: str) -> str:
     return "resp_" + item_id.partition("_")[2].partition("_")[0]
-
-
-def last_event(response: Json, status: str, error: str | None = None) -> Json:
-    response["status"] = status
-    response["error"] = None if error is None else {"code": "server_error", "message": error}
-    # OpenAI has no event for a cancellation.
-    return {"type": f"response.{'incomplete' if status == 'cancelled' else status}", "response": response}
-
-
-def output_of(events: Iterable[Json]) -> list[Json]:
-    """What a response had written, from its events alone."""
-    output: list[Json] = []
-    for event in events:
-        if event["type"] == "response.output_item.added":
-            output.append({**event["item"], "status": "incomplete"})
-        elif event["type"] == "response.output_item.done":
-            output[-1] = event["item"]
-        elif event["type"] == "response.content_part.added":
-            output[-1]["content"].append(event["part"])
-        elif event["type"] == f"{_ARGUMENTS}.delta":
-            output[-1]["arguments"] += event["delta"]
-        elif event["type"].endswith("_text.delta"):
-            output[-1]["content"][0]["text"] += event["delta"]
-    return output

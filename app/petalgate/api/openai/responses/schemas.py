@@ -1,55 +1,56 @@
-"""A request to the Responses API."""
+"""The request of the Responses API, and the conversion of its items to chat turns."""
 
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from petalgate.api.dialogue.conversation import Call, ToolUse, Turn
-from petalgate.api.dialogue.shapes import MAX_TOOLS, Content, Function, TextPart, ToolMode, text_of
-from petalgate.api.options import SamplingOptions, Shape, TokenCount
-from petalgate.api.structure import JsonSchema
+from petalgate.api.openai.messages import MAX_TOOLS, Content, Function, TextPart, ToolMode, text_of
+from petalgate.api.openai.request_schema import RequestSchema
+from petalgate.api.openai.sampling_options import SamplingOptions, TokenCount
+from petalgate.api.openai.structured_outputs import JsonSchema
+from petalgate.chat.conversation import Call, ToolConfig, Turn
 
 
-class MessageItem(Shape):
+class MessageItem(RequestSchema):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content = ""
 
 
-class CallItem(Shape):
+class CallItem(RequestSchema):
     type: Literal["function_call"]
     call_id: str
     name: str
     arguments: str = ""
 
 
-class CallOutputItem(Shape):
+class CallOutputItem(RequestSchema):
     type: Literal["function_call_output"]
     call_id: str
     output: Content
 
 
-class ReasoningItem(Shape):
+class ReasoningItem(RequestSchema):
     type: Literal["reasoning"]
     content: list[TextPart] = Field(default=[], fail_fast=True)
 
 
-class ItemReference(Shape):
+class ItemReference(RequestSchema):
     """An output item of a stored response."""
 
     type: Literal["item_reference"]
     id: str
 
 
-def _typed(item: Any) -> Any:
+def _default_to_message(item: Any) -> Any:
     return {**item, "type": item.get("type") or "message"} if isinstance(item, dict) else item
 
 
 Item = Annotated[
     MessageItem | CallItem | CallOutputItem | ReasoningItem | ItemReference,
     Field(discriminator="type"),
-    BeforeValidator(_typed),
+    BeforeValidator(_default_to_message),
 ]
 ITEMS = TypeAdapter(list[Item])
 
@@ -58,7 +59,7 @@ class ResponseTool(Function):
     type: Literal["function"]
 
 
-class NamedTool(Shape):
+class NamedTool(RequestSchema):
     type: Literal["function"]
     name: str
 
@@ -67,13 +68,13 @@ class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
 
-class TextOptions(Shape):
+class TextOptions(RequestSchema):
     refused: ClassVar[dict[str, tuple[object, ...]]] = {"verbosity": ("medium",)}
 
     format: TextFormat = TextFormat()
 
 
-class ReasoningOptions(Shape):
+class ReasoningOptions(RequestSchema):
     effort: str | None = None
 
 
@@ -112,28 +113,20 @@ class ResponseRequest(SamplingOptions):
     def items(self) -> list[Item]:
         return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
-    def tool_use(self) -> ToolUse:
+    def tool_config(self) -> ToolConfig:
         tools = [tool.tool() for tool in self.tools]
         if isinstance(self.tool_choice, str):
-            return ToolUse(tools, self.tool_choice, several=self.parallel_tool_calls)
-        return ToolUse(tools, named=self.tool_choice.name)
+            return ToolConfig(tools, self.tool_choice, parallel=self.parallel_tool_calls)
+        return ToolConfig(tools, named=self.tool_choice.name)
 
     def echoed(self) -> dict[str, Any]:
-        """The options that a response repeats."""
-        names = {
-            "instructions",
-            "previous_response_id",
-            "max_output_tokens",
-            "temperature",
-            "top_p",
-            "reasoning",
-        }
-        names |= {"tools", "tool_choice", "parallel_tool_calls", "store", "background", "metadata"}
-        form = {
-            "type": self.text.format.type,
-            **self.text.format.model_dump(by_alias=True, exclude_defaults=True),
-        }
-        return {**self.model_dump(include=names), "text": {"format": form}, "truncation": "disabled"}
+        """The options that the response object repeats."""
+        names = {"instructions", "previous_response_id", "store", "background", "metadata"}
+        names |= {"max_output_tokens", "temperature", "top_p", "reasoning"}
+        names |= {"tools", "tool_choice", "parallel_tool_calls"}
+        given = self.text.format.model_dump(by_alias=True, exclude_defaults=True)
+        text = {"format": {"type": self.text.format.type, **given}}
+        return {**self.model_dump(include=names), "text": text, "truncation": "disabled"}
 
 
 def turns_of(items: list[Item]) -> list[Turn]:
@@ -151,6 +144,6 @@ def turns_of(items: list[Item]) -> list[Turn]:
         elif isinstance(item, CallOutputItem):
             turns.append(Turn("tool", text_of(item.output), call_id=item.call_id))
         elif isinstance(item, CallItem):
-            said = turns.pop() if last else Turn("assistant")
-            turns.append(replace(said, calls=(*said.calls, Call(item.call_id, item.name, item.arguments))))
+            turn = turns.pop() if last else Turn("assistant")
+            turns.append(replace(turn, calls=(*turn.calls, Call(item.call_id, item.name, item.arguments))))
     return turns

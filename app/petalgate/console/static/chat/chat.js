@@ -1,11 +1,11 @@
 // The chat view: the conversation, and what the user can do to it.
 
-import { byId, copy, patch, toast } from "./dom.js";
-import { count } from "./format.js";
+import { byId, copy, patch, toast } from "../dom.js";
+import { count } from "../format.js";
 import { Follower, newReply } from "./reply.js";
 import { chosenModel, offerModels, readSettings } from "./settings.js";
 import { asCurl, asPython } from "./snippets.js";
-import { savedTurns } from "./storage.js";
+import { savedTurns } from "../storage.js";
 import { TurnView } from "./turn.js";
 
 const NEAR_END_PIXELS = 48;
@@ -69,7 +69,7 @@ async function follow({ reply }, view, messages) {
   let savedStatus = null;
   const mine = new Follower(reply, () => {
     view.show(reply, mine.reconnecting);
-    // The gateway has the text in between.
+    // Saving when the status changes is enough: after a reload, the gateway has the text in between.
     if (reply.id && reply.status !== savedStatus) save();
     savedStatus = reply.id && reply.status;
   });
@@ -110,7 +110,7 @@ byId("composer").onsubmit = (event) => {
   fitMessage();
 };
 byId("starters").onclick = ({ target }) => target.matches("button") && ask(target.textContent);
-// Stop takes the place of Send, under the second half of a double click.
+// Stop appears where Send was, so the second click of a double click must not stop the reply.
 byId("stop").onclick = ({ detail }) => {
   if (detail < 2) follower?.stop();
 };

@@ -1,7 +1,7 @@
 // Tints the comments, strings, numbers and keywords that common languages share.
 // It runs here because a full lexer can take seconds on odd text, and in the gateway that would stall every stream.
 
-import { h } from "./dom.js";
+import { h } from "../dom.js";
 
 const COMMENTS = [
   [/^(py(thon)?3?|(ba|z)?sh|shell|ruby|r|perl|ya?ml|toml)$/i, /(?<!\S)#.*/],

@@ -1,7 +1,7 @@
 // Shows a growing text as Markdown. The gateway renders and sanitises it; see console/markdown.py.
 
-import { json, sleep } from "./api.js";
-import { codeBlock, h, patch } from "./dom.js";
+import { json, sleep } from "../api.js";
+import { codeBlock, h, patch } from "../dom.js";
 import { highlight } from "./highlight.js";
 
 const MAX_CHARACTERS = 2 ** 15;

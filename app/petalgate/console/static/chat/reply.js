@@ -1,6 +1,6 @@
 // One reply, run as a background response so that it outlives its connection and the page.
 
-import { ApiError, call, events, sleep } from "./api.js";
+import { ApiError, call, events, sleep } from "../api.js";
 
 const MAX_RECONNECTS = 60;
 const MAX_PAUSE_MS = 5000;
@@ -68,7 +68,7 @@ export class Follower {
 
   async #resume() {
     const reply = this.#reply;
-    // Missed events come in a burst, which says nothing about speed.
+    // Events that are replayed after a reconnection come in a burst, which says nothing about speed.
     this.#sentAt = this.#firstAt = null;
     reply.resumed = true;
     for (let failures = 0; !reply.over; failures++) {

@@ -1,7 +1,7 @@
 // The model, system prompt and sampling values of the next request.
 
-import { byId } from "./dom.js";
-import { savedSettings } from "./storage.js";
+import { byId } from "../dom.js";
+import { savedSettings } from "../storage.js";
 
 const [form, select] = ["settings", "model"].map(byId);
 const fields = [...form.elements].filter((field) => field.name);

@@ -1,6 +1,6 @@
 // A request of the chat, as a command or a program. The key itself is never in either.
 
-import { hasKey } from "./api.js";
+import { hasKey } from "../api.js";
 
 const KEY_VARIABLE = "PETALGATE_API_KEY";
 const NOT_IN_SDK = ["top_k", "repetition_penalty"];

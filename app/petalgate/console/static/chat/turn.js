@@ -1,7 +1,7 @@
 // How one question and its reply look.
 
-import { h, patch } from "./dom.js";
-import { count, duration, number, sentence } from "./format.js";
+import { h, patch } from "../dom.js";
+import { count, duration, number, sentence } from "../format.js";
 import { MarkdownView } from "./markdown.js";
 
 const ENDINGS = { cancelled: "Stopped", incomplete: "Reached the token limit" };

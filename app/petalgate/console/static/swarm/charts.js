@@ -1,12 +1,12 @@
 // Rates and latencies of the last two minutes, from the gateway's running totals.
 
-import { h } from "./dom.js";
-import { NONE, duration, number } from "./format.js";
+import { h } from "../dom.js";
+import { NONE, duration, number } from "../format.js";
 
 const WINDOW_SECONDS = 120;
-// Over less, a few slow streams would look like spikes.
+// Over a shorter interval, a few slow streams would look like spikes.
 const SMOOTHING_SECONDS = 5;
-// Polling stops while the tab is out of view; no line crosses such a hole.
+// Polling stops while the tab is out of view; a chart's line breaks at such a gap.
 const MAX_HOLE_SECONDS = 10;
 const [WIDTH, HEIGHT] = [240, 60];
 

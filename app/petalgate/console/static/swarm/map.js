@@ -1,13 +1,13 @@
 // A model's blocks, with each node's span on them.
 
-import { codeBlock, h } from "./dom.js";
-import { count, duration, number, shortId, span } from "./format.js";
+import { codeBlock, h } from "../dom.js";
+import { count, duration, number, shortId, span } from "../format.js";
 
 const MAX_TICKS = 8;
 const SLOW_FACTOR = 2;
 
 const placed = ([start, end]) => `--start: ${start}; --end: ${end}`;
-const row = (label, ...content) => h("div", { class: "lane" }, h("div", { class: "label" }, label), h("div", { class: "track" }, content));
+const row = (label, ...content) => h("div", { class: "map-row" }, h("div", { class: "label" }, label), h("div", { class: "track" }, content));
 
 export const nodeName = (node) => h("span", { class: "name", title: node.address || node.peer_id }, h("b", {}, shortId(node)), node.host);
 
@@ -70,7 +70,7 @@ export function blockMap(model, nodes, workers) {
     h(
       "div",
       { class: "map", style: `--blocks: ${model.num_blocks}` },
-      h("div", { class: "lane axis", "aria-hidden": "true" }, h("div", { class: "label" }), h("div", { class: "track" }, axis(model.num_blocks))),
+      h("div", { class: "map-row axis", "aria-hidden": "true" }, h("div", { class: "label" }), h("div", { class: "track" }, axis(model.num_blocks))),
       row("Coverage", h("div", { class: "cells" }, coverage(model, spans))),
       nodes.map((node) => row(nodeName(node), nodeBar(node, nodes))),
       local.map((worker) => row(h("span", { class: "name", title: worker.address }, h("b", {}, "worker"), worker.id), bar("", whole, "held by the worker itself"))),

@@ -1,8 +1,8 @@
 // The swarm view: block maps, charts, nodes, workers and events.
 
 import { charts, record } from "./charts.js";
-import { byId, h, patch } from "./dom.js";
-import { NONE, clock, duration, number, span } from "./format.js";
+import { byId, h, patch } from "../dom.js";
+import { NONE, clock, duration, number, span } from "../format.js";
 import { blockMap, nodeName } from "./map.js";
 
 // How long a node that has gone stays on the map, unless another takes its blocks first.
@@ -52,7 +52,7 @@ function nodeTable({ nodes, workers }) {
     meter(node.kv_used_tokens, node.kv_capacity_tokens),
   ]);
   const alone = workers.length > 0 && workers.every((worker) => worker.local);
-  const empty = alone ? "None: each worker holds the whole model." : "No worker is linked to a node.";
+  const empty = alone ? "None: each worker holds the whole model." : "No worker is connected to a node.";
   return table("Nodes", ["Node", "Blocks", "Active", "Step", "Round trip", "KV cache, tokens"], rows, empty);
 }
 
@@ -72,7 +72,7 @@ function eventList({ events }) {
 }
 
 function overview(status) {
-  const of = (model, members) => members.filter((member) => member.model === model.id);
+  const of = (model, items) => items.filter((item) => item.model === model.id);
   const maps = status.models.map((model) => blockMap(model, of(model, known), of(model, status.workers)));
   const waiting = notice("No model yet", h("p", {}, "No worker has connected. One may still be loading its model; else start one with ", h("code", {}, "petalgate worker"), "."));
   return [h("div", { class: "maps" }, maps.length ? maps : waiting), charts(), nodeTable(status), h("div", { class: "pair" }, workerTable(status), eventList(status))];
@@ -80,7 +80,7 @@ function overview(status) {
 
 export function showSwarm({ models, status, error }) {
   const offline = Boolean(error) && error.status !== 401;
-  // What was last known is worth more than an empty page.
+  // While the gateway is unreachable, the last status stays on the page, marked as stale.
   board.classList.toggle("stale", offline && board.querySelector(".charts") !== null);
   if (status) {
     record(status);

@@ -8,7 +8,7 @@
 #include "simd.h"
 
 #define PAGE 16
-// The keys of one step of the running softmax.
+// The keys of one step of the online softmax.
 #define KEYS 64
 // The queries that go through the cache together, and those that share the loads of a vector.
 #define QUERIES 48
@@ -67,7 +67,7 @@ static void write_cached(Type type, uint8_t *head, int part, int slot, const flo
   }
 }
 
-// For x <= 0, within an ulp. A NaN stays one. Below -60 it gives 0, since subnormal products would be slow.
+// exp(x) for x <= 0, within an ulp. A NaN stays NaN. Below -60 it gives 0, since subnormal products would be slow.
 INLINE floats exp_or_zero(floats x) {
   ints tiny = x < -60.0f;
   x = blend(tiny, splat(0), x);
@@ -78,7 +78,8 @@ INLINE floats exp_or_zero(floats x) {
   return blend(tiny, splat(0), series * (floats)(((words)whole + 127) << 23));
 }
 
-// The running softmax of one query.
+// One query's online softmax, as in FlashAttention. `best` is the highest score so far, `mixed` the weighted sum of
+// values, and `shrink` the factor by which the last block rescales it.
 typedef struct {
   _Alignas(CACHE_LINE) float scaled[MAX_DIM], mixed[MAX_DIM], weights[KEYS];
   float best, sum, shrink;

@@ -1,5 +1,5 @@
-// Float32 kernels for what lies between a block's matrix products. kernels/native.py loads them.
-// Every array is dense, and no line's result depends on another line.
+// Float32 kernels for what lies between a block's matrix products. kernels/elementwise.py loads them.
+// Every array is contiguous, and no row's result depends on another row.
 #include <math.h>
 #include <stdint.h>
 
@@ -12,11 +12,11 @@ typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));
 #ifdef __clang__
 #define SHUFFLE(v, ...) __builtin_shufflevector(v, v, __VA_ARGS__)
 #else
-// GCC has the other one only from version 12.
+// GCC has __builtin_shufflevector only from version 12.
 #define SHUFFLE(v, ...) __builtin_shuffle(v, (int32_t __attribute__((vector_size(4 * LANES)))){__VA_ARGS__})
 #endif
 
-// For x <= 0, within an ulp. libm's would not vectorise. A NaN stays one.
+// exp(x) for x <= 0, within an ulp. libm's expf would not vectorise. A NaN stays NaN.
 static inline float exp_negative(float x) {
   x = x < -87.0f ? -87.0f : x;
   union { float value; uint32_t bits; } whole = {x * 1.44269504f + 12582912.0f};
@@ -41,52 +41,52 @@ static inline void normalize(const float *values, const float *weight, float *ou
   for (int64_t i = 0; i < size; i++) out[i] = values[i] * scale * weight[i];
 }
 
-void rms_norm(const float *x, const float *weight, float *out, int64_t lines, int64_t size, float epsilon) {
-#pragma omp parallel for if (lines * size > PARALLEL_FROM)
-  for (int64_t line = 0; line < lines; line++) normalize(x + line * size, weight, out + line * size, size, epsilon);
+void rms_norm(const float *x, const float *weight, float *out, int64_t rows, int64_t size, float epsilon) {
+#pragma omp parallel for if (rows * size > PARALLEL_FROM)
+  for (int64_t row = 0; row < rows; row++) normalize(x + row * size, weight, out + row * size, size, epsilon);
 }
 
-// Normalises the first `heads` runs of `dim` values in each line, in place. Each run has weights of its own.
-void head_norm(float *x, int64_t lines, const float *weights, int64_t size, int64_t heads, int64_t dim, float epsilon) {
-#pragma omp parallel for if (lines * size > PARALLEL_FROM)
-  for (int64_t line = 0; line < lines; line++)
+// RMSNorm, in place, of the first `heads` heads of `dim` values in each row. Each head has weights of its own.
+void head_norm(float *x, int64_t rows, const float *weights, int64_t size, int64_t heads, int64_t dim, float epsilon) {
+#pragma omp parallel for if (rows * size > PARALLEL_FROM)
+  for (int64_t row = 0; row < rows; row++)
     for (int64_t at = 0; at < heads * dim; at += dim)
-      normalize(x + line * size + at, weights + at, x + line * size + at, dim, epsilon);
+      normalize(x + row * size + at, weights + at, x + row * size + at, dim, epsilon);
 }
 
-// Each line of x is a gate and then what it scales.
-void silu_gate(const float *x, float *out, int64_t lines, int64_t size) {
-#pragma omp parallel for if (lines * size > PARALLEL_FROM)
-  for (int64_t line = 0; line < lines; line++) {
-    const float *gate = x + 2 * line * size;
+// SwiGLU: out = silu(gate) * up, where each row of x is `size` values of gate and then as many of up.
+void silu_gate(const float *x, float *out, int64_t rows, int64_t size) {
+#pragma omp parallel for if (rows * size > PARALLEL_FROM)
+  for (int64_t row = 0; row < rows; row++) {
+    const float *gate = x + 2 * row * size;
 #pragma omp simd
     for (int64_t i = 0; i < size; i++) {
       float small = exp_negative(-fabsf(gate[i]));
-      out[line * size + i] = gate[i] * (gate[i] < 0 ? small : 1) / (1 + small) * gate[size + i];
+      out[row * size + i] = gate[i] * (gate[i] < 0 ? small : 1) / (1 + small) * gate[size + i];
     }
   }
 }
 
-// The same with GELU's tanh form, which is x * sigmoid(z).
-void gelu_gate(const float *x, float *out, int64_t lines, int64_t size) {
-#pragma omp parallel for if (lines * size > PARALLEL_FROM)
-  for (int64_t line = 0; line < lines; line++) {
-    const float *gate = x + 2 * line * size;
+// GeGLU: the same with GELU's tanh form, which is x * sigmoid(z).
+void gelu_gate(const float *x, float *out, int64_t rows, int64_t size) {
+#pragma omp parallel for if (rows * size > PARALLEL_FROM)
+  for (int64_t row = 0; row < rows; row++) {
+    const float *gate = x + 2 * row * size;
 #pragma omp simd
     for (int64_t i = 0; i < size; i++) {
       float z = 1.5957691216f * gate[i] * (1 + 0.044715f * gate[i] * gate[i]), small = exp_negative(-fabsf(z));
-      out[line * size + i] = gate[i] * (z < 0 ? small : 1) / (1 + small) * gate[size + i];
+      out[row * size + i] = gate[i] * (z < 0 ? small : 1) / (1 + small) * gate[size + i];
     }
   }
 }
 
-// Turns each run of `block` values by a Hadamard matrix, and scales each line to a peak of 1.
-void spread(const float *x, float *out, float *peaks, int64_t lines, int64_t size, int64_t block) {
-#pragma omp parallel for if (lines * size > PARALLEL_FROM)
-  for (int64_t line = 0; line < lines; line++) {
-    float *values = out + line * size, peak = 1e-12f;
+// Rotates each group of `block` values by a Hadamard matrix, and scales each row to a peak of 1.
+void spread(const float *x, float *out, float *peaks, int64_t rows, int64_t size, int64_t block) {
+#pragma omp parallel for if (rows * size > PARALLEL_FROM)
+  for (int64_t row = 0; row < rows; row++) {
+    float *values = out + row * size, peak = 1e-12f;
     for (int64_t i = 0; i < size; i += LANES) {
-      lanes v = *(const lanes *)(x + line * size + i);
+      lanes v = *(const lanes *)(x + row * size + i);
       v = v * (lanes){1, -1, 1, -1, 1, -1, 1, -1} + SHUFFLE(v, 1, 0, 3, 2, 5, 4, 7, 6);
       v = v * (lanes){1, 1, -1, -1, 1, 1, -1, -1} + SHUFFLE(v, 2, 3, 0, 1, 6, 7, 4, 5);
       v = v * (lanes){1, 1, 1, 1, -1, -1, -1, -1} + SHUFFLE(v, 4, 5, 6, 7, 0, 1, 2, 3);
@@ -105,6 +105,6 @@ void spread(const float *x, float *out, float *peaks, int64_t lines, int64_t siz
 #pragma omp simd reduction(+ : poison)
     for (int64_t i = 0; i < size; i++) poison += 0 * (values[i] *= scale);
     // Rounding to integers would hide a NaN.
-    peaks[line] = peak / sqrtf(block) + poison;
+    peaks[row] = peak / sqrtf(block) + poison;
   }
 }

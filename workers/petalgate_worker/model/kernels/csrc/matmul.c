@@ -197,7 +197,7 @@ const Format *find_format(const char *name) {
   return NULL;
 }
 
-// `PackedWeight` in layers/packed.py. Either order may be NULL.
+// `PackedWeight` in model/block_formats.py. Either order may be NULL.
 typedef struct {
   const Format *format;
   const uint8_t *data;

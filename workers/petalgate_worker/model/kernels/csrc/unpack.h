@@ -1,5 +1,5 @@
 // Unpacks LANES rows of a matrix, as they are stored, into a tile with one row in each lane.
-// layers/formats.py has the plain form of each format.
+// model/block_formats.py has the reference decoder of each format.
 #pragma once
 #include "simd.h"
 

@@ -74,7 +74,7 @@ def read_config(
         config |= _qwen3_moe(keys, config)
     if config["model_type"] in ("llama", "qwen3", "qwen3_moe"):
         config["attention_bias"] = "blk.0.attn_output.bias" in tensors
-    for key in keys.unasked():
+    for key in keys.unread_keys():
         if key not in _HARMLESS_KEYS and keys.raw(key) not in _NEUTRAL_VALUES.get(key, ()):
             raise keys.unsupported(key)
     return config
@@ -88,7 +88,7 @@ def _architecture(keys: Metadata) -> str:
         raise UnsupportedError(
             f"its architecture is {architecture!r:.60}; choose a model of one of these: {', '.join(_MODEL_TYPES)}"
         )
-    for key in keys.unasked():
+    for key in keys.unread_keys():
         if key.startswith(_UNSUPPORTED_PREFIXES):
             raise keys.unsupported(key)
     return architecture

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import re
 import time
 import urllib.parse
@@ -20,12 +19,13 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 from pydantic import Field, ValidationError
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.shelf import Content
-from petalgate_proto.stored import Stored, read_stored, write_private
-from petalgate_proto.values import format_size
-from petalgate_worker.model.loading.gguf.layout import Part
-from petalgate_worker.model.loading.gguf.variants import find_variants, is_gguf_name, offer_variants
+from petalgate_common.config.values import format_size
+from petalgate_common.errors import StartupError
+from petalgate_common.files import StoredRecord, read_record, sync_to_disk, write_private, writing
+from petalgate_common.model_store.gguf_shards import GgufPart
+from petalgate_common.model_store.gguf_variants import find_variants, is_gguf_name, offer_variants
+from petalgate_common.model_store.progress import with_progress
+from petalgate_common.model_store.store import ByteRanges, FileInfo, skip_bytes
 from petalgate_worker.model.loading.hub import assets_folder, http_status, hub_failure, is_transient
 
 _log = logging.getLogger(__name__)
@@ -39,20 +39,20 @@ _ATTEMPTS = 4
 _RETRY_SECONDS = 0.5
 
 
-class RepoListing(Stored):
+class RepoListing(StoredRecord):
     commit: str = Field(pattern=f"^{_COMMIT}$")
     # Its GGUF files, by path.
-    files: dict[str, Content]
+    files: dict[str, FileInfo]
     has_safetensors: bool
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {name: content.size for name, content in self.files.items()}
+        return {name: info.size for name, info in self.files.items()}
 
 
-def noted_listing(repo: str, revision: str | None) -> RepoListing | None:
+def cached_listing(repo: str, revision: str | None) -> RepoListing | None:
     """What the hub answered last time."""
-    return read_stored(_listing_path(repo, revision), RepoListing)
+    return read_record(_listing_path(repo, revision), RepoListing)
 
 
 def list_repo(repo: str, revision: str | None) -> RepoListing:
@@ -61,24 +61,24 @@ def list_repo(repo: str, revision: str | None) -> RepoListing:
         validate_repo_id(repo)
     except hub_errors.HFValidationError as error:
         raise hub_failure(repo, revision, error) from error
-    noted = noted_listing(repo, revision)
-    if noted and noted.commit == revision:
-        return noted
+    cached = cached_listing(repo, revision)
+    if cached and cached.commit == revision:
+        return cached
     try:
         info = hub.HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS)
         siblings = info.siblings or []
         listing = RepoListing(
             commit=info.sha or "",
             files={
-                file.rfilename: _content(repo, info.sha, file)
+                file.rfilename: _file_info(repo, info.sha, file)
                 for file in siblings
                 if is_gguf_name(file.rfilename)
             },
             has_safetensors=any(file.rfilename in _SAFETENSORS_MODEL for file in siblings),
         )
     except Exception as error:
-        if noted:
-            return noted
+        if cached:
+            return cached
         if isinstance(error, ValidationError):
             raise StartupError(
                 f"cannot get the model {repo}: the hub does not give its commit and its files' SHA-256"
@@ -86,7 +86,7 @@ def list_repo(repo: str, revision: str | None) -> RepoListing:
         if http_status(error):
             raise hub_failure(repo, revision, error) from error
         raise hub_failure(repo, revision, hub_errors.LocalEntryNotFoundError("")) from error
-    if listing != noted:
+    if listing != cached:
         with contextlib.suppress(StartupError):
             for name in (listing.commit, revision):
                 write_private(_listing_path(repo, name), listing.model_dump_json())
@@ -113,7 +113,7 @@ def cached_snapshot(repo: str, revision: str | None) -> Path | None:
 class HubFile:
     """One part of a model at one commit. Its shards are kept by the file's hash, so they outlast the commit."""
 
-    def __init__(self, repo: str, commit: str, part: Part) -> None:
+    def __init__(self, repo: str, commit: str, part: GgufPart) -> None:
         assert part.sha256
         self.folder = assets_folder(repo) / "gguf" / part.sha256
         self.label = f"{part.name} of {repo}"
@@ -121,21 +121,23 @@ class HubFile:
         self._commit = commit
         self._part = part
 
-    def cached_whole(self) -> Path | None:
-        """The file, if another tool has downloaded it into the hub's cache."""
-        cache = _cache_folder(self._repo)
-        paths = (cache / "blobs" / self.folder.name, cache / "snapshots" / self._commit / self._part.name)
+    def cached(self, name: str) -> Path | None:
+        """A shard that was downloaded, or for `file_key` the whole file, if another tool put it in the hub's cache."""
+        paths = [self.folder / name]
+        if name == self._part.file_key:
+            cache = _cache_folder(self._repo)
+            paths = [cache / "blobs" / self.folder.name, cache / "snapshots" / self._commit / self._part.name]
         return next((path for path in paths if path.is_file()), None)
 
-    def download(self, shard: str, ranges: tuple[tuple[int, int], ...], start_bytes: bytes = b"") -> Path:
-        """Goes on from what an earlier attempt left, or from `start_bytes`, with which the shard begins."""
+    def download(self, shard: str, ranges: ByteRanges, prefix: bytes = b"", *, force: bool = False) -> Path:
+        """Resumes what an earlier attempt left, or from `prefix`, with which the shard begins."""
         path, size = self.folder / shard, sum(stop - start for start, stop in ranges)
-        unfinished = self.folder / f"{shard}-unfinished"
+        partial = self.folder / f"{shard}-unfinished"
 
         def complete() -> bool:
-            return path.is_file() and path.stat().st_size == size
+            return not force and path.is_file() and path.stat().st_size == size
 
-        try:
+        with writing(path, "HF_HOME"):
             if complete():
                 return path
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -144,21 +146,13 @@ class HubFile:
                 if complete():
                     return path
                 _log.info("getting %s (%s) of %s from the hub", shard, format_size(size), self._part.name)
-                if start_bytes or (unfinished.exists() and unfinished.stat().st_size > size):
-                    unfinished.write_bytes(start_bytes[:size])
-                with unfinished.open("ab") as file:
-                    done = file.tell()
-                    for start, stop in ranges:
-                        file.writelines(self.read(start + done, stop))
-                        done = max(done - (stop - start), 0)
-                    file.flush()
-                    os.fsync(file.fileno())
-                unfinished.replace(path)
-        except OSError as error:
-            raise StartupError(
-                f"cannot write {path}: {error.strerror}; make room, or change HF_HOME"
-            ) from error
-        return path
+                if prefix or (partial.exists() and partial.stat().st_size > size):
+                    partial.write_bytes(prefix[:size])
+                with partial.open("ab") as file:
+                    chunks = (chunk for rest in skip_bytes(ranges, file.tell()) for chunk in self.read(*rest))
+                    file.writelines(with_progress(chunks, file.tell(), size))
+                sync_to_disk(partial)
+                return partial.replace(path)
 
     def read(self, start: int, stop: int) -> Iterator[bytes]:
         """A transfer that breaks off is taken up where it ended."""
@@ -181,8 +175,8 @@ class HubFile:
                 failures, status = failures + 1, http_status(error)
                 if status in (401, 403):
                     raise hub_failure(self._repo, self._commit, error) from error
-                passing = is_transient(status) if status else answered
-                if not passing or failures == _ATTEMPTS:
+                transient = is_transient(status) if status else answered
+                if not transient or failures == _ATTEMPTS:
                     cause = f"it answered {status}" if status else str(error) or type(error).__name__
                     raise self._refusal(f"{cause}; start again, and the download goes on") from error
                 time.sleep(_RETRY_SECONDS * (2 ** (failures - 1) - 1))
@@ -212,13 +206,13 @@ class HubFile:
         return StartupError(f"cannot get {self.label} from the hub: {cause}")
 
 
-def _content(repo: str, commit: str | None, file: Any) -> Content:
+def _file_info(repo: str, commit: str | None, file: Any) -> FileInfo:
     if file.lfs:
-        return Content(sha256=file.lfs.sha256, size=file.lfs.size)
+        return FileInfo(sha256=file.lfs.sha256, size=file.lfs.size)
     # A mirror may list only the names.
     url = hub.hf_hub_url(repo, file.rfilename, revision=commit)
     found = hub.get_hf_file_metadata(url, timeout=_LISTING_SECONDS)
-    return Content.model_validate({"sha256": found.etag, "size": found.size})
+    return FileInfo.model_validate({"sha256": found.etag, "size": found.size})
 
 
 def _cache_folder(repo: str) -> Path:

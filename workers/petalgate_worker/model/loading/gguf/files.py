@@ -6,32 +6,20 @@ import mmap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from petalgate_proto.process import StartupError
-from petalgate_proto.shelf import Content, Manifest, read_manifest
-from petalgate_proto.stored import read_stored
-from petalgate_worker.model.loading.digests import file_digest
-from petalgate_worker.model.loading.gguf.download import cached_snapshot, list_repo, noted_listing
-from petalgate_worker.model.loading.gguf.header import TensorInfo
-from petalgate_worker.model.loading.gguf.layout import INDEX, ROPE_SHARD, Index, Part, hash_part
+from petalgate_common.errors import StartupError
+from petalgate_common.model_store import gguf_shards, gguf_variants
+from petalgate_common.model_store.gguf_shards import INDEX, ROPE_SHARD, GgufIndex, GgufPart
+from petalgate_common.model_store.gguf_variants import choose_variant, find_variants, is_gguf_name
+from petalgate_common.model_store.hashes import file_digest
+from petalgate_common.model_store.store import FileInfo, Manifest, read_manifest
+from petalgate_worker.model.loading.gguf.download import cached_listing, cached_snapshot, list_repo
 from petalgate_worker.model.loading.gguf.parts import (
     OpenPart,
     check_parts,
     open_hub_part,
     open_local_part,
-    open_shelved_part,
+    open_stored_part,
 )
-from petalgate_worker.model.loading.gguf.variants import (
-    choose_variant,
-    find_variants,
-    gguf_sizes,
-    is_gguf_name,
-    part_names,
-    split_variant,
-)
-
-__all__ = ["GgufFiles", "TensorInfo", "open_gguf", "open_gguf_repo"]
 
 
 class GgufFiles:
@@ -113,54 +101,47 @@ class GgufFiles:
         """The SHA-256 of each whole file. Unlike `digests`, it is the same whichever shards a machine holds."""
         return {part.file_key: part.sha256 or "" for part in self.index().parts}
 
-    def index(self) -> Index:
-        def hashed(part: OpenPart) -> Part:
+    def index(self) -> GgufIndex:
+        def hashed(part: OpenPart) -> GgufPart:
             sha256 = part.layout.sha256 or self._hashes(part, [])[part.layout.file_key]
             return part.layout.model_copy(update={"sha256": sha256})
 
-        return Index(parts=tuple(map(hashed, self._parts)))
+        return GgufIndex(parts=tuple(map(hashed, self._parts)))
 
     def describe(self, num_blocks: int, earlier: Manifest | None) -> Manifest:
-        """Lists the shards for other machines, with their hashes where this machine has all of the file."""
+        """The manifest: it lists the shards, with their hashes where this machine has all of the file."""
         index = self.index().model_dump_json().encode()
-        texts = {INDEX: Content(sha256=hashlib.sha256(index).hexdigest(), size=len(index))}
-        shards: dict[str, Content | None] = {}
+        texts = {INDEX: FileInfo(sha256=hashlib.sha256(index).hexdigest(), size=len(index))}
+        shards: dict[str, FileInfo | None] = {}
         for part in self._parts:
             layout = part.layout
             shared = [n for n in layout.shards if n == layout.header_shard or n.startswith(ROPE_SHARD)]
             for name in shared:
                 self.require(name)
             known = {
-                name: Content(sha256=digest, size=layout.shard_size(name))
+                name: FileInfo(sha256=digest, size=layout.shard_size(name))
                 for name, digest in self._hashes(part, shared).items()
                 if name != layout.file_key
             }
             texts |= {name: known[name] for name in shared}
             shards |= {name: known.get(name) for name in layout.shards if name not in shared}
-        # Another list makes every machine of the cluster join anew, which only the whole file is worth.
-        same = earlier and (earlier.model, earlier.revision, earlier.texts) == (
-            self.name,
-            self.revision,
-            texts,
-        )
-        if earlier and same and not any(part.whole for part in self._parts):
+        # Another manifest makes every machine of the cluster join anew, which only the whole file is worth.
+        same = earlier and (earlier.model, earlier.revision) == (self.name, self.revision)
+        if earlier and same and earlier.texts == texts and not any(part.whole for part in self._parts):
             shards = earlier.shards
-        try:
-            return Manifest(
-                model=self.name, revision=self.revision, num_blocks=num_blocks, texts=texts, shards=shards
-            )
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise StartupError(f"cannot share {self.name}: {problem['loc'][:2]}: {problem['msg']}") from error
+        return Manifest.build(
+            self.name, revision=self.revision, num_blocks=num_blocks, texts=texts, shards=shards
+        )
 
     def _hashes(self, part: OpenPart, shards: Iterable[str]) -> dict[str, str]:
         """Of the file, and of those of `shards` that are here. With all of the file here, of every shard."""
         layout = part.layout
         held = {name: path for name in layout.shards if (path := part.folder / name).is_file()}
-        if part.whole or len(held) == len(layout.shards):
-            found = hash_part(layout, part.whole or part.folder)
+        # A manifest lists every shard's hash only after they were checked against the file's.
+        if part.whole or (len(held) == len(layout.shards) and not held.keys() <= self._listed.keys()):
+            found = gguf_shards.hash_part(layout, part.whole or part.folder)
         else:
-            found = {name: file_digest(held[name].resolve()) for name in shards if name in held}
+            found = {name: file_digest(held[name]) for name in shards if name in held}
         for name, digest in found.items():
             if self._listed.get(name, digest) != digest:
                 path = part.whole or held[name].resolve()
@@ -183,7 +164,7 @@ def open_gguf(model: str, revision: str | None = None, folder: Path | None = Non
 
     With a `folder`, which may also be a GGUF file, `model` is only a name and a choice of variant.
     """
-    base, variant = split_variant(model)
+    base, variant = gguf_variants.split_variant(model)
     path = folder or Path(base).expanduser()
     if path.is_dir():
         return _open_folder(model, path, variant)
@@ -196,16 +177,16 @@ def open_gguf(model: str, revision: str | None = None, folder: Path | None = Non
             return None
     if variant:
         return open_gguf_repo(model, revision)
-    noted, snapshot = noted_listing(base, revision), cached_snapshot(base, revision)
-    if noted.has_safetensors if noted else snapshot and any(snapshot.glob("*.safetensors*")):
+    listing, snapshot = cached_listing(base, revision), cached_snapshot(base, revision)
+    if listing.has_safetensors if listing else snapshot and any(snapshot.glob("*.safetensors*")):
         return None
     # Many GGUF repositories have a config.json. Those with another name are found by its absence.
-    return open_gguf_repo(model, revision) if noted or "gguf" in base.lower() else None
+    return open_gguf_repo(model, revision) if listing or "gguf" in base.lower() else None
 
 
 def open_gguf_repo(model: str, revision: str | None) -> GgufFiles | None:
     """Asks the hub. Without a choice of variant, None unless it lists a GGUF model and no safetensors."""
-    repo, variant = split_variant(model)
+    repo, variant = gguf_variants.split_variant(model)
     try:
         listing = list_repo(repo, revision)
     except StartupError:
@@ -218,7 +199,7 @@ def open_gguf_repo(model: str, revision: str | None) -> GgufFiles | None:
     if not variant and (listing.has_safetensors or not find_variants(listing.sizes)):
         return None
     parts = (
-        Part(number=number, name=name, **dict(listing.files[name]))
+        GgufPart(number=number, name=name, **dict(listing.files[name]))
         for number, name in enumerate(choose_variant(repo, listing.sizes, variant), 1)
     )
     return GgufFiles(model, [open_hub_part(repo, listing.commit, part) for part in parts], listing.commit)
@@ -228,20 +209,19 @@ def _open_folder(model: str, folder: Path, variant: str | None) -> GgufFiles | N
     if manifest := read_manifest(folder):
         if INDEX not in manifest.texts:
             return None
-        if not (index := read_stored(folder / INDEX, Index)):
-            raise StartupError(f"{folder} has lost its {INDEX}; start again")
-        return GgufFiles(model, [open_shelved_part(part, folder) for part in index.parts], manifest=manifest)
+        parts = [open_stored_part(part, folder) for part in gguf_shards.read_index(folder).parts]
+        return GgufFiles(model, parts, manifest=manifest)
     # A folder of safetensors may hold only some shards, or none of them.
     if not variant and (folder / "config.json").exists() and any(folder.glob("*.safetensors*")):
         return None
-    sizes = gguf_sizes(folder)
+    sizes = gguf_variants.gguf_sizes(folder)
     if not sizes or (not variant and (folder / "config.json").exists() and not find_variants(sizes)):
         return None
     return _open_file(model, folder / choose_variant(str(folder), sizes, variant)[0])
 
 
 def _open_file(model: str, path: Path) -> GgufFiles:
-    paths = [path.with_name(name) for name in part_names(path.name)]
+    paths = [path.with_name(name) for name in gguf_variants.part_names(path.name)]
     if path != paths[0]:
         raise StartupError(f"{path} is a later part of a split file; give the first, {paths[0].name}")
     if missing := [each for each in paths if not each.is_file()]:
@@ -263,7 +243,5 @@ def _map(path: Path, size: int) -> memoryview:
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {path}: {error}") from error
     if len(view) != size:
-        raise StartupError(
-            f"{path} has {len(view):,} bytes, and should have {size:,}; get a fresh copy of it"
-        )
+        raise StartupError(f"{path} has {len(view):,} bytes, and should have {size:,}; get a fresh copy")
     return view

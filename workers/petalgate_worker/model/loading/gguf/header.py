@@ -5,12 +5,13 @@ The gguf package's reader needs the whole file, trusts its sizes, and takes seco
 
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.values import format_size
-from petalgate_worker.model.layers.formats import BlockFormat, ggml_formats
+from petalgate_common.config.values import format_size
+from petalgate_common.errors import StartupError
+from petalgate_worker.model.block_formats import BlockFormat, ggml_formats
 
 # Gives that many bytes from that offset of the file.
 ReadAt = Callable[[int, int], bytes]
@@ -29,7 +30,7 @@ _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 
-_FOREIGN = {
+_OTHER_FORMATS = {
     b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
     b"<": "it is a web page; download the file itself",
     **dict.fromkeys(
@@ -54,7 +55,7 @@ class Header(NamedTuple):
     size: int
 
 
-class _Unread(NamedTuple):
+class _LazyValue(NamedTuple):
     """A large value that stays in the file until it is asked for."""
 
     kind: int
@@ -62,15 +63,15 @@ class _Unread(NamedTuple):
 
 
 class _Cursor:
-    """Reads forward through a file, and keeps only the last piece in memory."""
+    """Reads forward through a file, and keeps only the last chunk in memory."""
 
     def __init__(self, name: str, read: ReadAt, file_size: int, offset: int = 0) -> None:
         self.offset = offset
         self._name = name
         self._read = read
         self._file_size = file_size
-        self._piece = b""
-        self._piece_start = offset
+        self._buffer = b""
+        self._buffer_start = offset
 
     def corrupt(self, cause: str) -> StartupError:
         return StartupError(f"{self._name} is corrupt: {cause}; get a fresh copy of it")
@@ -80,17 +81,17 @@ class _Cursor:
         if self.offset > _MAX_HEADER_BYTES:
             raise self.corrupt(f"its header claims to be larger than {format_size(_MAX_HEADER_BYTES)}")
         if self.offset > self._file_size:
-            raise _cut(self._name, f"it ends within its header, after {self._file_size:,} bytes")
+            raise _truncated(self._name, f"it ends within its header, after {self._file_size:,} bytes")
 
     def take(self, size: int) -> bytes:
         start = self.offset
         self.skip(size)
-        if start < self._piece_start or self.offset > self._piece_start + len(self._piece):
-            self._piece = self._read(start, min(max(size, _READ_BYTES), self._file_size - start))
-            self._piece_start = start
-            if len(self._piece) < size:
-                raise _cut(self._name, "it ends within its header")
-        return self._piece[start - self._piece_start : self.offset - self._piece_start]
+        if start < self._buffer_start or self.offset > self._buffer_start + len(self._buffer):
+            self._buffer = self._read(start, min(max(size, _READ_BYTES), self._file_size - start))
+            self._buffer_start = start
+            if len(self._buffer) < size:
+                raise _truncated(self._name, "it ends within its header")
+        return self._buffer[start - self._buffer_start : self.offset - self._buffer_start]
 
     def unpack(self, codes: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{codes}", self.take(struct.calcsize(f"<{codes}")))
@@ -102,7 +103,7 @@ class _Cursor:
         return count
 
     def name(self) -> str:
-        name = _text(self.take(self.count("bytes in a name", _MAX_NAME_BYTES)))
+        name = self.take(self.count("bytes in a name", _MAX_NAME_BYTES)).decode(errors="replace")
         if not name.isprintable():
             raise self.corrupt(f"its header has the name {name[:60]!r}")
         return name
@@ -127,43 +128,33 @@ class _Cursor:
     def _strings(self, count: int, keep: bool) -> list[str]:
         found = []
         while count:
-            # A vocabulary is most of a header, so the strings that lie within the piece get a tight loop.
-            piece, at, unpack = self._piece, self.offset - self._piece_start, _LENGTH.unpack_from
-            size = len(piece)
-            while count and 0 <= at <= size - 8 and (end := at + 8 + unpack(piece, at)[0]) <= size:
+            # A vocabulary is most of a header, so the strings that lie within the buffer get a tight loop.
+            buffer, at, unpack = self._buffer, self.offset - self._buffer_start, _LENGTH.unpack_from
+            size = len(buffer)
+            while count and 0 <= at <= size - 8 and (end := at + 8 + unpack(buffer, at)[0]) <= size:
                 if keep:
-                    found.append(_text(piece[at + 8 : end]))
+                    found.append(buffer[at + 8 : end].decode(errors="replace"))
                 at, count = end, count - 1
-            self.skip(self._piece_start + at - self.offset)
+            self.skip(self._buffer_start + at - self.offset)
             if count:
                 (length,) = self.unpack("Q")
                 if keep:
-                    found.append(_text(self.take(length)))
+                    found.append(self.take(length).decode(errors="replace"))
                 else:
                     self.skip(length)
                 count -= 1
         return found
 
 
-class _Metadata(Mapping[str, Any]):
+class _Metadata(UserDict[str, Any]):
     """A large value is decoded anew each time, so that a node, which needs no vocabulary, holds none."""
 
     def __init__(self, values: dict[str, Any], cursor_at: Callable[[int], _Cursor]) -> None:
-        self._values = values
-        self._cursor_at = cursor_at
+        self.data, self._cursor_at = values, cursor_at
 
     def __getitem__(self, key: str) -> Any:
-        value = self._values[key]
-        return self._cursor_at(value.offset).value(value.kind) if isinstance(value, _Unread) else value
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._values
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
+        value = self.data[key]
+        return self._cursor_at(value.offset).value(value.kind) if isinstance(value, _LazyValue) else value
 
 
 def parse_header(name: str, read: ReadAt, file_size: int) -> Header:
@@ -178,7 +169,7 @@ def parse_header(name: str, read: ReadAt, file_size: int) -> Header:
             raise cursor.corrupt(f"it has the key {key} twice")
         cursor.value(kind, keep=False)
         if cursor.offset - start > _LAZY_ABOVE_BYTES:
-            values[key] = _Unread(kind, start)
+            values[key] = _LazyValue(kind, start)
         else:
             cursor.offset = start
             values[key] = cursor.value(kind)
@@ -199,7 +190,7 @@ def parse_header(name: str, read: ReadAt, file_size: int) -> Header:
             )
         end = tensor.offset + tensor.size
     if end > file_size:
-        raise _cut(name, f"it has {file_size:,} bytes, and its header describes {end:,}")
+        raise _truncated(name, f"it has {file_size:,} bytes, and its header describes {end:,}")
     if file_size - end > _MAX_ALIGNMENT:
         raise cursor.corrupt(f"it has {file_size:,} bytes, and its header describes only {end:,}")
     return Header(_Metadata(values, lambda at: _Cursor(name, read, file_size, at)), tensors, cursor.offset)
@@ -207,11 +198,11 @@ def parse_header(name: str, read: ReadAt, file_size: int) -> Header:
 
 def _check_format(name: str, start: bytes) -> None:
     if not start.startswith(b"GGUF"):
-        causes = (cause for sign, cause in _FOREIGN.items() if start.lstrip().startswith(sign))
+        causes = (cause for magic, cause in _OTHER_FORMATS.items() if start.lstrip().startswith(magic))
         other = f"it starts with {start[:8]!r}" if start else "it is empty"
         raise StartupError(f"{name} is not a GGUF file: {next(causes, other)}")
     if len(start) < 8:
-        raise _cut(name, "it ends within its header")
+        raise _truncated(name, "it ends within its header")
     version = int.from_bytes(start[4:8], "little")
     if version and not version & 0xFFFF:
         raise StartupError(f"{name} is a big-endian GGUF file; get the little-endian one")
@@ -232,9 +223,5 @@ def _tensor(file_name: str, cursor: _Cursor) -> TensorInfo:
     return TensorInfo(name, shape, block, math.prod(shape[:-1]) * block.row_bytes(shape[-1]), offset)
 
 
-def _cut(name: str, sign: str) -> StartupError:
-    return StartupError(f"{name} is cut short: {sign}; download it again")
-
-
-def _text(encoded: bytes) -> str:
-    return encoded.decode(errors="replace")
+def _truncated(name: str, evidence: str) -> StartupError:
+    return StartupError(f"{name} is cut short: {evidence}; download it again")

@@ -15,11 +15,11 @@ class UnsupportedError(Exception):
 
 
 class Metadata:
-    """The keys under one prefix. It notes those that were asked for, so that the rest can be refused."""
+    """The keys under one prefix. It records those that were read, so that the rest can be refused."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self._values, self._prefix = values, prefix
-        self._asked: set[str] = set()
+        self._read_keys: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self._values
@@ -57,14 +57,14 @@ class Metadata:
         return value
 
     def raw(self, key: str, default: object = None) -> Any:
-        self._asked.add(key)
+        self._read_keys.add(key)
         if (value := self._values.get(self._prefix + key, default)) is None:
             raise UnsupportedError(f"it lacks the key {self._prefix}{key}")
         return value
 
-    def unasked(self) -> list[str]:
+    def unread_keys(self) -> list[str]:
         keys = (key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix))
-        return [key for key in keys if key not in self._asked]
+        return [key for key in keys if key not in self._read_keys]
 
     def invalid(self, key: str, expected: str) -> UnsupportedError:
         return UnsupportedError(f"its {self._prefix}{key} is {self.raw(key)!r:.60}, and must be {expected}")

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from petalgate_proto.process import StartupError
+from petalgate_common.errors import StartupError
+from petalgate_common.files import reading
+from petalgate_common.model_store.gguf_shards import GgufPart
 from petalgate_worker.model.loading.gguf.download import HubFile
 from petalgate_worker.model.loading.gguf.header import Header, parse_header
-from petalgate_worker.model.loading.gguf.layout import Part
 
 
 class OpenPart(NamedTuple):
-    layout: Part
+    """One file of a GGUF model, with its header parsed."""
+
+    layout: GgufPart
     header: Header
     # For messages.
     label: str
@@ -24,24 +27,22 @@ class OpenPart(NamedTuple):
 
 
 def open_local_part(number: int, path: Path) -> OpenPart:
-    try:
-        part = Part(number=number, name=path.name, size=path.stat().st_size)
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    with reading(path):
+        part = GgufPart(number=number, name=path.name, size=path.stat().st_size)
     header = _parse_file(str(path), path, part.size)
     return OpenPart(_divided(part, header), header, str(path), path, path.parent)
 
 
-def open_shelved_part(part: Part, folder: Path) -> OpenPart:
+def open_stored_part(part: GgufPart, folder: Path) -> OpenPart:
     whole = path.resolve() if (path := folder / part.file_key).is_file() else None
     header = _parse_file(part.name, whole or folder / part.header_shard, part.size)
     return OpenPart(part, header, part.name, whole, folder)
 
 
-def open_hub_part(repo: str, commit: str, part: Part) -> OpenPart:
+def open_hub_part(repo: str, commit: str, part: GgufPart) -> OpenPart:
     """Downloads the header, and no weights but those that the header's last piece runs into."""
     file = HubFile(repo, commit, part)
-    if whole := file.cached_whole():
+    if whole := file.cached(part.file_key):
         header = _parse_file(str(whole), whole, whole.stat().st_size)
         return OpenPart(_divided(part, header), header, file.label, whole, file.folder)
     path = file.folder / part.header_shard
@@ -87,7 +88,7 @@ def check_parts(parts: Sequence[OpenPart]) -> None:
         raise StartupError(f"{parts[0].label} holds no tensors; choose a model's file")
 
 
-def _divided(part: Part, header: Header) -> Part:
+def _divided(part: GgufPart, header: Header) -> GgufPart:
     return part.divided({name: tensor.offset for name, tensor in header.tensors.items()})
 
 
@@ -97,9 +98,6 @@ def _parse_file(label: str, path: Path, file_size: int) -> Header:
 
 
 def _read(path: Path, offset: int, size: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(size)
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    with reading(path), path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)

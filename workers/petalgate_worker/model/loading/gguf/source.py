@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.shelf import Manifest
-from petalgate_worker.model.layers.packed import PackedWeight
+from petalgate_common.errors import StartupError
+from petalgate_common.model_store.store import Manifest
+from petalgate_worker.model.block_formats import PackedWeight
 from petalgate_worker.model.loading.gguf.config import read_config
 from petalgate_worker.model.loading.gguf.files import GgufFiles
 from petalgate_worker.model.loading.gguf.metadata import UnsupportedError
@@ -40,19 +40,18 @@ class GgufMatrix(LinearMethod):
         self._tensor = files.tensors[location.stored_name]
         self._row_bytes = self._tensor.format.row_bytes(location.shape[1])
         self.stored_name = f"{location.stored_name}:{location.first_row}"
+        self.memory_bytes = location.shape[0] * self._row_bytes
 
     @property
     def shards(self) -> set[str]:
         return {self._files.shard_of(self._tensor.name)}
 
-    @property
-    def memory_bytes(self) -> int:
-        return self._location.shape[0] * self._row_bytes
-
     def load(self) -> PackedWeight:
-        start, rows = self._location.first_row * self._row_bytes, self._location.shape[0]
-        buffer = self._files.buffer(self._tensor.name)[start : start + self.memory_bytes]
-        weight = PackedWeight.from_buffer(self._tensor.format, buffer, rows)
+        first, rows = self._location.first_row, self._location.shape[0]
+        buffer = self._files.buffer(self._tensor.name)
+        whole = PackedWeight.from_buffer(self._tensor.format, buffer, len(buffer) // self._row_bytes)
+        # A view of the whole tensor, so that its experts can be stacked without a copy.
+        weight = replace(whole, data=whole.data[first : first + rows])
         return (
             replace(weight, row_order=_row_order(rows, self._head_dim)) if self._location.permuted else weight
         )

@@ -133,14 +133,14 @@ def _end_and_control_ids(named: dict[str, int], vocabulary: dict[str, int]) -> t
         by_text.pop("<|end|>", None)
     if "<|tool_response>" in by_text:
         by_text.pop("</s>", None)
-    guessed = {
+    inferred = {
         name: vocabulary[text]
         for name, texts in _FIM_TEXTS.items()
         for text in reversed(texts.split())
         if name not in named and text in vocabulary
     }
-    ends = {index for name, index in (named | guessed).items() if name in ("eos", "eot", "eom", *_FIM_ENDS)}
-    return {*ends, *by_text.values()}, {*guessed.values(), *by_text.values()}
+    ends = {index for name, index in (named | inferred).items() if name in ("eos", "eot", "eom", *_FIM_ENDS)}
+    return {*ends, *by_text.values()}, {*inferred.values(), *by_text.values()}
 
 
 def _added_tokens(tokens: list[str], types: list[int], model_name: str) -> list[AddedToken]:

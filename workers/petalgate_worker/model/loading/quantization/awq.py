@@ -6,10 +6,10 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from pydantic import field_validator
 
-from petalgate_worker.model.layers.formats import integer_groups
+from petalgate_worker.model.block_formats import integer_groups
 from petalgate_worker.model.loading.quantization.config import AnyCase
 from petalgate_worker.model.loading.quantization.gptq import GroupedConfig
-from petalgate_worker.model.loading.quantization.method import Parts, RepackedMatrix, integer_headers
+from petalgate_worker.model.loading.quantization.method import Codes, RepackedMatrix, integer_headers
 from petalgate_worker.model.loading.quantization.stored import FLOATS, StoredModule
 
 # Where the codes of eight neighbouring rows lie in an int32.
@@ -47,12 +47,12 @@ class AwqMatrix(RepackedMatrix):
     def __init__(self, module: StoredModule, group_size: int) -> None:
         super().__init__(module, partial(integer_groups, 4), group_size, ("qweight", "qzeros", "scales"))
 
-    def _open(self) -> Parts:
+    def _open(self) -> Codes:
         width = -(-self._rows // 8)
         words = self._module.map("qweight", ["I32"], (self._columns, width))
         zeros = _unpack(self._module.map("qzeros", ["I32"], (self._groups, width)), slice(0, self._rows))
         scales = self._module.map("scales", FLOATS, (self._groups, self._rows))
-        return Parts(integer_headers(scales.T, zeros), partial(_unpack, words))
+        return Codes(integer_headers(scales.T, zeros), partial(_unpack, words))
 
 
 def _unpack(words: torch.Tensor, rows: slice) -> torch.Tensor:

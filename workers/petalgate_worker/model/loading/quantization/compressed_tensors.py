@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import torch
 from pydantic import AfterValidator, Field, model_validator
 
-from petalgate_worker.model.layers.formats import integer_groups
+from petalgate_worker.model.block_formats import integer_groups
 from petalgate_worker.model.loading.quantization.config import (
     AnyCase,
     BlockShape,
@@ -17,7 +17,7 @@ from petalgate_worker.model.loading.quantization.config import (
 )
 from petalgate_worker.model.loading.quantization.fp8 import Fp8Matrix
 from petalgate_worker.model.loading.quantization.method import (
-    Parts,
+    Codes,
     RepackedMatrix,
     integer_headers,
     unpack_codes,
@@ -122,9 +122,9 @@ class CompressedTensorsConfig(QuantizationConfig):
 
 def _rank(module: StoredModule, target: str) -> int | None:
     """As in compressed-tensors, a name comes before a pattern, and that before a class. None is no match."""
-    if target in module.spellings:
+    if target in module.stored_names:
         return 1
-    if target.startswith("re:") and any(re.match(target[3:], name) for name in module.spellings):
+    if target.startswith("re:") and any(re.match(target[3:], name) for name in module.stored_names):
         return 2
     return 3 if target == ("Embedding" if module.name.endswith("embed_tokens") else "Linear") else None
 
@@ -145,7 +145,7 @@ class IntegerMatrix(RepackedMatrix):
         )
         self._bits, self._symmetric = weights.num_bits, weights.symmetric
 
-    def _open(self) -> Parts:
+    def _open(self) -> Codes:
         module, bits = self._module, self._bits
         shapes: list[tuple[int, ...]] = [
             (self._rows, self._groups),
@@ -160,9 +160,9 @@ class IntegerMatrix(RepackedMatrix):
             groups = None if torch.all(groups == -1) else groups
         if "weight_packed" in module.suffixes:
             words = module.map("weight_packed", ["I32"], (self._rows, self._columns * bits // 32))
-            return Parts(headers, lambda rows: unpack_codes(words[rows], bits), groups)
+            return Codes(headers, lambda rows: unpack_codes(words[rows], bits), groups)
         signed = module.map("weight", ["I8"], (self._rows, self._columns))
-        return Parts(headers, lambda rows: self._unsigned(signed[rows]), groups)
+        return Codes(headers, lambda rows: self._unsigned(signed[rows]), groups)
 
     def _zero_points(self, shapes: list[tuple[int, ...]]) -> torch.Tensor:
         if self._symmetric:

@@ -10,8 +10,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from petalgate_worker.model.loading.quantization.stored import StoredModule
 from petalgate_worker.model.loading.source import LinearMethod
 
-HEAD = "lm_head"
-
 
 def _check_group_size(size: int) -> int:
     if size != -1 and (size <= 0 or size % 32):
@@ -68,16 +66,12 @@ class QuantizationConfig(Options):
         return False
 
 
-def is_head(module: StoredModule) -> bool:
-    return module.spellings[0] == HEAD
-
-
 def is_skipped(module: StoredModule, skip_list: Iterable[str]) -> bool:
     """As in transformers, an entry is the end of a name, or a pattern for the module or for one above it."""
     return any(
         name.endswith(entry) or ((found := re.match(entry, name)) and _is_boundary(name, found.end()))
         for entry in skip_list
-        for name in module.spellings
+        for name in module.stored_names
     )
 
 

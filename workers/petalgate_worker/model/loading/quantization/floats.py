@@ -1,6 +1,6 @@
 """The matrices that a quantised checkpoint leaves in floats, such as the embedding, the head and routers."""
 
-from petalgate_worker.model.layers.packed import PackedWeight
+from petalgate_worker.model.block_formats import PackedWeight
 from petalgate_worker.model.loading.quantization.stored import StoredModule
 from petalgate_worker.model.loading.source import LinearMethod, TensorSpec
 
@@ -11,17 +11,14 @@ class FloatMatrix(LinearMethod):
     def __init__(self, module: StoredModule, matrix: TensorSpec) -> None:
         self._source, self._matrix = module.tensors.source, matrix
         # Until the tensors' names are known, a tied pair counts once.
-        self.stored_name = f"{module.name}.weight" if module.tensors.listed else min(matrix.spellings)
+        self.stored_name = f"{module.name}.weight" if module.tensors.listed else min(matrix.stored_names)
+        config = self._source.config
+        halved = config.get("dtype", config.get("torch_dtype")) in ("float16", "bfloat16")
+        self.memory_bytes = matrix.shape.numel() * (2 if halved else 4)
 
     @property
     def shards(self) -> set[str]:
         return {self._source.shard_for(self._matrix)}
-
-    @property
-    def memory_bytes(self) -> int:
-        config = self._source.config
-        halved = config.get("dtype", config.get("torch_dtype")) in ("float16", "bfloat16")
-        return self._matrix.shape.numel() * (2 if halved else 4)
 
     def load(self) -> PackedWeight:
         stored = self._source.read(self._matrix)

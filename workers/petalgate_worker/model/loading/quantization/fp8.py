@@ -4,16 +4,15 @@ from typing import Annotated, ClassVar, Literal
 
 import torch
 
-from petalgate_worker.model.layers.formats import fp8_groups
+from petalgate_worker.model.block_formats import fp8_groups
 from petalgate_worker.model.loading.quantization.config import (
     AnyCase,
     BlockShape,
     QuantizationConfig,
     SkipList,
-    is_head,
     is_skipped,
 )
-from petalgate_worker.model.loading.quantization.method import Parts, RepackedMatrix
+from petalgate_worker.model.loading.quantization.method import Codes, RepackedMatrix
 from petalgate_worker.model.loading.quantization.stored import FLOATS, StoredModule
 
 
@@ -33,9 +32,7 @@ class Fp8Config(QuantizationConfig):
     ignored_layers: SkipList = []
 
     def covers(self, module: StoredModule) -> bool:
-        return not is_head(module) and not is_skipped(
-            module, self.modules_to_not_convert + self.ignored_layers
-        )
+        return not (module.is_head or is_skipped(module, self.modules_to_not_convert + self.ignored_layers))
 
     def linear_method(self, module: StoredModule) -> "Fp8Matrix":
         return Fp8Matrix(module, self.weight_block_size or (1, -1))
@@ -54,7 +51,7 @@ class Fp8Matrix(RepackedMatrix):
         super().__init__(module, fp8_groups, block[1], ["weight"], [*self._SCALE_NAMES, "weight_zero_point"])
         self._block_rows = min(block[0], self._rows)
 
-    def _open(self) -> Parts:
+    def _open(self) -> Codes:
         module = self._module
         codes = module.map("weight", ["F8_E4M3"], (self._rows, self._columns)).view(torch.uint8)
         names = module.suffixes.intersection(self._SCALE_NAMES)
@@ -69,4 +66,4 @@ class Fp8Matrix(RepackedMatrix):
         others: list[tuple[int, ...]] = [(), (1,), (1, 1), (bands,)] if self._groups == 1 else []
         scales = module.map(names.pop(), [*FLOATS, "F8_E8M0"], (bands, self._groups), *others).float()
         scales = scales.view(-1, self._groups).expand(bands, -1)
-        return Parts(scales[torch.arange(self._rows) // self._block_rows], lambda rows: codes[rows])
+        return Codes(scales[torch.arange(self._rows) // self._block_rows], lambda rows: codes[rows])

@@ -6,17 +6,16 @@ from typing import Annotated, ClassVar, Literal, Self
 import torch
 from pydantic import AfterValidator
 
-from petalgate_worker.model.layers.formats import integer_groups
+from petalgate_worker.model.block_formats import integer_groups
 from petalgate_worker.model.loading.quantization.config import (
     AnyCase,
     GroupSize,
     Options,
     QuantizationConfig,
     check_pattern,
-    is_head,
 )
 from petalgate_worker.model.loading.quantization.method import (
-    Parts,
+    Codes,
     RepackedMatrix,
     integer_headers,
     unpack_codes,
@@ -74,21 +73,21 @@ class GroupedConfig(QuantizationConfig):
     def covers(self, module: StoredModule) -> bool:
         if self._for(module).bits == 16:
             return False
-        if is_head(module):
+        if module.is_head:
             return self.lm_head
         chosen = tuple(name for names in self.modules_in_block_to_quantize for name in names)
-        if chosen and not any(name.endswith(chosen) for name in module.spellings):
+        if chosen and not any(name.endswith(chosen) for name in module.stored_names):
             return False
         # AutoAWQ skips a name that contains an entry, but "mlp.gate" is not meant for "mlp.gate_proj".
         return not any(
             f".{entry.strip('.')}." in f".{name}."
             for entry in self.modules_to_not_convert
-            for name in module.spellings
+            for name in module.stored_names
         )
 
     def _for(self, module: StoredModule) -> Self:
         for rule, override in self.dynamic.items():
-            if any(re.match(_pattern(rule), name) for name in module.spellings):
+            if any(re.match(_pattern(rule), name) for name in module.stored_names):
                 changes = {"bits": 16} if rule.startswith("-:") else override.model_dump(exclude_none=True)
                 return self.model_copy(update=changes)
         return self
@@ -122,7 +121,7 @@ class GptqMatrix(RepackedMatrix):
         )
         self._config = config
 
-    def _open(self) -> Parts:
+    def _open(self) -> Codes:
         module, config, bits = self._module, self._config, self._config.bits
         words = module.map("qweight", ["I32"], (self._columns * bits // 32, self._rows))
         scales = module.map("scales", FLOATS, (self._groups, self._rows))
@@ -137,4 +136,4 @@ class GptqMatrix(RepackedMatrix):
                 "check sym and checkpoint_format in config.json"
             )
         groups = module.map("g_idx", ["I32", "I64"], (self._columns,)) if "g_idx" in module.suffixes else None
-        return Parts(integer_headers(scales, zeros).T, lambda rows: unpack_codes(words.T[rows], bits), groups)
+        return Codes(integer_headers(scales, zeros).T, lambda rows: unpack_codes(words.T[rows], bits), groups)

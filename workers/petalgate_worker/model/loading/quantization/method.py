@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from petalgate_worker.model.layers.formats import BlockFormat, pack_nibbles
-from petalgate_worker.model.layers.packed import PackedWeight
+from petalgate_worker.model.block_formats import BlockFormat, PackedWeight, pack_nibbles
 from petalgate_worker.model.loading.quantization.stored import StoredModule
 from petalgate_worker.model.loading.source import LinearMethod
 
@@ -17,7 +16,9 @@ _TILE_WEIGHTS = 2**20
 _RUN = 32
 
 
-class Parts(NamedTuple):
+class Codes(NamedTuple):
+    """A stored matrix in the one form that `RepackedMatrix.load` takes."""
+
     # [rows, groups]: the bytes of each value open the blocks of its group.
     headers: torch.Tensor
     # Gives uint8 [rows, columns], one code to a byte. The slice starts at a multiple of 8.
@@ -48,6 +49,8 @@ class RepackedMatrix(LinearMethod):
         # Where a row's last group is short, every group becomes several blocks with the same scale.
         self._format = block_format(math.gcd(self._group_size, self._columns))
         self.stored_name = f"{module.name}.weight"
+        order_bytes = self._columns * torch.int32.itemsize if self._activation_order else 0
+        self.memory_bytes = self._rows * self._format.row_bytes(self._columns) + order_bytes
         if self._format.block_size % _RUN:
             raise module.refusal(
                 f"has {self._columns} columns in groups of {self._group_size}; both must be multiples of {_RUN}"
@@ -59,11 +62,6 @@ class RepackedMatrix(LinearMethod):
     def shards(self) -> set[str]:
         tensors, name = self._module.tensors, self._module.name
         return {tensors.shard_of(f"{name}.{suffix}") for suffix in self._required | self._module.suffixes}
-
-    @property
-    def memory_bytes(self) -> int:
-        order_bytes = self._columns * torch.int32.itemsize if self._activation_order else 0
-        return self._rows * self._format.row_bytes(self._columns) + order_bytes
 
     def load(self) -> PackedWeight:
         for shard in self.shards:
@@ -90,7 +88,7 @@ class RepackedMatrix(LinearMethod):
         return PackedWeight(self._format, data.flatten(1), column_order=order)
 
     @abstractmethod
-    def _open(self) -> Parts: ...
+    def _open(self) -> Codes: ...
 
     def _check_names(self) -> None:
         self._module.require(self._required)

@@ -1,7 +1,7 @@
 """MXFP4: E2M1 values, with a power of two for every 32."""
 
-from petalgate_worker.model.layers.formats import ggml_format
-from petalgate_worker.model.loading.quantization.method import Parts, RepackedMatrix, unpack_codes
+from petalgate_worker.model.block_formats import ggml_format
+from petalgate_worker.model.loading.quantization.method import Codes, RepackedMatrix, unpack_codes
 from petalgate_worker.model.loading.quantization.stored import StoredModule
 
 _GROUP_SIZE = 32
@@ -17,7 +17,7 @@ class Mxfp4Matrix(RepackedMatrix):
             module, lambda _: ggml_format("MXFP4"), _GROUP_SIZE, ("weight_packed", "weight_scale")
         )
 
-    def _open(self) -> Parts:
+    def _open(self) -> Codes:
         pairs = self._module.map("weight_packed", ["U8"], (self._rows, self._columns // 2))
         exponents = self._module.map("weight_scale", ["U8"], (self._rows, self._groups))
-        return Parts(exponents, lambda rows: unpack_codes(pairs[rows], 4))
+        return Codes(exponents, lambda rows: unpack_codes(pairs[rows], 4))

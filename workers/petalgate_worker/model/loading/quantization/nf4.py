@@ -6,14 +6,9 @@ from typing import ClassVar, Literal
 import torch
 from pydantic import BaseModel, FiniteFloat, PositiveInt, ValidationError
 
-from petalgate_worker.model.layers.formats import NF4_LEVELS, nf4_groups
-from petalgate_worker.model.loading.quantization.config import (
-    QuantizationConfig,
-    SkipList,
-    is_head,
-    is_skipped,
-)
-from petalgate_worker.model.loading.quantization.method import Parts, RepackedMatrix
+from petalgate_worker.model.block_formats import NF4_LEVELS, nf4_groups
+from petalgate_worker.model.loading.quantization.config import QuantizationConfig, SkipList, is_skipped
+from petalgate_worker.model.loading.quantization.method import Codes, RepackedMatrix
 from petalgate_worker.model.loading.quantization.stored import FLOATS, StoredModule
 
 # config.json does not state it. A file with a multiple of it takes the same memory, by repeating its scales.
@@ -37,7 +32,7 @@ class BitsAndBytesConfig(QuantizationConfig):
     llm_int8_skip_modules: SkipList = []
 
     def covers(self, module: StoredModule) -> bool:
-        return not is_head(module) and not is_skipped(module, self.llm_int8_skip_modules)
+        return not (module.is_head or is_skipped(module, self.llm_int8_skip_modules))
 
     def linear_method(self, module: StoredModule) -> "Nf4Matrix":
         return Nf4Matrix(module)
@@ -59,7 +54,7 @@ class Nf4Matrix(RepackedMatrix):
             module, nf4_groups, size, ("weight", "weight.absmax", "weight.quant_map", _STATE), _NESTED
         )
 
-    def _open(self) -> Parts:
+    def _open(self) -> Codes:
         module, count = self._module, self._rows * self._columns
         try:
             state = _State.model_validate_json(module.map(_STATE, ["U8"]).numpy().tobytes())
@@ -79,7 +74,7 @@ class Nf4Matrix(RepackedMatrix):
         pairs = pairs.view(self._rows, -1)
         scales = self._scales(state, math.ceil(count / state.blocksize))
         scales = scales.repeat_interleave(state.blocksize // self._group_size)[: self._rows * self._groups]
-        return Parts(
+        return Codes(
             scales.view(self._rows, -1),
             lambda rows: torch.stack((pairs[rows] >> 4, pairs[rows] & 15), -1).flatten(1),
         )

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from petalgate_proto.process import StartupError
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.loading.quantization.awq import AwqConfig
 from petalgate_worker.model.loading.quantization.compressed_tensors import CompressedTensorsConfig
-from petalgate_worker.model.loading.quantization.config import QuantizationConfig, is_head
+from petalgate_worker.model.loading.quantization.config import QuantizationConfig
 from petalgate_worker.model.loading.quantization.floats import FloatMatrix
 from petalgate_worker.model.loading.quantization.fp8 import Fp8Config
 from petalgate_worker.model.loading.quantization.gptq import GptqConfig
@@ -53,7 +53,7 @@ class QuantizedWeights:
     def _quantized_method(self, module: StoredModule, matrix: TensorSpec) -> LinearMethod | None:
         if not self._tensors.listed:
             return self._config.linear_method(module) if self._expects(module) else None
-        for stacked, part in matrix.spellings.items():
+        for stacked, part in matrix.stored_names.items():
             if part and (others := self._tensors.suffixes(stacked) - {""}):
                 raise StartupError(
                     f"cannot run {self._tensors.source.name}: its quantised experts are stacked, as in "
@@ -63,7 +63,7 @@ class QuantizedWeights:
 
     def _expects(self, module: StoredModule) -> bool:
         """Tools differ over embeddings, tied heads and routers. Counted as dense, they never need more memory."""
-        tied = is_head(module) and any(name.endswith(".embed_tokens") for name in module.spellings)
+        tied = module.is_head and any(name.endswith(".embed_tokens") for name in module.stored_names)
         return (
             not tied and not module.name.endswith((".embed_tokens", ".gate")) and self._config.covers(module)
         )

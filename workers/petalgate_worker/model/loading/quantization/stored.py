@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from petalgate_proto.process import StartupError
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.loading.source import TensorSpec, WeightSource
 
 FLOATS = ("F16", "BF16", "F32")
@@ -86,11 +86,14 @@ class StoredModule:
     def __init__(self, tensors: StoredTensors, matrix: TensorSpec) -> None:
         self.tensors = tensors
         self.rows, self.columns = matrix.shape
-        self.spellings = [name.removesuffix(".weight") for name, part in matrix.spellings.items() if not part]
+        self.stored_names = [
+            name.removesuffix(".weight") for name, part in matrix.stored_names.items() if not part
+        ]
+        self.is_head = self.stored_names[0] == "lm_head"
 
     @property
     def name(self) -> str:
-        return next(filter(self._suffixes, self.spellings), self.spellings[0])
+        return next(filter(self._suffixes, self.stored_names), self.stored_names[0])
 
     @property
     def suffixes(self) -> set[str]:

@@ -1,0 +1,1 @@
+"""Health, status, metrics, and the routes through which machines join."""

@@ -1,0 +1,82 @@
+"""Rate limits and usage counts for each key."""
+
+import math
+import operator
+from collections import defaultdict
+from dataclasses import dataclass
+
+from petalgate.pool.errors import OverloadedError
+from petalgate.pool.generation import Generation
+from petalgate.storage.keys import KeyRecord, KeyUsage
+
+_MINUTE = 60
+
+
+@dataclass
+class _LeakyBucket:
+    """What was spent lately. It drains at the limit's rate, so a minute's worth may come in one burst."""
+
+    amount: float = 0
+    updated_at: float = 0
+
+    def level(self, per_minute: int, now: float) -> float:
+        drained = (now - self.updated_at) * per_minute / _MINUTE
+        self.amount, self.updated_at = max(self.amount - drained, 0), now
+        return self.amount
+
+
+class Quotas:
+    """Enforces each key's limits. Called on the event loop; it does no I/O, and the caller gives the time."""
+
+    def __init__(self) -> None:
+        # All of these are by key digest. This is the usage that `Authenticator.save_usage` has yet to store.
+        self.unsaved: dict[str, KeyUsage] = {}
+        self._requests = defaultdict[str, _LeakyBucket](_LeakyBucket)
+        self._tokens = defaultdict[str, _LeakyBucket](_LeakyBucket)
+        self._open = defaultdict[str, set[Generation]](set)
+        # The open generations that have left the queue.
+        self._started = defaultdict[str, set[Generation]](set)
+
+    def count_request(self, key: KeyRecord, now: float) -> None:
+        if limit := key.requests_per_minute:
+            _require_room(self._requests[key.digest].level(limit, now), limit, "requests")
+            self._requests[key.digest].amount += 1
+
+    def admit(self, key: KeyRecord, now: float) -> None:
+        if key.max_concurrent and len(self._open[key.digest]) >= key.max_concurrent:
+            raise OverloadedError(f"this key may have {key.max_concurrent} requests running at once")
+        self._require_tokens(key, now)
+
+    def open(self, key: KeyRecord, generation: Generation) -> None:
+        self._open[key.digest].add(generation)
+
+    def start(self, key: KeyRecord, generation: Generation, now: float) -> None:
+        """Checks again as a request leaves the queue, since a burst is admitted before it has used any token."""
+        self._require_tokens(key, now)
+        self._started[key.digest].add(generation)
+
+    def close(self, key: KeyRecord, generation: Generation, now: float) -> None:
+        self._open[key.digest].remove(generation)
+        self._started[key.digest].discard(generation)
+        if limit := key.tokens_per_minute:
+            bucket = self._tokens[key.digest]
+            bucket.amount = bucket.level(limit, now) + sum(generation.usage)
+        if any(generation.usage):
+            self.add_usage(key.digest, KeyUsage(1, *generation.usage))
+
+    def add_usage(self, digest: str, usage: KeyUsage) -> None:
+        self.unsaved[digest] = KeyUsage(*map(operator.add, self.unsaved.get(digest, KeyUsage()), usage))
+
+    def _require_tokens(self, key: KeyRecord, now: float) -> None:
+        """A reply's length is not known beforehand, so running ones may overshoot, and later ones wait longer."""
+        if limit := key.tokens_per_minute:
+            running = sum(other.prompt_tokens + other.usage[1] for other in self._started[key.digest])
+            _require_room(self._tokens[key.digest].level(limit, now) + running, limit, "tokens")
+
+
+def _require_room(spent: float, per_minute: int, unit: str) -> None:
+    if (excess := spent + 1 - per_minute) > 0:
+        seconds = math.ceil(excess * _MINUTE / per_minute)
+        error = OverloadedError(f"this key may use {per_minute} {unit} per minute; try again in {seconds} s")
+        error.retry_seconds = seconds
+        raise error

@@ -1,0 +1,1 @@
+"""`petalgate bench serve`: a load sweep against any OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""`petalgate bench transport`: what streaming costs when there is no model."""

@@ -1,0 +1,1 @@
+"""Starts, restarts and stops child processes, and merges their logs."""

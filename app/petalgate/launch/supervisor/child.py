@@ -1,0 +1,130 @@
+"""One supervised process: its log, its restarts and its exit."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from petalgate.launch.supervisor.log_mux import LogMux
+from petalgate.launch.supervisor.spawner import Spawner
+from petalgate_common.async_tasks import race
+from petalgate_common.config.settings import Settings
+from petalgate_common.errors import StartupError
+from petalgate_common.process import ERROR_PREFIX, receive_error
+
+MAX_CRASHES = 5
+_FIRST_BACKOFF_SECONDS = 0.25
+# A process that ends after serving this long starts a new count of crashes.
+_STABLE_SECONDS = 10
+# The replica of a lost process recomputes its streams' KV caches, and a restart would take a core from that.
+_REPLAY_SECONDS = 2
+_MAX_LOG_BYTES = 64 * 2**20
+
+
+@dataclass(eq=False)
+class SupervisedProcess:
+    """Keeps one role running and writes its log file. It owns the process, and lives on the supervisor's loop."""
+
+    name: str
+    role: str
+    settings: Settings
+    logdir: Path
+    log: LogMux
+    _: KW_ONLY
+    # Another process does the same work.
+    has_replica: bool = False
+    # It is not on the gateway's machine.
+    remote: bool
+    spawner: Spawner = field(default_factory=Spawner)
+    # Both are of the current run, and None between runs.
+    pid: int | None = None
+    serving_since: float | None = None
+
+    def __post_init__(self) -> None:
+        self.log_path = self.logdir / f"{self.name}.log"
+        self._stopping = asyncio.Event()
+
+    async def supervise(self, may_restart: Callable[[], bool]) -> None:
+        """Keeps the process running until `stop`. Raises when it cannot."""
+        crashes = 0
+        while not self._stopping.is_set():
+            code, error = await self._run_once()
+            if self._stopping.is_set():
+                return
+            if error and not may_restart():
+                raise error
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            uptime = time.monotonic() - self.serving_since if self.serving_since else 0
+            self.serving_since = None
+            crashes = 1 if uptime > _STABLE_SECONDS or (uptime and code == 0) else crashes + 1
+            if crashes >= MAX_CRASHES:
+                cause = error or f"{how}; see {self.log_path}"
+                raise StartupError(f"gave up on {self.name}, which ended {crashes} times in a row: {cause}")
+            backoff = _FIRST_BACKOFF_SECONDS * 2 ** (crashes - 1)
+            if self.has_replica and uptime and code != 0:
+                backoff = max(backoff, _REPLAY_SECONDS)
+            self.log.info(f"{self.name} {how}; restarting it in {backoff:g} s")
+            await race(asyncio.sleep(backoff), self._stopping.wait())
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
+                # A suspended process would not act on the SIGTERM.
+                os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._stopping.set()
+        self._kill_group()
+
+    def _kill_group(self) -> None:
+        # macOS answers EPERM for a group that holds only zombies.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if self.pid:
+                os.killpg(self.pid, signal.SIGKILL)
+
+    async def _run_once(self) -> tuple[int, StartupError | None]:
+        # Its own group keeps the terminal's Ctrl-C from it, so that roles stop in order, and holds its p2pd.
+        process, control, stdout = self.spawner.spawn(self.role, self.settings, remote=self.remote)
+        self.pid = process.pid
+        relay = asyncio.create_task(self._relay(stdout))
+        # The loop's own executor has fewer threads than there may be children.
+        with control, ThreadPoolExecutor(1) as waiter:
+            try:
+                code = await asyncio.wrap_future(waiter.submit(process.wait))
+            finally:
+                self._kill_group()
+                self.pid = None
+                await asyncio.wait([relay], timeout=1)
+            if error := receive_error(control):
+                # The error of a process that never served is printed once, when the supervisor gives up.
+                self._write_log(f"{ERROR_PREFIX}{error}\n".encode(), echo=bool(self.serving_since))
+        return code, error
+
+    async def _relay(self, stdout: BinaryIO) -> None:
+        loop, output = asyncio.get_running_loop(), asyncio.StreamReader()
+        # The transport closes the pipe at its end.
+        await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(output), stdout)
+        while not output.at_eof():
+            try:
+                if line := await output.readline():
+                    self._write_log(line)
+            except ValueError:
+                self._write_log(b"(a line of over 64 KiB was left out)\n")
+
+    def _write_log(self, line: bytes, *, echo: bool = True) -> None:
+        # A full disk must not stop the service; the terminal still gets the line.
+        with contextlib.suppress(OSError):
+            with self.log_path.open("ab") as file:
+                file.write(line)
+            if self.log_path.stat().st_size > _MAX_LOG_BYTES:
+                self.log_path.replace(self.log_path.with_suffix(".log.1"))
+        if echo:
+            self.log.relay(self.name, line.decode(errors="replace").rstrip())

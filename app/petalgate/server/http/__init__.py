@@ -1,0 +1,1 @@
+"""What all routes share: reading bodies, error responses, and running and streaming generations."""

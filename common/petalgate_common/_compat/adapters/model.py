@@ -1,0 +1,23 @@
+"""Stand-ins for what `petalgate_worker.model` had."""
+
+import torch
+
+from petalgate_common.config.settings import ModelSettings
+from petalgate_worker.model.device import KV_SHARE, Placement, require_memory, usable_bytes
+from petalgate_worker.model.kv_cache.spec import KVCacheSpec
+from petalgate_worker.model.kv_cache.store import KVCacheTensors
+
+
+class KvStore(KVCacheTensors):
+    def __init__(
+        self, layers: int, kv_heads: int, head_dim: int, max_pages: int, placement: Placement
+    ) -> None:
+        super().__init__(
+            KVCacheSpec(kv_heads, head_dim, placement.dtype), layers, max_pages, placement.device
+        )
+
+
+def kv_budget_bytes(settings: ModelSettings, device: torch.device, weight_bytes: int) -> int:
+    usable = usable_bytes(settings, device)
+    require_memory(weight_bytes + (settings.kv_memory or 0), usable, device)
+    return settings.kv_memory or int((usable - weight_bytes) * KV_SHARE[device.type])

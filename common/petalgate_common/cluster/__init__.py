@@ -1,0 +1,1 @@
+"""What the machines of a cluster say to the gateway, and how."""

@@ -1,0 +1,1 @@
+"""Settings, and the kinds of value that they take."""

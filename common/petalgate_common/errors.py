@@ -1,0 +1,5 @@
+"""The errors that end a process with a message for its user."""
+
+
+class StartupError(Exception):
+    """A fault that ends the process, at start or later. The message is one line that says how to fix it."""

@@ -1,0 +1,1 @@
+"""The cluster secret and TLS."""

@@ -1,0 +1,1 @@
+"""Which sequences run, on which route, and with which tokens in the next step."""

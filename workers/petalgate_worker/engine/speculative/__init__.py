@@ -1,0 +1,1 @@
+"""Speculative decoding: drafts from n-grams or a draft model."""

@@ -1,0 +1,1 @@
+"""Before a model is served: memory sizing, `plan`, and downloads."""

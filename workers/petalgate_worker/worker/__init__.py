@@ -1,0 +1,1 @@
+"""The worker process: gRPC, LocalAI, and loading a model."""
