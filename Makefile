@@ -2,11 +2,15 @@ PYTHON ?= $(firstword $(shell for p in python3 python3.13 python3.12 python3.11;
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p; done))
 BIN := .venv/bin
 READY := .venv/.installed
+# A file's tests share its processes, so one pytest process takes a whole file.
+IN_PARALLEL := -n 2 --dist loadfile
 NEED_IP := command -v ip >/dev/null || { apt-get update -qq && apt-get install -qq --yes iproute2; }
+NEED_CHROMIUM := { command -v "$${CHROMIUM:-chromium}" && command -v curl; } >/dev/null || \
+	{ apt-get update -qq && apt-get install -qq --no-install-recommends chromium curl >/dev/null; }
 
 .PHONY: install run lint format stubs docs bench soak test test-cuda
 .PHONY: test-faults test-clients test-interop test-browser test-machines test-compose test-cuda-image test-install
-.PHONY: test-release
+.PHONY: test-release test-lowest test-deploy install-programs
 
 install: $(READY)
 
@@ -21,32 +25,31 @@ run: $(READY)
 	@exec $(BIN)/petalgate up $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 test-cuda: $(READY)
-	$(BIN)/pytest --device cuda tests/e2e tests/unit/test_blocks.py $(ARGS)
+	$(BIN)/pytest --device cuda tests/e2e tests/workers/model/test_runner.py $(ARGS)
 
 test-faults: $(READY)
 	$(NEED_IP)
-	$(BIN)/pytest -n 2 --dist loadfile tests/faults tests/launch $(ARGS)
+	$(BIN)/pytest $(IN_PARALLEL) tests/faults $(ARGS)
 
 test-clients: $(READY) .venv-clients/.installed
 	$(BIN)/pytest tests/clients $(ARGS)
 
 .venv-clients/.installed: tests/clients/requirements.txt tests/clients/package.json
 	test -x .venv-clients/bin/pip || $(PYTHON) -m venv .venv-clients
-	sh scripts/install_torch.sh .venv-clients
+	sh scripts/install_torch.sh .venv-clients .venv
 	.venv-clients/bin/python -m pip install --quiet -r tests/clients/requirements.txt
 	cp tests/clients/package.json .venv-clients/
 	npm install --prefix .venv-clients --no-audit --no-fund --silent
 	@touch $@
 
 test-interop: $(READY) .venv-stock/.installed
-	$(BIN)/pytest -n 2 --dist loadfile tests/interop $(ARGS)
+	$(BIN)/pytest $(IN_PARALLEL) tests/interop $(ARGS)
 
 test-browser: $(READY)
-	command -v "$${CHROMIUM:-chromium}" && command -v curl || \
-	{ apt-get update -qq && apt-get install -qq --no-install-recommends chromium curl; }
+	$(NEED_CHROMIUM)
 	$(BIN)/pytest tests/browser $(ARGS)
 
 test-install: $(READY)
@@ -55,18 +58,45 @@ test-install: $(READY)
 test-release: $(READY)
 	$(BIN)/pytest -n 2 tests/release $(ARGS)
 
+# Each folder holds the oldest libraries that pyproject.toml allows, and hides those of .venv.
+test-lowest: $(READY) .venv-lowest/.installed
+	PYTHONPATH="$(CURDIR)/.venv-lowest/gateway" $(BIN)/pytest $(LOWEST_GATEWAY_TESTS) $(ARGS)
+	PYTHONPATH="$(CURDIR)/.venv-lowest/model" $(BIN)/pytest $(LOWEST_MODEL_TESTS) $(ARGS)
+
+LOWEST_GATEWAY_TESTS := $(addprefix tests/app/,api auth cli cluster console server)
+LOWEST_MODEL_TESTS := tests/workers/model/test_runner.py tests/workers/model/loading tests/workers/tokenization tests/e2e/test_families.py
+
+.venv-lowest/.installed: pyproject.toml | $(READY)
+	rm -rf .venv-lowest
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target .venv-lowest/gateway \
+		$$($(BIN)/python docker/requirements.py | sed 's/>=/==/')
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target .venv-lowest/model \
+		$$($(BIN)/python docker/requirements.py worker | sed -n 's/^transformers>=/transformers==/p')
+	@touch $@
+
 # Needs root, for network namespaces.
 test-machines: $(READY)
 	$(NEED_IP)
 	$(BIN)/pytest tests/machines $(ARGS)
 
+# What test-compose does without building an image.
+test-deploy: $(READY)
+	sh scripts/install_compose_tools.sh --no-engine
+	$(BIN)/pytest tests/compose --ignore tests/compose/test_compose.py $(ARGS)
+
 test-compose: $(READY)
 	sh scripts/install_compose_tools.sh
-	$(BIN)/pytest -n 2 --dist loadfile tests/compose $(ARGS)
+	$(BIN)/pytest $(IN_PARALLEL) tests/compose $(ARGS)
 
 test-cuda-image: $(READY)
 	sh scripts/install_compose_tools.sh
 	$(BIN)/pytest tests/compose/cuda_image.py $(ARGS)
+
+# The programs that the tests need beside Python's packages, at one go: apt installs for one caller at a time.
+install-programs:
+	$(NEED_IP)
+	$(NEED_CHROMIUM)
+	sh scripts/install_compose_tools.sh --no-engine
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -92,7 +122,7 @@ stubs: $(READY)
 
 .venv-stock/.installed: benchmarks/stock/requirements.txt benchmarks/stock/overridden.txt
 	test -x .venv-stock/bin/pip || $(PYTHON) -m venv .venv-stock
-	sh scripts/install_torch.sh .venv-stock
+	sh scripts/install_torch.sh .venv-stock .venv
 	.venv-stock/bin/python -m pip install --quiet -r benchmarks/stock/requirements.txt
 	.venv-stock/bin/python -m pip install --quiet --no-deps -r benchmarks/stock/overridden.txt
 	@touch $@

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from benchmarks import load
 from benchmarks.report import ROUNDS, Row, medians
-from tests.support.cluster import FAULTY_NODE, Gateway, Launcher, multiaddr
+from tests.support.cluster import INSTRUMENTED, Gateway, Launcher, multiaddr
 
 
 def pause(launcher: Launcher) -> Iterator[Row]:
@@ -69,7 +69,7 @@ def slow_replica(launcher: Launcher) -> Iterator[Row]:
         "node",
         blocks=load.halves()[0],
         peer=peer,
-        program=FAULTY_NODE,
+        program=INSTRUMENTED,
         env={"FAULT_FILE": str(fault)},
         **shared,
     )

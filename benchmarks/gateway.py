@@ -12,11 +12,11 @@ import uvloop
 from benchmarks.peers import proxies
 from benchmarks.peers.proxies import Server
 from benchmarks.report import ROUNDS, Row, medians
-from petalgate.bench.drain import Tally, drain_http, open_session, per_second
-from petalgate.bench.pace import Pace
-from petalgate.bench.synthetic import worker_command
-from petalgate.descriptors import allow_many_connections
-from petalgate_proto.process import StartupError
+from petalgate.bench.transport.readers import StreamCounts, open_session, per_second, read_http_stream
+from petalgate.bench.transport.synthetic_worker import worker_command
+from petalgate.bench.transport.token_schedule import TokenSchedule
+from petalgate_common.errors import StartupError
+from petalgate_common.file_limit import raise_file_limit
 from tests.support.cluster import Launcher
 
 PACED_STREAMS = 100
@@ -32,7 +32,7 @@ OPEN_TOKENS = 15
 def run(launcher: Launcher) -> Iterator[Row]:
     if not proxies.BIN.exists():
         sys.exit("the peers are not installed: run this through make bench")
-    allow_many_connections()
+    raise_file_limit()
     # An upstream that is ahead of its reader sends several tokens at once, so both cases count.
     parts = [paced, *(functools.partial(unpaced, tokens_per_write=size) for size in (1, 16)), open_streams]
     for part in parts:
@@ -41,10 +41,10 @@ def run(launcher: Launcher) -> Iterator[Row]:
 
 
 def paced(launcher: Launcher) -> Iterator[Row]:
-    pace = Pace(tokens_per_second=20)
+    schedule = TokenSchedule(tokens_per_second=20)
     servers = {
-        "ours": _ours(launcher, pace),
-        "LiteLLM": proxies.litellm(launcher, proxies.upstream(launcher, pace)),
+        "ours": _ours(launcher, schedule),
+        "LiteLLM": proxies.litellm(launcher, proxies.upstream(launcher, schedule)),
     }
 
     def microseconds_per_token(server: Server) -> float:
@@ -60,15 +60,17 @@ def paced(launcher: Launcher) -> Iterator[Row]:
 
 
 def unpaced(launcher: Launcher, tokens_per_write: int) -> Iterator[Row]:
-    pace = Pace(tokens_per_write=tokens_per_write)
-    upstream = proxies.upstream(launcher, pace)
-    urls = [_ours(launcher, pace).url, proxies.sglang_router(launcher, upstream).url]
+    schedule = TokenSchedule(tokens_per_write=tokens_per_write)
+    upstream = proxies.upstream(launcher, schedule)
+    urls = [_ours(launcher, schedule).url, proxies.sglang_router(launcher, upstream).url]
     for url in urls:
         _rates(url, UNPACED_STREAMS, 64)
     rounds = [
         [_rates(url, UNPACED_STREAMS, UNPACED_TOKENS, UNPACED_SECONDS) for url in urls] for _ in range(ROUNDS)
     ]
-    ours, peer = (Tally(*map(statistics.median, zip(*own, strict=True))) for own in zip(*rounds, strict=True))
+    ours, peer = (
+        StreamCounts(*map(statistics.median, zip(*own, strict=True))) for own in zip(*rounds, strict=True)
+    )
     # A peer that comes near this was held back by its upstream.
     alone = _rates(upstream, UNPACED_STREAMS, UNPACED_TOKENS, UNPACED_SECONDS)
     load = f"unpaced, {tokens_per_write} per upstream write"
@@ -78,7 +80,7 @@ def unpaced(launcher: Launcher, tokens_per_write: int) -> Iterator[Row]:
 
 
 def open_streams(launcher: Launcher) -> Iterator[Row]:
-    server = _ours(launcher, Pace(tokens_per_second=1))
+    server = _ours(launcher, TokenSchedule(tokens_per_second=1))
     gateway = psutil.Process(server.process.pid)
     _rates(server.url, 1, 1)
     idle_bytes = peak_bytes = gateway.memory_info().rss
@@ -91,7 +93,7 @@ def open_streams(launcher: Launcher) -> Iterator[Row]:
     async def stream(session) -> int:
         """How many streams had opened when this one ended whole; else zero."""
         try:
-            await drain_http(session, server.url, OPEN_TOKENS, count_opened)
+            await read_http_stream(session, server.url, OPEN_TOKENS, count_opened)
         except StartupError as error:
             failures.append(error)
             return 0
@@ -116,20 +118,20 @@ def open_streams(launcher: Launcher) -> Iterator[Row]:
     yield Row("gateway KB per open stream", (peak_bytes - idle_bytes) / 1000 / max(at_once, 1), at_most=100)
 
 
-def _ours(launcher: Launcher, pace: Pace) -> Server:
-    address = f"unix:{launcher.folder}/{pace.tokens_per_second:g}-{pace.tokens_per_write}.sock"
-    launcher.run(worker_command(address, pace), name="synthetic").wait_for_log("listening on")
+def _ours(launcher: Launcher, schedule: TokenSchedule) -> Server:
+    address = f"unix:{launcher.folder}/{schedule.tokens_per_second:g}-{schedule.tokens_per_write}.sock"
+    launcher.run(worker_command(address, schedule), name="synthetic").wait_for_log("listening on")
     # A burst waits in the queue while its prompts are tokenized.
     gateway = launcher.gateway(worker=address, max_queued=OPEN_STREAMS)
     gateway.wait_until(lambda status: any(w["state"] == "ready" for w in status["workers"]), "the worker")
     return Server(gateway.url, gateway.process)
 
 
-def _rates(url: str, streams: int, tokens: int, seconds: float = 0) -> Tally:
-    async def read() -> Tally:
+def _rates(url: str, streams: int, tokens: int, seconds: float = 0) -> StreamCounts:
+    async def read() -> StreamCounts:
         async with open_session(timeout_seconds=60) as session:
             session.headers.update(proxies.HEADERS)
-            return await per_second(lambda _: drain_http(session, url, tokens), streams, seconds)
+            return await per_second(lambda _: read_http_stream(session, url, tokens), streams, seconds)
 
     return uvloop.run(read())
 

@@ -6,12 +6,12 @@ from functools import partial
 from benchmarks import load
 from benchmarks.report import ROUNDS, Row, medians
 from benchmarks.stock import swarm as stock
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from tests.support.cluster import Launcher
 
 
 def run(launcher: Launcher) -> Iterator[Row]:
-    checkpoint = Checkpoint(load.MODEL)
+    checkpoint = SafetensorsSource(load.MODEL)
     checkpoint.require("model.safetensors")
     dtype = "float32" if launcher.device == "cpu" else "bfloat16"
     shared = {"model": checkpoint.folder, "dht_prefix": "stock", "device": launcher.device, "dtype": dtype}

@@ -11,7 +11,7 @@ import aiohttp
 
 from benchmarks import load
 from benchmarks.report import ROUNDS, Row, medians
-from tests.support.cluster import FAULTY_NODE, Gateway, Launcher
+from tests.support.cluster import INSTRUMENTED, Gateway, Launcher
 
 _LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _TASKS = [
@@ -65,7 +65,7 @@ def slow_link(launcher: Launcher) -> Iterator[Row]:
     """Three workers take turns on two nodes that answer 100 ms late, as 50 ms each way would make them."""
     shared = {"model": _LARGER, "peer_dir": launcher.folder / "peers"}
     for blocks in ("0:16", "16:32"):
-        launcher.role("node", blocks=blocks, program=FAULTY_NODE, env={"LINK_DELAY": "0.1"}, **shared)
+        launcher.role("node", blocks=blocks, program=INSTRUMENTED, env={"LINK_DELAY": "0.1"}, **shared)
     gateways = {}
     for name, options in {
         "plain": {"speculate": 0},

@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from petalgate_worker.engine.tokenizer import Tokenizer
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
+from petalgate_worker.tokenization.tokenizer import Tokenizer
 from tests.support.cluster import Launcher
 from tests.support.processes import ROOT, free_port, wait_for
 
@@ -43,7 +43,7 @@ def gguf_file(model: str, kind: str) -> Path:
         path.parent.mkdir(exist_ok=True)
         draft = path.with_suffix(".part")
         if kind in ("F32", "F16"):
-            checkpoint = Checkpoint(model)
+            checkpoint = SafetensorsSource(model)
             for name in [*checkpoint.fetch_tokenizer(), *checkpoint.shards]:
                 checkpoint.require(name)
             command = [sys.executable, _HOME / "convert_hf_to_gguf.py", checkpoint.folder]
@@ -121,8 +121,8 @@ def perplexity(path: Path, text: Path, context: int, chunks: int) -> float:
 
 def whole_characters(model: str) -> dict[str, object]:
     """Request options. The server aborts a stream that is not UTF-8, so it must not draw a part of a character."""
-    checkpoint = Checkpoint(model)
-    pieces = enumerate(Tokenizer(checkpoint, checkpoint.config["vocab_size"]).bytes)
+    checkpoint = SafetensorsSource(model)
+    pieces = enumerate(Tokenizer(checkpoint, checkpoint.config["vocab_size"]).token_bytes)
     return {
         "logit_bias": [
             [token, False] for token, piece in pieces if piece.decode(errors="ignore").encode() != piece

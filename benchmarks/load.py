@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 
 STANDARD_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What --model says.
@@ -34,7 +34,7 @@ def clients(count: int) -> str:
 
 def halves() -> tuple[str, str]:
     """The spans of the standard swarm's two nodes."""
-    blocks = Checkpoint(MODEL).config["num_hidden_layers"]
+    blocks = SafetensorsSource(MODEL).config["num_hidden_layers"]
     return f"0:{blocks // 2}", f"{blocks // 2}:{blocks}"
 
 

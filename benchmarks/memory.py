@@ -11,7 +11,7 @@ import torch
 from benchmarks import load
 from benchmarks.report import Row
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from tests.support.cluster import Launcher, multiaddr
 
 IMPORTED_NODE = "import time, petalgate_worker.node; print('imported', flush=True); time.sleep(600)"
@@ -26,7 +26,7 @@ def run(launcher: Launcher) -> Iterator[Row]:
     node = launcher.role("node", model=load.MODEL, blocks=load.halves()[0])
     bare.wait_for_log("imported")
     node.wait_for_log("serving blocks")
-    architecture = Architecture(Checkpoint(load.MODEL))
+    architecture = Architecture(SafetensorsSource(load.MODEL))
     weights = architecture.block_bytes(range(architecture.num_blocks // 2), torch.float32) / 2**20
     above = peak_mebibytes(node.pid) - peak_mebibytes(bare.pid)
     yield Row("node's peak MiB while loading, above its imports", above, "its weights", weights, at_most=1.5)

@@ -19,10 +19,10 @@ import torch
 from benchmarks import llama, load
 from benchmarks.memory import IMPORTED_NODE, peak_mebibytes
 from benchmarks.report import Row
-from petalgate_proto.launching import PlanSettings
-from petalgate_worker.forecast import forecast
+from petalgate_common.config.launch_settings import PlanSettings
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.loading.registry import open_source
+from petalgate_worker.provision.plan import print_plan
 from tests.support.cluster import Gateway, Launcher, flags, multiaddr
 from tests.support.processes import PETALGATE, Process
 
@@ -92,13 +92,15 @@ def _plan(model: str) -> str:
     def printed(mebibytes: int) -> str:
         options = {"workers": 1, "nodes": 2, "device": "cpu", "dtype": "float32", "quantize": "none"}
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            forecast(PlanSettings(model=model, memory=f"{mebibytes}M", **options))
+            print_plan(PlanSettings(model=model, memory=f"{mebibytes}M", **options))
         return output.getvalue()
 
     plenty = 2**20
     overhead = plenty - int(re.search(r"--max-memory (\d+)M", printed(plenty))[1])
     shape, dtype = Architecture(open_source(model)), torch.float32
-    weights = shape.block_bytes(range(shape.num_blocks), dtype) + shape.ends_bytes(dtype)
+    weights = (
+        shape.block_bytes(range(shape.num_blocks), dtype) + shape.embedding_and_head_size(dtype).total_bytes
+    )
     # On a CPU, the cache gets half of what the weights leave.
     limit = weights + 2 * _PLANNED_TOKENS * shape.kv_bytes_per_token(shape.num_blocks, dtype)
     return printed(overhead + limit // _MIB + 2)

@@ -17,8 +17,8 @@ import psutil
 import torch
 
 from benchmarks import load
-from petalgate_worker.engine.draw import Draw, Sampling
-from petalgate_worker.engine.sampler import Sampler
+from petalgate_worker.engine.sampling.metadata import SamplingMetadata, SamplingParams
+from petalgate_worker.engine.sampling.sampler import Sampler
 from tests.support import rpc
 from tests.support.cluster import Gateway, Launcher
 from tests.support.models import reference
@@ -87,7 +87,7 @@ class Soak:
     def footprint(self) -> dict[str, int]:
         """The sum, and apart from it the processes that are never killed, in which a leak would build up."""
         family: list[psutil.Process] = self.gateway.process.family()
-        gateway = next(process for process in family if "petalgate.gateway" in process.cmdline())
+        gateway = next(process for process in family if "petalgate.server.main" in process.cmdline())
         figures = {
             "processes": len(family),
             "KV tokens": sum(n["kv_used_tokens"] for n in self.gateway.status()["nodes"]),
@@ -118,7 +118,10 @@ class Soak:
             tokens = list(rpc.collect(stub.Generate(request)).token_ids)
         scores = plain.logits(body["prompt"] + tokens)[len(body["prompt"]) - 1 : -1]
         if body["temperature"]:
-            draws = [Draw(Sampling(seed=body["seed"]), 0, position) for position in range(len(tokens))]
+            draws = [
+                SamplingMetadata(SamplingParams(seed=body["seed"]), 0, position)
+                for position in range(len(tokens))
+            ]
             scores = scores + Sampler(scores.shape[1], torch.device("cpu")).noise(draws)
         shared = len(os.path.commonprefix([text, self.expected[case]]))
         best = scores.topk(2)

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from benchmarks import llama
 from benchmarks.report import Row, medians
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from tests.support import release
 from tests.support.cluster import Launcher
 
 
 def run(launcher: Launcher, rounds: int = 2) -> Iterator[Row]:
     """The release reads no GGUF, so its side is the same model's safetensors with `--quantize int8`."""
-    checkpoint = Checkpoint(llama.STANDARD_MODEL)
+    checkpoint = SafetensorsSource(llama.STANDARD_MODEL)
     for name in [*checkpoint.fetch_tokenizer(), *checkpoint.shards]:
         checkpoint.require(name)
     start = functools.partial(_seconds_to_ready, launcher)

@@ -9,14 +9,14 @@ import torch
 
 from benchmarks import llama, load
 from benchmarks.report import Row
-from petalgate_worker.engine.draw import Draw, Sampling
-from petalgate_worker.engine.sampler import Sampler
+from petalgate_worker.engine.sampling.metadata import SamplingMetadata, SamplingParams
+from petalgate_worker.engine.sampling.sampler import Sampler
 from petalgate_worker.model import rows
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement, choose_dtype, list_devices
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.loading.registry import open_source
-from petalgate_worker.model.runner import Job, ModelRunner
+from petalgate_worker.model.runner import ModelRunner, StepInput
 from tests.support.cluster import Launcher
 
 
@@ -45,7 +45,9 @@ def _profile(model: str, placement: Placement, clients: int) -> dict[str, float]
 
     def step(start: int, length: int) -> torch.Tensor:
         packed = [rows.Row(client, start, length, 1) for client in range(clients)]
-        return blocks.run([Job(0, packed, ends.embed(load.prompt(clients * length)))], blocks.span)[0].hidden
+        return blocks.run([StepInput(0, packed, ends.embed(load.prompt(clients * length)))], blocks.span)[
+            0
+        ].hidden
 
     def timed(part: str, work: Callable[..., torch.Tensor], *args: object) -> torch.Tensor:
         started = time.perf_counter()
@@ -60,7 +62,7 @@ def _profile(model: str, placement: Placement, clients: int) -> dict[str, float]
     positions = range(load.PROMPT_TOKENS, load.PROMPT_TOKENS + load.OUTPUT_TOKENS)
     for position in positions:
         logits = timed("head", ends.logits, timed("blocks", step, position, 1))
-        timed("sampler", sampler.sample, logits, [Draw(Sampling(), 0, position)] * clients)
+        timed("sampler", sampler.sample, logits, [SamplingMetadata(SamplingParams(), 0, position)] * clients)
     found = {part: statistics.median(values) for part, values in seconds.items()}
     found["prefill"] /= load.OUTPUT_TOKENS
     return found

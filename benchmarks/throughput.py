@@ -10,7 +10,7 @@ import psutil
 from benchmarks import load
 from benchmarks.report import Row, medians
 from benchmarks.stock import swarm as stock
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from tests.support.cluster import Gateway, Launcher
 from tests.support.processes import ROOT
 
@@ -21,7 +21,7 @@ _SPECULATION_ROUNDS = 15
 
 def run(launcher: Launcher) -> Iterator[Row]:
     ours, plain = launcher.up(**_STANDARD), launcher.up(**_STANDARD, speculate=0)
-    checkpoint = Checkpoint(load.MODEL)
+    checkpoint = SafetensorsSource(load.MODEL)
     options = {"model": checkpoint.folder, "env": stock.TUNED, "device": launcher.device}
     options["dtype"] = "float32" if launcher.device == "cpu" else "bfloat16"
     peer, _ = stock.servers(launcher, list(load.halves()), **options)

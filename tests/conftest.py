@@ -1,13 +1,14 @@
 import os
 import signal
+import sys
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import processes
+from tests.support import processes, warm_start
 from tests.support.cluster import Launcher
-from tests.support.models import SMOL, Zoo
+
+pytest_plugins = ["tests.support.model_servers"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -16,22 +17,36 @@ settings.load_profile("seeded")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 # A run in the background ignores Ctrl-C, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# The processes under test need the cores.
-torch.set_num_threads(1)
+# Several tests run at once, each with several processes, and OpenMP's threads would spin for one another.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--model", default=SMOL, help="hub id or folder of the model for the end-to-end tests")
+    parser.addoption("--model", help="hub id or folder of the model for tests/e2e/test_truth.py")
     parser.addoption("--device", default="cpu", help="device of the workers and nodes that the tests start")
+    parser.addoption("--cold-start", action="store_true", help="start each process as a new interpreter")
+
+
+def _has_gpu():
+    # Not at the top, since the gateway's tests start sooner without it.
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def pytest_configure(config):
-    if config.getoption("--device").startswith("cuda") and not torch.cuda.is_available():
+    if config.getoption("--device").startswith("cuda") and not _has_gpu():
         raise pytest.UsageError("--device cuda needs a GPU, and torch sees none")
+    if not config.getoption("--cold-start"):
+        preload = processes.ROOT / "tests/support/preload.py"
+        warm_start.enable(
+            sys.executable, [preload, "gateway"], subcommands={"gateway", "keys", "status", "chat"}
+        )
+        warm_start.enable(sys.executable, [preload, "worker"])
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not _has_gpu():
         pytest.skip("needs a GPU")
 
 
@@ -46,6 +61,8 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory, worker_id):
+    from tests.support.models import Zoo
+
     base = tmp_path_factory.getbasetemp()
     folder = (base if worker_id == "master" else base.parent) / "models"
     folder.mkdir(exist_ok=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import httpx
 import psutil
 
-from petalgate.bench.pace import MODEL, Pace
+from petalgate.bench.transport.token_schedule import MODEL, TokenSchedule
 from tests.support.cluster import Launcher
 from tests.support.processes import ROOT, Process, free_port, is_gone, wait_for
 
@@ -37,9 +37,9 @@ class Server(NamedTuple):
     process: Process
 
 
-def upstream(launcher: Launcher, pace: Pace) -> str:
+def upstream(launcher: Launcher, schedule: TokenSchedule) -> str:
     script = Path(__file__).with_name("upstream.py")
-    command = [sys.executable, script, pace.tokens_per_second, pace.tokens_per_write]
+    command = [sys.executable, script, schedule.tokens_per_second, schedule.tokens_per_write]
     return launcher.run(command, name="upstream").wait_for_log(r"listening on (\S+)\n")[1]
 
 

@@ -11,7 +11,7 @@ import orjson
 import uvloop
 from aiohttp import web
 
-from petalgate.bench.pace import MODEL, TOKEN_TEXT, Pace
+from petalgate.bench.transport.token_schedule import MODEL, TOKEN_TEXT, TokenSchedule
 
 
 def event(delta: dict[str, str], finish: str | None = None) -> bytes:
@@ -26,14 +26,14 @@ TOKENS = [event({"content": text}) for text in (TOKEN_TEXT, TOKEN_TEXT.upper())]
 CLOSING = event({}, "length") + b"data: [DONE]\n\n"
 
 
-def application(pace: Pace) -> web.Application:
+def application(schedule: TokenSchedule) -> web.Application:
     async def chat(request: web.Request) -> web.StreamResponse:
         body = await request.json()
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         await response.write(OPENING)
         tokens = itertools.cycle(TOKENS)
-        async for size in pace.writes(body.get("max_tokens") or body["max_completion_tokens"]):
+        async for size in schedule.writes(body.get("max_tokens") or body["max_completion_tokens"]):
             await response.write(b"".join(itertools.islice(tokens, size)))
         await response.write_eof(CLOSING)
         return response
@@ -52,5 +52,5 @@ def application(pace: Pace) -> web.Application:
 if __name__ == "__main__":
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     print(f"listening on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-    served = application(Pace(float(sys.argv[1]), int(sys.argv[2])))
+    served = application(TokenSchedule(float(sys.argv[1]), int(sys.argv[2])))
     web.run_app(served, sock=listener, print=None, access_log=None, loop=uvloop.new_event_loop())

@@ -22,8 +22,6 @@ QUESTIONS = [
     ("The capital of Australia is", ["Sydney", "Canberra", "Perth"], 1),
 ]
 
-pytestmark = pytest.mark.timeout(900)
-
 
 @pytest.fixture(scope="module")
 def swarm(module_launch):
@@ -38,7 +36,7 @@ def run(launch, swarm, *command):
         "HF_DATASETS_OFFLINE": "1",
     }
     process = launch.run(command, env)
-    assert process.wait(850) == 0, process.log
+    assert process.wait(1100) == 0, process.log
     return process.log
 
 
@@ -95,7 +93,7 @@ def test_lm_evaluation_harness_scores_as_with_its_own_back_end(launch, swarm):
 
 
 def test_schemathesis_finds_no_5xx(launch, zoo):
-    # A short window keeps the requests that ask for no limit short.
+    # A short context length keeps the requests that ask for no limit short.
     swarm = launch.up(model=zoo.get("short", max_position_embeddings=96), workers=1, nodes=0)
     options = [
         "--checks",

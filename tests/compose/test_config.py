@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from petalgate_proto.settings import DEFAULT_MODEL, GatewaySettings, NodeSettings, WorkerSettings
+from petalgate_common.config.settings import DEFAULT_MODEL, GatewaySettings, NodeSettings, WorkerSettings
 from tests.compose.project import Project
 from tests.support.processes import ROOT
 

@@ -12,15 +12,15 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
-from petalgate_proto.launching import Order
-from petalgate_proto.process import StartupError
+from petalgate_common.config.provision_messages import PrepareRequest
+from petalgate_common.errors import StartupError
 from petalgate_proto.v1 import worker_pb2 as pb
-from petalgate_worker.engine.tokenizer import Tokenizer
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
-from petalgate_worker.model.loading.checkpoint import Checkpoint
-from petalgate_worker.prepare import prepare
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
+from petalgate_worker.provision.prepare import prepare
+from petalgate_worker.tokenization.tokenizer import Tokenizer
 from tests.support import rpc
 from tests.support.models import EOS, VOCAB_SIZE, reference
 from tests.support.processes import ROOT
@@ -99,7 +99,7 @@ def test_code_in_a_models_folder_is_not_run(folder):
     (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()")
     amend(folder / "config.json", auto_map={"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"})
     amend(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.T", "custom.T"]})
-    checkpoint = Checkpoint(str(folder))
+    checkpoint = SafetensorsSource(str(folder))
     EmbeddingAndHead(Architecture(checkpoint), CPU)
     assert Tokenizer(checkpoint, VOCAB_SIZE).encode("ok")
     assert not (folder / "ran").exists()
@@ -122,7 +122,7 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file(folder):
     (folder / "tokenizer_config.json").write_text(
         '{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}'
     )
-    tokenizer, text = Tokenizer(Checkpoint(str(folder)), 500), "Licensed under the 🌸 terms"
+    tokenizer, text = Tokenizer(SafetensorsSource(str(folder)), 500), "Licensed under the 🌸 terms"
     ids = tokenizer.encode(text)
     assert ids == sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()).encode(
         text, add_bos=True
@@ -153,12 +153,12 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file(folder):
 def test_up_refuses_from_the_config_alone_and_lists_what_works(tiny, tmp_path, change, reason):
     amend(shutil.copyfile(tiny / "config.json", tmp_path / "config.json"), **change)
     with pytest.raises(StartupError, match=f"{reason}.*llama, mistral, mixtral.*bloom and falcon"):
-        prepare(Order(model=str(tmp_path), device="cpu"))
+        prepare(PrepareRequest(model=str(tmp_path), device="cpu"))
 
 
 def test_weights_that_cannot_be_read_are_named(folder):
     def load():
-        EmbeddingAndHead(Architecture(Checkpoint(str(folder))), CPU)
+        EmbeddingAndHead(Architecture(SafetensorsSource(str(folder))), CPU)
 
     path = folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}

@@ -7,12 +7,12 @@ import pytest
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from petalgate_proto.secret import Secret
-from petalgate_proto.tls import Tls, derived_tls
-from petalgate_proto.transport import CHANNEL_OPTIONS
+from petalgate_common.rpc.channel_options import CHANNEL_OPTIONS
+from petalgate_common.security.secret import Secret
+from petalgate_common.security.tls import Tls, derived_tls
 from petalgate_proto.v1 import localai_pb2, worker_pb2
 from tests.support.certificates import issue
-from tests.support.cluster import Gateway
+from tests.support.cluster import INSTRUMENTED, Gateway
 from tests.support.metrics import scrape
 from tests.support.processes import free_port, wait_for
 
@@ -137,9 +137,17 @@ def test_the_counters_equal_the_replies_usage_and_the_worker_logs_the_request_id
         assert not [word for word in ("private", SECRET, ADMIN) if word in log]
 
 
-def test_guessed_tokens_are_counted(launch, forks, tiny):
-    # Any other worker guesses only if the steps that it has timed say that this pays.
-    worker = forks.role("worker", model=tiny, draft_model=tiny, local=True, addr="127.0.0.1:0")
+def test_draft_tokens_are_counted(launch, tiny):
+    # Any other worker drafts only if the steps that it has timed say that this pays.
+    worker = launch.role(
+        "worker",
+        program=INSTRUMENTED,
+        env={"ALWAYS_DRAFT": "1"},
+        model=tiny,
+        draft_model=tiny,
+        local=True,
+        addr="127.0.0.1:0",
+    )
     gateway = launch.gateway(worker=worker.wait_for_log(r"serving .* on (\S+)")[1])
     gateway.wait_whole(workers=1)
     usage = gateway.stream(prompt=[5, 6, 7, 8] * 12, max_tokens=40, ignore_eos=True, seed=1).read().usage

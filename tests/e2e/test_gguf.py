@@ -54,10 +54,10 @@ def test_a_grammar_holds_over_the_vocabulary_of_the_file(cluster):
     assert json.loads(text) == {"ok": "the"}
 
 
-def test_localai_loads_a_file_from_its_models_folder(cluster, forks, quantised):
-    worker = forks.role("worker", addr="127.0.0.1:0")
+def test_localai_loads_a_file_from_its_models_folder(cluster, launch, quantised):
+    worker = launch.role("worker", addr="127.0.0.1:0")
     backend = Backend(worker.wait_for_log(r"LoadModel on (\S+)")[1])
-    forks.callback(backend.channel.close)
+    launch.callback(backend.channel.close)
     result = backend.LoadModel(Model=quantised.name, ModelFile=str(quantised))
     assert result.success, result.message
     reply = backend.Predict(Prompt="the ok", Tokens=24, IgnoreEOS=True, ModelIdentity=quantised.name)

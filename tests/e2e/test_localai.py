@@ -16,7 +16,7 @@ from petalgate_proto.v1 import worker_pb2 as pb
 from tests.support import rpc
 from tests.support.cluster import multiaddr
 from tests.support.localai import BUSY, ERROR, READY, UNINITIALIZED, Backend
-from tests.support.models import EOS, IM_START, WINDOW, reference
+from tests.support.models import CONTEXT_LENGTH, EOS, IM_START, reference
 from tests.support.processes import ROOT, is_gone, wait_for
 
 PROMPT = "the ok"
@@ -30,8 +30,8 @@ def connect(owner, process):
     return backend
 
 
-def start(forks, **options):
-    return connect(forks, forks.role("worker", addr="127.0.0.1:0", **options))
+def start(launch, **options):
+    return connect(launch, launch.role("worker", addr="127.0.0.1:0", **options))
 
 
 def load(backend, model, **fields):
@@ -92,7 +92,7 @@ def test_a_stream_has_whole_characters_and_running_counts(backend):
 
 def test_a_stream_arrives_while_it_is_made_and_stops_when_its_reader_leaves(backend, stub):
     call = backend.PredictStream(Prompt=PROMPT, IgnoreEOS=True)
-    assert next(call).tokens < WINDOW / 2
+    assert next(call).tokens < CONTEXT_LENGTH / 2
     assert (backend.Status().state, rpc.state(stub).active) == (BUSY, 1)
     call.cancel()
     wait_for(lambda: backend.Status().state == READY, "the request to end")
@@ -163,7 +163,7 @@ def test_an_embedding_is_the_mean_final_state(backend, tiny):
         ({"LogitBias": '{"9999": 1}'}, Code.INVALID_ARGUMENT, "out of range"),
         ({"Temperature": float("nan")}, Code.INVALID_ARGUMENT, "temperature must be"),
         ({"Grammar": "root ::= ("}, Code.INVALID_ARGUMENT, "grammar"),
-        ({"Prompt": "x" * WINDOW}, Code.OUT_OF_RANGE, "prompt is too long"),
+        ({"Prompt": "x" * CONTEXT_LENGTH}, Code.OUT_OF_RANGE, "prompt is too long"),
         ({"ModelIdentity": "another"}, Code.NOT_FOUND, "model identity mismatch"),
     ],
 )
@@ -173,15 +173,15 @@ def test_a_bad_request_says_why(backend, fields, code, reason):
     assert reason in details
 
 
-def test_localais_variable_is_the_default_of_max_active(stub, forks, tiny):
+def test_localais_variable_is_the_default_of_max_active(stub, launch, tiny):
     assert rpc.state(stub).max_active == 3
-    backend = start(forks, model=tiny, local=True, max_active=5, env={"PYTHON_GRPC_MAX_WORKERS": "3"})
+    backend = start(launch, model=tiny, local=True, max_active=5, env={"PYTHON_GRPC_MAX_WORKERS": "3"})
     with rpc.connect(backend.address) as other:
         assert rpc.state(other).max_active == 5
 
 
-def test_a_failed_load_leaves_the_worker_able_to_load(forks, tiny, tmp_path):
-    backend = start(forks)
+def test_a_failed_load_leaves_the_worker_able_to_load(launch, tiny, tmp_path):
+    backend = start(launch)
     assert backend.Status().state == UNINITIALIZED
     assert refusal(backend.Predict, Prompt=PROMPT)[0] == Code.FAILED_PRECONDITION
     broken = shutil.copytree(tiny, tmp_path / "broken")
@@ -203,8 +203,8 @@ def test_a_failed_load_leaves_the_worker_able_to_load(forks, tiny, tmp_path):
     assert (backend.Status().state, text(backend)) == (READY, greedy_text(tiny))
 
 
-def test_the_cuda_flag_and_the_type_choose_the_placement(forks, tiny):
-    backend = start(forks, device="auto")
+def test_the_cuda_flag_and_the_type_choose_the_placement(launch, tiny):
+    backend = start(launch, device="auto")
     result = backend.LoadModel(Model=str(tiny), CUDA=True)
     assert result.success == torch.cuda.is_available()
     assert "(cuda:0" in backend.process.log if result.success else "cuda is missing" in result.message
@@ -212,9 +212,9 @@ def test_the_cuda_flag_and_the_type_choose_the_placement(forks, tiny):
     backend.process.wait_for_log(r"\(cpu, bfloat16, quantize int8\)")
 
 
-def test_models_come_and_go(forks, zoo, tiny):
-    backend, other = start(forks, grace=0), zoo.get("other-weights", seed=1)
-    stub = forks.enter_context(rpc.connect(backend.address))
+def test_models_come_and_go(launch, zoo, tiny):
+    backend, other = start(launch, grace=0), zoo.get("other-weights", seed=1)
+    stub = launch.enter_context(rpc.connect(backend.address))
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda _: load(backend, tiny), range(3)))
     assert backend.process.log.count(" serving ") == 1
@@ -233,26 +233,26 @@ def test_models_come_and_go(forks, zoo, tiny):
     assert backend.Status().state == UNINITIALIZED
     assert refusal(backend.Predict, Prompt=PROMPT)[0] == Code.FAILED_PRECONDITION
     assert refusal(lambda: rpc.state(stub))[0] == Code.UNAVAILABLE
-    backend.process.process.send_signal(signal.SIGTERM)
-    wait_for(lambda: is_gone(backend.process.process), "the worker to end")
+    psutil.Process(backend.process.pid).send_signal(signal.SIGTERM)
+    wait_for(lambda: is_gone(psutil.Process(backend.process.pid)), "the worker to end")
     assert "Traceback" not in backend.process.log
 
 
-def test_free_gives_the_memory_back(forks, zoo):
-    backend, model = start(forks), zoo.get("wide", intermediate_size=65536)
+def test_free_gives_the_memory_back(launch, zoo):
+    backend, model = start(launch), zoo.get("wide", intermediate_size=65536)
     weights = (model / "model.safetensors").stat().st_size
     # Often enough that some Free comes while the request's cache is still being released.
     for _ in range(15):
         load(backend, model)
         text(backend, Tokens=2)
-        held = backend.process.process.memory_info().rss
+        held = psutil.Process(backend.process.pid).memory_info().rss
         assert backend.Free().success
         # The weights may be held in 16 bits, and the allocator keeps a little.
-        assert held - backend.process.process.memory_info().rss > weights / 4
+        assert held - psutil.Process(backend.process.pid).memory_info().rss > weights / 4
 
 
-def test_a_worker_with_a_model_of_its_own_keeps_it(forks, zoo, tiny):
-    backend = start(forks, model=tiny, local=True)
+def test_a_worker_with_a_model_of_its_own_keeps_it(launch, zoo, tiny):
+    backend = start(launch, model=tiny, local=True)
     result = backend.LoadModel(Model=str(zoo.get("other-weights", seed=1)))
     assert not result.success
     assert f"this worker serves {tiny}" in result.message
@@ -261,21 +261,19 @@ def test_a_worker_with_a_model_of_its_own_keeps_it(forks, zoo, tiny):
     assert (backend.Status().state, text(backend)) == (READY, greedy_text(tiny))
 
 
-def test_peers_come_from_the_flags_or_from_the_model_file_in_the_docs(forks, tiny):
-    first = forks.role("node", model=tiny, blocks="0:2")
+def test_peers_come_from_the_flags_or_from_the_model_file_in_the_docs(launch, tiny):
+    first = launch.role("node", model=tiny, blocks="0:2")
     peer = multiaddr(first)
-    impatient = start(forks, peer=peer, recovery_timeout=10)
+    impatient = start(launch, peer=peer, recovery_timeout=10)
     result = impatient.LoadModel(Model=str(tiny))
     assert not result.success
     assert re.search("no node serves blocks [02]:4", result.message)
-    assert not [
-        child for child in impatient.process.process.children() if child.status() != psutil.STATUS_ZOMBIE
-    ]
+    assert not [child for child in impatient.process.family()[1:] if child.status() != psutil.STATUS_ZOMBIE]
 
-    forks.role("node", model=tiny, blocks="2:4", peer=peer)
+    launch.role("node", model=tiny, blocks="2:4", peer=peer)
     file = yaml.safe_load(re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/localai.md").read_text())[1])
     options = [re.sub(r"/ip4/\S+", peer, option) for option in file["options"]]
-    for backend, given in [(start(forks, peer=peer), []), (start(forks), options), (impatient, [])]:
+    for backend, given in [(start(launch, peer=peer), []), (start(launch), options), (impatient, [])]:
         load(backend, tiny, ContextSize=file["context_size"], CUDA=file["cuda"], Options=given)
         assert text(backend) == greedy_text(tiny)
         with rpc.connect(backend.address) as stub:

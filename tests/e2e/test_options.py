@@ -8,7 +8,7 @@ import openai
 import pytest
 import torch
 
-from petalgate_worker.engine.vocabulary import token_bytes
+from petalgate_worker.tokenization.vocabulary import token_bytes
 from tests.support.models import EOS, reference
 from tests.support.schemas import NESTED, SMALL
 from tests.support.streams import LONG

@@ -23,10 +23,10 @@ from tests.support.quantized import FORMATS, quantize
         ("nf4-nested", "mistral"),
     ],
 )
-def test_a_format_matches_its_dequantised_twin(forks, zoo, tmp_path, name, family):
+def test_a_format_matches_its_dequantised_twin(launch, zoo, tmp_path, name, family):
     original = family_model(zoo, family)
     model, twin = quantize(original, tmp_path, FORMATS[name], shards=3)
-    stub, _ = start_swarm(forks, model)
+    stub, _ = start_swarm(launch, model)
     prompt = tokens(60)
     request = pb.GenerateRequest(
         prompts=[pb.Prompt(token_ids=prompt, max_tokens=0)], score_prompt=True, logprobs=0

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.support.models import EOS, VOCAB_SIZE, WINDOW, reference
+from tests.support.models import CONTEXT_LENGTH, EOS, VOCAB_SIZE, reference
 
 HI = [{"role": "user", "content": "hi"}]
 ROUTES = pytest.mark.parametrize("ask", [{"prompt": "hi"}, {"messages": HI}], ids=["completions", "chat"])
@@ -184,23 +184,29 @@ def test_a_bad_request_does_not_disturb_the_batch(swarm):
     assert stream.read().text == swarm.text(**options)
 
 
-def test_a_request_past_the_window_is_refused_with_both_numbers(swarm):
-    error = refusal(swarm.post(prompt=[5] * 100, max_tokens=WINDOW - 99, stream=True))
+def test_a_request_past_the_context_length_is_refused_with_both_numbers(swarm):
+    error = refusal(swarm.post(prompt=[5] * 100, max_tokens=CONTEXT_LENGTH - 99, stream=True))
     assert error["code"] == "context_length_exceeded"
     assert all(
-        part in error["message"] for part in ("prompt is too long", "100", str(WINDOW - 99), str(WINDOW))
+        part in error["message"]
+        for part in ("prompt is too long", "100", str(CONTEXT_LENGTH - 99), str(CONTEXT_LENGTH))
     )
     assert refusal(swarm.post(prompt="x" * 6 * 2**20))["code"] == "context_length_exceeded"
 
 
-def test_a_chat_without_a_limit_runs_to_the_window(swarm):
-    reply = swarm.complete(messages=[{"role": "user", "content": "x" * (WINDOW - 40)}], ignore_eos=True)
-    assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", WINDOW)
+def test_a_chat_without_a_limit_runs_to_the_context_length(swarm):
+    reply = swarm.complete(
+        messages=[{"role": "user", "content": "x" * (CONTEXT_LENGTH - 40)}], ignore_eos=True
+    )
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == (
+        "length",
+        CONTEXT_LENGTH,
+    )
 
 
 def test_the_model_goes_by_the_name_that_was_typed(swarm, tiny):
     (listed,) = swarm.sdk.models.list()
-    assert (listed.id, listed.max_model_len) == (str(tiny), WINDOW)
+    assert (listed.id, listed.max_model_len) == (str(tiny), CONTEXT_LENGTH)
     assert swarm.http.get(f"/v1/models/{quote(str(tiny), safe='')}").json()["id"] == str(tiny)
     assert str(tiny) in refusal(swarm.post(model="gpt-4", prompt="a"), 404)["message"]
 

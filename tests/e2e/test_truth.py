@@ -1,13 +1,14 @@
 """A real model through two workers and two nodes, against plain transformers."""
 
 import asyncio
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
 from tests.support import rpc
-from tests.support.models import reference
+from tests.support.models import SMOL, reference
 
 TOPICS = ["rivers", "tea", "Rome", "bees", "chess", "snow", "trains", "bread"]
 PROMPTS = [f"Here is what I know about {topic}:" for topic in TOPICS] + [
@@ -24,12 +25,13 @@ PROMPTS = [f"Here is what I know about {topic}:" for topic in TOPICS] + [
 
 @pytest.fixture(scope="module")
 def model(request):
-    return request.config.getoption("--model")
+    return request.config.getoption("--model") or SMOL
 
 
 @pytest.fixture(scope="module")
 def swarm(module_launch, model):
-    return module_launch.up(model=model, workers=2, nodes=2)
+    """As a user starts it: with new interpreters, whose threads share the cores."""
+    return module_launch.up(model=model, workers=2, nodes=2, env={"OMP_NUM_THREADS": str(os.cpu_count())})
 
 
 @pytest.fixture(scope="module")

@@ -45,7 +45,7 @@ def test_local_blocks_give_the_tokens_of_transformers(stub, tiny):
     assert (responses[-1].usage.prompt_tokens, responses[-1].usage.completion_tokens) == (297, 40)
 
 
-def test_a_worker_registers_itself_and_reports_its_window(address, gateway):
+def test_a_worker_registers_itself_and_reports_its_context_length(address, gateway):
     gateway.wait_whole(workers=1)
     (worker,) = gateway.status()["workers"]
     assert (worker["address"], worker["pid"]) == (address, None)

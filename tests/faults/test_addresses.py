@@ -9,12 +9,12 @@ import time
 
 import pytest
 
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import NodeSettings
-from petalgate_proto.tasks import race
-from petalgate_worker.swarm.identity import Identity
-from petalgate_worker.swarm.peer import open_peer
-from petalgate_worker.swarm.peer_dir import EXPIRY_SECONDS, MAX_ENTRIES, PeerDir
+from petalgate_common.async_tasks import race
+from petalgate_common.config.settings import NodeSettings
+from petalgate_common.errors import StartupError
+from petalgate_worker.swarm.p2p.identity import NodeIdentity
+from petalgate_worker.swarm.p2p.peer import open_peer
+from petalgate_worker.swarm.p2p.peer_dir import EXPIRY_SECONDS, MAX_ENTRIES, PeerDir
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def node(tmp_path):
 
     @contextlib.asynccontextmanager
     async def node(**options):
-        identity = Identity(tmp_path, "role", [])
+        identity = NodeIdentity(tmp_path, "role", [])
         try:
             async with open_peer(NodeSettings(**options), identity) as peer:
                 yield peer
@@ -151,9 +151,9 @@ def test_a_live_entry_is_renewed_and_only_the_freshest_are_read(tmp_path):
 
 
 def test_a_nodes_record_of_a_newer_format_is_refused_untouched(tmp_path):
-    Identity(tmp_path / "old", "role", []).remember(1234, [])
+    NodeIdentity(tmp_path / "old", "role", []).remember(1234, [])
     (record,) = shutil.copytree(tmp_path / "old", tmp_path / "new").glob("nodes/*/node.json")
     record.write_text(text := '{"format": 2, "port": "elsewhere"}')
     with pytest.raises(StartupError, match="has format 2, from a newer Petalgate"):
-        Identity(tmp_path / "new", "role", [])
+        NodeIdentity(tmp_path / "new", "role", [])
     assert record.read_text() == text

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from petalgate_proto.secret import Secret
+from petalgate_common.security.secret import Secret
 from tests.support.cluster import multiaddr
 from tests.support.processes import PETALGATE
 from tests.support.streams import LONG, undisturbed
@@ -35,19 +35,19 @@ class Host:
 def cut(near, far):
     """Each sends its frames to nobody, so that neither hears of an error."""
     for host, other in [(near, far), (far, near)]:
-        host.configure(f"neighbour replace {other.ip} lladdr 02:00:00:00:00:01 dev wire")
+        host.configure(f"neighbour replace {other.ip} lladdr 02:00:00:00:00:01 dev eth0")
     yield
     for host, other in [(near, far), (far, near)]:
-        host.configure(f"neighbour delete {other.ip} dev wire")
+        host.configure(f"neighbour delete {other.ip} dev eth0")
 
 
 @pytest.fixture
 def hosts(launch):
     near = Host(launch, ["unshare", "--map-root-user", "--net"], "10.9.0.1")
     far = Host(launch, [*near.enter, "unshare", "--net"], "10.9.0.2")
-    near.configure(f"link add wire type veth peer name wire netns {far.proxy.pid}")
+    near.configure(f"link add eth0 type veth peer name eth0 netns {far.proxy.pid}")
     for host in (near, far):
-        for command in (f"address add {host.ip}/24 dev wire", "link set wire up", "link set lo up"):
+        for command in (f"address add {host.ip}/24 dev eth0", "link set eth0 up", "link set lo up"):
             host.configure(command)
     return near, far
 

@@ -19,20 +19,20 @@ from hypothesis import strategies as st
 from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.engine.route import HopLostError
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.compute import Compute
+from petalgate_worker.model.compute import ComputeThread
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.model.rows import Outcome, Row
 from petalgate_worker.model.runner import ModelRunner
-from petalgate_worker.swarm.link import Link
-from petalgate_worker.swarm.membership import Membership
+from petalgate_worker.node.petals_service import PetalsService
+from petalgate_worker.node.server import NodeServer
+from petalgate_worker.node.step_queue import StepQueue
+from petalgate_worker.swarm.client.connection import NodeConnection
+from petalgate_worker.swarm.client.petals_connection import PetalsConnection
 from petalgate_worker.swarm.naming import PROTOCOL_VERSION
-from petalgate_worker.swarm.peer import _is_address
-from petalgate_worker.swarm.server import NodeServer
-from petalgate_worker.swarm.step_queue import StepQueue
-from petalgate_worker.swarm.stock.link import StockLink
-from petalgate_worker.swarm.stock.service import StockService
-from petalgate_worker.swarm.wire import ProtocolError, Wire
+from petalgate_worker.swarm.p2p.framing import FrameStream, ProtocolError
+from petalgate_worker.swarm.p2p.membership import Membership
+from petalgate_worker.swarm.p2p.peer import _is_address
 
 # isort: split
 from hivemind.compression import serialize_torch_tensor
@@ -107,10 +107,10 @@ async def stream():
 @pytest.fixture(scope="module")
 def node(tiny):
     architecture, placement = (
-        Architecture(Checkpoint(str(tiny))),
+        Architecture(SafetensorsSource(str(tiny))),
         Placement(torch.device("cpu"), torch.float32),
     )
-    blocks, compute = ModelRunner(architecture, range(1, 3), placement, 128 * 512), Compute(None, 60)
+    blocks, compute = ModelRunner(architecture, range(1, 3), placement, 128 * 512), ComputeThread(None, 60)
 
     class Queue(StepQueue):
         def _run(self, batch):
@@ -177,7 +177,7 @@ def test_a_node_reads_frames(node):
 
 def test_a_node_reads_a_stock_clients_steps(node):
     def service(blocks, queue):
-        return StockService(blocks, queue, "tiny", 100, lambda: False)._serve_session
+        return PetalsService(blocks, queue, "tiny", 100, lambda: False)._serve_session
 
     def step(dice, batch):
         states = torch.ones(dice.odd(batch, range(4)), dice.pick([0, 1, 1, 3, 20]), WIDTH)
@@ -226,7 +226,9 @@ def test_a_worker_reads_a_nodes_answers():
         result = pb.Result(id=dice.odd(0), dtype=dice.odd(1, range(6)), answers=dice.odd(answers, [[]]))
         chatter = dice.pick([{"status": {"draining": True}}, {"ping": {"sent": float("nan")}}, {}])
         async with stream() as (reader, writer):
-            link = Link(Wire(reader, writer, 60), pb.Welcome(max_step_tokens=32), WIDTH, 60, lambda: None)
+            link = NodeConnection(
+                FrameStream(reader, writer, 60), pb.Welcome(max_step_tokens=32), WIDTH, 60, lambda: None
+            )
             reader.feed_data(
                 dice.frame(pb.Frame(**chatter)) + dice.frame(pb.Frame(result=result), dice.odd(2))
             )
@@ -256,7 +258,7 @@ def test_a_worker_reads_a_stock_servers_answers():
         lengths = (row.length for row in ROWS)
         p2p = SimpleNamespace(call_protobuf_handler=answer_poll, call_binary_stream_handler=open_session)
         span = SimpleNamespace(start=0, end=1, peer_id=None, server_info=SimpleNamespace(inference_rps=None))
-        link = StockLink(p2p, span, ["tiny.0"], WIDTH, 60)
+        link = PetalsConnection(p2p, span, ["tiny.0"], WIDTH, 60)
         link._max_session_tokens = 100
         async with contextlib.AsyncExitStack() as streams:
             with contextlib.suppress(ProtocolError):

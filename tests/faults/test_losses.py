@@ -33,9 +33,9 @@ def test_replicas_share_the_load(swarm):
     def spreads():
         swarm.wait_idle()
         with contextlib.closing(swarm.stream(**{**LONG, "n": 32, "max_tokens": 2000})):
-            return all(swarm.wait_until(seated, "both hops of every sequence"))
+            return all(swarm.wait_until(placed, "both hops of every sequence"))
 
-    def seated(status):
+    def placed(status):
         active = [node["active"] for node in status["nodes"]]
         return sum(active) >= 64 and active
 
@@ -48,7 +48,7 @@ def test_streams_outlive_a_worker_or_a_node(swarm, expected, role, number):
     """Each request is sent twice, so that whichever worker is hit has a greedy and a seeded stream."""
     streams = under_way(swarm, [request for request in REQUESTS for _ in range(2)])
     swarm.wait_until(lambda status: [w["active"] for w in status["workers"]] == [3, 3], "an even spread")
-    victim = psutil.Process(max(swarm.status()[role], key=lambda member: member["active"])["pid"])
+    victim = psutil.Process(max(swarm.status()[role], key=lambda entry: entry["active"])["pid"])
     family, moves = [victim, *victim.children()], swarm.process.log.count("moving the request")
     victim.send_signal(number)
     try:
@@ -128,13 +128,12 @@ def test_a_stream_outlives_its_worker_during_prefill(swarm):
     assert swarm.process.log.count("moving the request") - moves == 1
 
 
-@pytest.mark.timeout(900)
 def test_restarting_every_worker_and_node_in_turn_fails_no_request(swarm):
     """A stream is under way at each signal, and outlasts the grace period."""
     request = {**LONG, "seed": 2}
     expected, before = undisturbed(swarm, [request]), swarm.status()
     for role in ("workers", "nodes"):
-        for pid in [member["pid"] for member in before[role]]:
+        for pid in [entry["pid"] for entry in before[role]]:
             streams = under_way(swarm, [request] * 2)
             os.kill(pid, signal.SIGTERM)
             streams.append(swarm.stream(**request))

@@ -1,10 +1,11 @@
-"""One worker, no replicas, and a KV cache of 512 tokens. Every stream passes through every member."""
+"""One worker, no replicas, and a KV cache of 512 tokens. Every stream passes through every process."""
 
 import os
 import signal
 
 import pytest
 
+from tests.support.metrics import scrape
 from tests.support.processes import is_gone, wait_for
 from tests.support.streams import REQUESTS, under_way, undisturbed
 
@@ -15,10 +16,10 @@ SINGLE = [{**REQUESTS[1], "n": 1}]
 
 @pytest.fixture(scope="module")
 def swarm(module_launch, tiny):
-    return module_launch.up(model=tiny, workers=1, nodes=2, threads=1, kv_memory=KV_BYTES)
+    return module_launch.up(model=tiny, workers=1, nodes=2, threads=1, kv_memory=KV_BYTES, grace=300)
 
 
-def test_the_window_is_what_the_tightest_span_can_hold(swarm):
+def test_the_context_length_is_what_the_tightest_span_can_hold(swarm):
     assert swarm.http.get("/v1/models").json()["data"][0]["max_model_len"] == 512
     assert swarm.post(prompt=[5] * 500, max_tokens=13).json()["error"]["code"] == "context_length_exceeded"
     assert swarm.complete(prompt=[5] * 500, max_tokens=12, ignore_eos=True)["usage"]["total_tokens"] == 512
@@ -45,14 +46,18 @@ def test_a_stream_waits_for_up_to_restart_the_only_one(swarm, role):
     assert [stream.read().outcome for stream in streams] == expected
 
 
+def count_reroutes(swarm):
+    return scrape(swarm)("reroutes_total")
+
+
 def test_a_node_without_a_replica_lets_its_streams_finish(swarm):
     expected, streams = undisturbed(swarm, SINGLE), under_way(swarm, SINGLE)
-    node = swarm.status()["nodes"][0]["pid"]
+    node, reroutes = swarm.status()["nodes"][0]["pid"], count_reroutes(swarm)
     os.kill(node, signal.SIGTERM)
     assert [stream.read().outcome for stream in streams] == expected
-    assert {member["pid"] for member in swarm.status()["nodes"] if member["blocks"] == [0, 2]} <= {node}
-    swarm.wait_until(lambda status: node not in [member["pid"] for member in status["nodes"]], "it to leave")
+    swarm.wait_until(lambda status: node not in [entry["pid"] for entry in status["nodes"]], "it to leave")
     swarm.wait_whole(workers=1, nodes=2)
+    assert count_reroutes(swarm) == reroutes
 
 
 def test_children_end_when_up_is_killed(swarm):

@@ -6,17 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from petalgate_proto.secret import Secret
-from petalgate_proto.settings import WorkerSettings
+from petalgate_common.config.settings import WorkerSettings
+from petalgate_common.security.secret import Secret
 from petalgate_proto.v1 import node_pb2 as pb
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.swarm.naming import PROTOCOL_VERSION, STREAM_PROTOCOL
-from petalgate_worker.swarm.peer import _peer_id, open_peer
-from petalgate_worker.swarm.stock.stream import handler_name
-from petalgate_worker.swarm.wire import Wire
+from petalgate_worker.swarm.p2p.framing import FrameStream
+from petalgate_worker.swarm.p2p.peer import _peer_id, open_peer
+from petalgate_worker.swarm.petals_compat.stream import handler_name
 from tests.interop.swarms import greedy, peer_id
-from tests.support.cluster import FAULTY_NODE, multiaddr
-from tests.support.forks import Forks
+from tests.support.cluster import INSTRUMENTED, multiaddr
 
 # isort: split
 from hivemind.dht.routing import DHTID
@@ -34,25 +33,22 @@ def swarm(module_launch, tiny):
     """One member holds the first half of the model, and only strangers offer the second."""
     shared = {"model": tiny, "log_level": "debug"}
     gateway = module_launch.gateway(secret=SECRET)
-    with Forks(module_launch) as forks:
-        member = forks.role("node", blocks="0:2", secret=SECRET, **shared)
-        shared["peer"] = multiaddr(member)
-        second = {"blocks": "2:4", **shared}
-        unproven = module_launch.role(
-            "node", program=FAULTY_NODE, env={"SKIP_PROOF": "1"}, secret=SECRET, threads=1, **second
-        )
-        nodes = {secret: forks.role("node", secret=secret, **second) for secret in (None, OTHER)}
-        workers = {
-            secret: forks.role("worker", addr="127.0.0.1:0", secret=secret, **shared)
-            for secret in (None, OTHER)
-        }
-        peers = [multiaddr(node) for node in (member, *nodes.values())]
-        worker = forks.role(
-            "worker", model=tiny, addr="127.0.0.1:0", gateway=gateway.url, peer=peers, secret=SECRET
-        )
-        for node in (member, unproven, *nodes.values()):
-            node.wait_for_log("serving blocks")
-        yield SimpleNamespace(**locals())
+    launch = module_launch
+    member = launch.role("node", blocks="0:2", secret=SECRET, **shared)
+    shared["peer"] = multiaddr(member)
+    second = {"blocks": "2:4", **shared}
+    unproven = launch.role("node", program=INSTRUMENTED, env={"SKIP_PROOF": "1"}, secret=SECRET, **second)
+    nodes = {secret: launch.role("node", secret=secret, **second) for secret in (None, OTHER)}
+    workers = {
+        secret: launch.role("worker", addr="127.0.0.1:0", secret=secret, **shared) for secret in (None, OTHER)
+    }
+    peers = [multiaddr(node) for node in (member, *nodes.values())]
+    worker = launch.role(
+        "worker", model=tiny, addr="127.0.0.1:0", gateway=gateway.url, peer=peers, secret=SECRET
+    )
+    for node in (member, unproven, *nodes.values()):
+        node.wait_for_log("serving blocks")
+    return SimpleNamespace(**locals())
 
 
 @pytest.mark.parametrize(
@@ -79,7 +75,7 @@ def test_only_members_are_routed_through_or_served(swarm, tiny):
     refusal = swarm.gateway.post(**request)
     assert (refusal.status_code, "2:4" in refusal.text) == (503, True)
 
-    last = swarm.forks.role("node", secret=SECRET, **swarm.second)
+    last = swarm.launch.role("node", secret=SECRET, **swarm.second)
     swarm.gateway.wait_whole(workers=1, nodes=2)
     assert swarm.gateway.text(**request) == text
     assert STEP in last.log
@@ -99,10 +95,10 @@ async def visit(swarm, secret):
 
 async def say_hello(peer, node, model, proof):
     _, *ends = await peer.p2p.call_binary_stream_handler(node, STREAM_PROTOCOL)
-    wire, fingerprint = Wire(*ends, 10), Checkpoint(str(model)).config_fingerprint
-    wire.send(pb.Frame(hello=pb.Hello(version=PROTOCOL_VERSION, fingerprint=fingerprint, proof=proof)))
-    frame, _ = await wire.receive()
-    wire.abort()
+    stream, fingerprint = FrameStream(*ends, 10), SafetensorsSource(str(model)).config_fingerprint
+    stream.send(pb.Frame(hello=pb.Hello(version=PROTOCOL_VERSION, fingerprint=fingerprint, proof=proof)))
+    frame, _ = await stream.receive()
+    stream.abort()
     return frame
 
 

@@ -7,9 +7,14 @@ import struct
 import pytest
 import torch
 
-from petalgate_proto.settings import WorkerSettings
-from petalgate_worker.swarm.peer import _peer_id, open_peer
-from petalgate_worker.swarm.stock.stream import RemoteError, Stream, decode_states, handler_name
+from petalgate_common.config.settings import WorkerSettings
+from petalgate_worker.swarm.p2p.peer import _peer_id, open_peer
+from petalgate_worker.swarm.petals_compat.stream import (
+    ProtobufStream,
+    RemoteError,
+    decode_states,
+    handler_name,
+)
 from tests.support.cluster import multiaddr
 
 # isort: split
@@ -35,7 +40,7 @@ async def connect(address):
             _, *ends = await peer.p2p.call_binary_stream_handler(
                 _peer_id(address), handler_name("rpc_inference")
             )
-            stream = Stream(*ends)
+            stream = ProtobufStream(*ends)
             async with asyncio.timeout(60):
                 yield stream
             stream.abort()

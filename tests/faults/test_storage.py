@@ -18,7 +18,7 @@ from tests.support.scripted_worker import ScriptedWorker
 # The command in a loop, without a start of Python between two writes.
 CREATING = """
 import itertools, sys
-from petalgate.cli import root_command
+from petalgate.cli.root import root_command
 command = root_command()
 for number in itertools.count():
     command(["keys", "create", f"{sys.argv[1]}-{number}"], standalone_mode=False)

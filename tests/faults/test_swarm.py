@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.interop.swarms import peer_id, wait_equally_near
-from tests.support.cluster import FAULTY_NODE, multiaddr
+from tests.support.cluster import INSTRUMENTED, multiaddr
 from tests.support.models import EOS
 from tests.support.processes import is_gone, wait_for
 from tests.support.streams import SHORT, undisturbed
@@ -38,7 +38,7 @@ class TestFaultyNode:
         shared = {"model": tiny, "peer_dir": class_launch.folder / "peers"}
         gateway.nodes = [
             class_launch.role(
-                "node", blocks="0:4", program=FAULTY_NODE, env={"FAULT_FILE": str(path)}, **shared, **QUICK
+                "node", blocks="0:4", program=INSTRUMENTED, env={"FAULT_FILE": str(path)}, **shared, **QUICK
             )
             for path in (gateway.fault, gateway.slow)
         ]
@@ -141,7 +141,7 @@ def test_nodes_choose_their_blocks_close_gaps_and_outlive_the_founder(launch, ti
 def test_a_stream_outgrows_a_small_replica_and_a_hung_node_ends_itself(launch, tiny):
     gateway, fault = launch.gateway(), launch.folder / "fault"
     shared = {"model": tiny, "peer_dir": launch.folder / "peers"}
-    faulty = {"program": FAULTY_NODE, "env": {"FAULT_FILE": str(fault)}, "step_timeout": 2}
+    faulty = {"program": INSTRUMENTED, "env": {"FAULT_FILE": str(fault)}, "step_timeout": 2}
     large = launch.role("node", blocks="0:4", **faulty, **shared, **QUICK)
     launch.role("node", blocks="0:4", kv_memory=256 * 1024, **shared, **QUICK)
     start_worker(launch, gateway, **shared)

@@ -16,17 +16,19 @@ def run(*command, cwd):
 def check_console_and_terminal(gateway, program, launch):
     static = ROOT / "app/petalgate/console/static"
     assert "<title>Petalgate</title>" in gateway.http.get("/").text
-    assert not [path for path in static.iterdir() if not gateway.http.get(f"/console/{path.name}").is_success]
+    names = [path.relative_to(static) for path in static.rglob("*.*")]
+    assert names and all(gateway.http.get(f"/console/{name}").is_success for name in names)
     assert "<em>" in gateway.http.post("/console/markdown", json={"text": "*a*"}).json()["open"]
     launch.run([*program, "status", "--url", gateway.url]).wait_for_log("no worker has connected")
 
 
-@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_generates(launch, zoo, tiny, tmp_path, source):
     """The git URL gives the last commit, not the working tree."""
     # Older pips want a host in it.
     url = f"git+{ROOT.as_uri()}".replace("://", "://localhost")
+    # With a commit in the URL, pip keeps the wheel that it builds for the second install.
+    url += "@" + run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
         url = next(tmp_path.glob("*.whl")).as_uri()
@@ -43,7 +45,7 @@ def test_an_install_generates(launch, zoo, tiny, tmp_path, source):
     )
 
     # Only to spare a machine without a GPU the CUDA libraries.
-    run("sh", ROOT / "scripts/install_torch.sh", tmp_path / "venv", cwd=tmp_path)
+    run("sh", ROOT / "scripts/install_torch.sh", tmp_path / "venv", sys.prefix, cwd=tmp_path)
     run(pip, "install", "--quiet", f"petalgate[worker] @ {url}", cwd=tmp_path)
     run(pip, "check", cwd=tmp_path)
     assert "MIT" in next(tmp_path.glob("venv/**/PETALS-LICENSE")).read_text()

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from benchmarks.stock import swarm as stock
-from petalgate_proto.secret import Secret
-from petalgate_proto.settings import WorkerSettings
-from petalgate_proto.tasks import race
+from petalgate_common.async_tasks import race
+from petalgate_common.config.settings import WorkerSettings
+from petalgate_common.security.secret import Secret
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.model.rows import Row
-from petalgate_worker.swarm.router import open_swarm_router
+from petalgate_worker.swarm.client.router import open_swarm_router
 from tests.interop.swarms import active, greedy, peer_id, serve, wait_equally_near
 from tests.support import rpc
 from tests.support.models import reference
@@ -42,9 +42,9 @@ def swarm(cluster):
     return cluster
 
 
-def test_the_window_is_the_servers_longest_session(swarm):
+def test_the_context_length_is_the_servers_longest_session(swarm):
     assert swarm.http.get("/v1/models").json()["data"][0]["max_model_len"] == 600
-    assert "window of 600" in swarm.post(prompt=[5], max_tokens=600).json()["error"]["message"]
+    assert "context length of 600" in swarm.post(prompt=[5], max_tokens=600).json()["error"]["message"]
 
 
 def test_the_workers_state_describes_the_server(swarm):
@@ -81,17 +81,17 @@ def test_requests_that_do_not_fit_together_take_turns(swarm, launch, tiny):
 
 async def test_a_server_has_room_only_if_a_whole_session_fits(swarm, tiny):
     settings = WorkerSettings(model=str(tiny), peer=[swarm.peer])
-    async with open_swarm_router(settings, Architecture(Checkpoint(str(tiny)))) as router:
+    async with open_swarm_router(settings, Architecture(SafetensorsSource(str(tiny)))) as router:
 
         async def fill():
             while not (route := router.choose(1, {})):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
             (hop,) = route
-            assert hop.link.has_room(20)
+            assert hop.connection.has_room(20)
             await hop.step([Row(1, 0, 300, 1, limit=600)], torch.ones(300, 64))
-            await hop.link._ask_info()
-            assert hop.link.welcome.kv_capacity_tokens - hop.link.status.kv_used_tokens > 20
-            assert not hop.link.has_room(20)
+            await hop.connection._ask_info()
+            assert hop.connection.welcome.kv_capacity_tokens - hop.connection.status.kv_used_tokens > 20
+            assert not hop.connection.has_room(20)
 
         await race(fill(), router.run())
 

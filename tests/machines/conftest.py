@@ -1,6 +1,5 @@
 import pytest
 
-from tests.launch.conftest import hub  # noqa: F401
 from tests.machines.network import Network
 
 

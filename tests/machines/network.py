@@ -142,13 +142,13 @@ class Network(contextlib.ExitStack):
 
 def cut_power(*processes):
     """Every process of theirs stops before any is killed, so that none can tidy up."""
-    family = [member for process in processes for member in process.family()]
+    family = [each for process in processes for each in process.family()]
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for member in family:
+        for each in family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 # The one that removes the scratch folder stands in for a reboot, which empties /tmp.
-                if member.name() != "sh":
-                    member.send_signal(number)
+                if each.name() != "sh":
+                    each.send_signal(number)
     wait_for(lambda: all(map(is_gone, family)), "every process to end")
     for process in processes:
         process.close()

@@ -48,7 +48,7 @@ def assert_outlasts_a_cut_link(gateway, replicas, expected):
     victim = gateway.wait_until(busy, "a busy replica")[0]
     cut_at = gateway.status()["time"]
 
-    def linked(status):
+    def connected(status):
         return victim in [node["peer_id"] for node in status["nodes"]]
 
     def displaced(status):
@@ -59,5 +59,5 @@ def assert_outlasts_a_cut_link(gateway, replicas, expected):
         assert [stream.read().outcome for stream in streams] == expected
         # Shows that the cut came before the streams' end. An event lasts, and a busy replica does not.
         gateway.wait_until(displaced, "a stream to have left the replica")
-        gateway.wait_until(lambda status: not linked(status), "the link to be given up")
-    gateway.wait_until(linked, "the link to be used again")
+        gateway.wait_until(lambda status: not connected(status), "the connection to be given up")
+    gateway.wait_until(connected, "the connection to be made again")

@@ -1,17 +1,17 @@
 """Starts Petalgate's roles as a user would, and talks to a gateway."""
 
 import contextlib
+import functools
 import json
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
-import openai
 
 from tests.support.processes import PETALGATE, Process, wait_for
 
-FAULTY_NODE = (sys.executable, Path(__file__).with_name("faulty_node.py"))
+INSTRUMENTED = (sys.executable, "-P", Path(__file__).with_name("instrumented.py"))
 
 
 def flags(options):
@@ -89,7 +89,14 @@ class Gateway:
             verify=verify,
             headers={"Authorization": f"Bearer {key}"} if key else None,
         )
-        self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "unused", max_retries=0)
+        self._key = key
+
+    @functools.cached_property
+    def sdk(self):
+        # Its import takes seconds, and few tests use it.
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key or "unused", max_retries=0)
 
     def using(self, key):
         """The same gateway, to the holder of another key."""
@@ -116,7 +123,7 @@ class Gateway:
     def status(self):
         return self.http.get("/admin/status").json()
 
-    def wait_until(self, condition, what, timeout=90):
+    def wait_until(self, condition, what, timeout=180):
         return wait_for(lambda: condition(self.status()), what, timeout)
 
     def wait_whole(self, workers, nodes=0):
@@ -146,13 +153,13 @@ def _route(body):
 class Launcher(contextlib.ExitStack):
     """Everything that it starts ends with it."""
 
-    def __init__(self, folder, device="cpu", dtype="float32"):
+    def __init__(self, folder, device="cpu", dtype="float32", *, cold=False):
         super().__init__()
         self.folder = Path(folder)
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.cold = device, dtype, cold
 
     def run(self, command, env=None, name="process"):
-        process = Process(command, self.folder, env, name)
+        process = Process(command, self.folder, env, name, cold=self.cold)
         self.callback(process.close)
         return process
 

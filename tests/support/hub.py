@@ -30,7 +30,9 @@ class StandInHub:
         # Takes a file's bytes, and gives those to send.
         self.alter = bytes
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
-        self.url, self.storage_url = (f"http://127.0.0.1:{each.server_port}" for each in self._servers)
+        # The hub's client follows a redirect within one host name, whatever the port.
+        self.url = f"http://127.0.0.1:{self._servers[0].server_port}"
+        self.storage_url = f"http://localhost:{self._servers[1].server_port}"
         for server in self._servers:
             server.hub = self
             threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -1,9 +1,13 @@
-"""A real node with a fault in its arithmetic: `python faulty_node.py node ...`, as `petalgate node ...`.
+"""A real node or worker with hooks for tests: `python instrumented.py node ...`, as `petalgate node ...`.
 
-The file named by FAULT_FILE says which, one to a line, and is read at every step: `nan`, `shape`, `hang`,
-`overflow TOKENS` (the last row of a step that long), `pause SECONDS` or `slower FACTOR`.
-LINK_DELAY holds back all that it sends by that many seconds. With SKIP_PROOF it takes any hello and proves nothing
-in its welcome, like a stranger whom the DHT has let in.
+Environment variables turn the hooks on:
+
+- FAULT_FILE names a file of faults, one to a line, that is read at every step: `nan`, `shape`, `hang`,
+  `overflow TOKENS` (the last row of a step that long), `pause SECONDS` or `slower FACTOR`.
+- LINK_DELAY holds back all that the process sends by that many seconds.
+- SKIP_PROOF makes a node take any hello and prove nothing in its welcome, like a stranger whom the DHT has let in.
+- ALWAYS_DRAFT makes draft tokens cost nothing, so that no timing decides whether a worker drafts.
+- REPORT_REWINDS prints a line whenever a sequence is cut back, which nothing else shows.
 """
 
 import asyncio
@@ -12,13 +16,13 @@ import sys
 import time
 from pathlib import Path
 
-from petalgate_proto.process import SETTINGS_VARIABLE
+from petalgate_common.process import SETTINGS_VARIABLE
 
 
 def add_fault():
     from petalgate_worker.model.runner import ModelRunner
-    from petalgate_worker.swarm.membership import Membership
-    from petalgate_worker.swarm.wire import Wire
+    from petalgate_worker.swarm.p2p.framing import FrameStream
+    from petalgate_worker.swarm.p2p.membership import Membership
 
     if "SKIP_PROOF" in os.environ:
         prove, check = Membership.prove, Membership.check
@@ -27,8 +31,8 @@ def add_fault():
             check(self, purpose, *args) if purpose == "dht" else None
         )
     if delay := float(os.environ.get("LINK_DELAY", "0")):
-        send = Wire.send
-        Wire.send = lambda *args: asyncio.get_running_loop().call_later(delay, send, *args)
+        send = FrameStream.send
+        FrameStream.send = lambda *args: asyncio.get_running_loop().call_later(delay, send, *args)
     forward, path = ModelRunner._forward, Path(os.environ.get("FAULT_FILE", "no-fault"))
 
     def faulty(self, hidden, *args):
@@ -58,15 +62,42 @@ def add_fault():
     ModelRunner._forward = faulty
 
 
+def always_draft():
+    from petalgate_worker.engine.speculative import speculator
+
+    assert speculator._DRAFT_TOKEN_COST
+    speculator._DRAFT_TOKEN_COST = 0
+
+
+def report_rewinds():
+    from petalgate_worker.model.runner import ModelRunner
+
+    run, ends = ModelRunner.run, {}
+
+    def reporting(self, inputs, span):
+        for step in inputs:
+            for row in step.rows:
+                if row.start < ends.get((step.owner, row.sequence), 0):
+                    print("rewound to", row.start, flush=True)
+                ends[step.owner, row.sequence] = row.start + row.length
+        return run(self, inputs, span)
+
+    ModelRunner.run = reporting
+
+
 if SETTINGS_VARIABLE in os.environ:
     from petalgate_worker import __main__ as role
 
     role.set_environment()
     add_fault()
+    if "ALWAYS_DRAFT" in os.environ:
+        always_draft()
+    if "REPORT_REWINDS" in os.environ:
+        report_rewinds()
     role.main()
 else:
     from petalgate import cli
-    from petalgate.launch import roles
+    from petalgate_common import roles
 
-    roles.role_command = lambda name: [sys.executable, "-u", __file__, name]
+    roles.role_command = lambda name: [sys.executable, "-P", "-u", __file__, name]
     cli.main()

@@ -1,4 +1,5 @@
 import hashlib
+import random
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -6,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from petalgate.launch.depot import run_depot
-from petalgate_proto.secret import Secret
-from petalgate_proto.shelf import Content, Manifest, Shelf
+from petalgate.cluster.file_server import run_file_server
+from petalgate_common.config.values import join_address
+from petalgate_common.model_store.store import FileInfo, Manifest, ModelStore
+from petalgate_common.security.secret import Secret
 
 
 @pytest.fixture
@@ -55,16 +57,27 @@ def hub(zoo, tmp_path):
 
 
 @pytest.fixture
-def depot(tmp_path):
-    """A depot on loopback that holds `held.safetensors` and lacks `absent.safetensors`."""
-    data, secret = bytes(range(256)) * 40, Secret("s" * 24)
-    content = Content(sha256=hashlib.sha256(data).hexdigest(), size=len(data))
-    shards = {"held.safetensors": content, "absent.safetensors": None}
-    shelf = Shelf(folder=tmp_path / "shelf", blobs=tmp_path / "blobs")
-    shelf.dedicate(Manifest(model="m", revision=None, num_blocks=1, texts={}, shards=shards))
+def file_bytes():
+    return 10 * 2**10
+
+
+@pytest.fixture
+def file_server(tmp_path, file_bytes):
+    """A file server on loopback that holds `held.safetensors` and lacks `absent.safetensors`."""
+    data, secret = random.Random(0).randbytes(file_bytes), Secret("s" * 24)
+    info = FileInfo(sha256=hashlib.sha256(data).hexdigest(), size=len(data))
+    shards = {"held.safetensors": info, "absent.safetensors": None}
+    store = ModelStore(folder=tmp_path / "model", blobs=tmp_path / "blobs")
+    store.set_manifest(Manifest(model="m", revision=None, num_blocks=1, texts={}, shards=shards))
     (tmp_path / "copy").write_bytes(data)
-    shelf.put("held.safetensors", content.sha256, tmp_path / "copy")
-    with socket.create_server(("127.0.0.1", 0)) as listener, run_depot(listener, shelf, secret):
+    store.put("held.safetensors", info.sha256, tmp_path / "copy")
+    with socket.create_server(("127.0.0.1", 0)) as listener, run_file_server(listener, store, secret):
+        address = listener.getsockname()
         yield SimpleNamespace(
-            address=listener.getsockname(), data=data, secret=secret, shelf=shelf, content=content
+            address=address,
+            host_port=join_address(*address),
+            data=data,
+            secret=secret,
+            store=store,
+            info=info,
         )

@@ -18,7 +18,7 @@ CHATML = (
 CONTROLS = ["<s>", "<|im_end|>", "<|im_start|>"]
 BOS, EOS, IM_START = range(3)
 VOCAB_SIZE = 320
-WINDOW = 4096
+CONTEXT_LENGTH = 4096
 STOCK_ONLY = ("bloom", "falcon")
 
 transformers.logging.set_verbosity_error()
@@ -100,7 +100,7 @@ def _random_model(family, seed, overrides):
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "head_dim": 16,
-        "max_position_embeddings": WINDOW,
+        "max_position_embeddings": CONTEXT_LENGTH,
         # Large enough that a wrong cache changes the tokens.
         "initializer_range": 0.2,
         "bos_token_id": BOS,
@@ -143,6 +143,8 @@ class Reference:
         """Goes on past an end-of-text token, as `ignore_eos` does."""
         ids = torch.tensor([token_ids])
         options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": -1, "repetition_penalty": 1.0}
+        # At longrope's switch, transformers 5.17 drops its cache and then reads only the last token.
+        options["use_cache"] = "longrope" not in str(getattr(self.model.config, "rope_parameters", ""))
         return self.model.generate(ids, attention_mask=torch.ones_like(ids), **options)[
             0, len(token_ids) :
         ].tolist()

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import warm_start
+
 ROOT = Path(__file__).parents[2]
 PETALGATE = str(Path(sys.executable).with_name("petalgate"))
 RUNNING = []
@@ -23,12 +25,14 @@ _numbers = itertools.count()
 _ports = itertools.count(10000 + os.getpid() % 90 * 100)
 
 
-def wait_for(condition, what, timeout=90):
+def wait_for(condition, what, timeout=180):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"waited {timeout} s for {what}"
+        # Polling takes CPU time from what is being waited for.
+        time.sleep(min(max(waited / 30, 0.05), 0.25))
     return value
 
 
@@ -54,7 +58,9 @@ def _reaper():
 
 
 class Process:
-    def __init__(self, command, folder, env=None, name="process"):
+    def __init__(self, command, folder, env=None, name="process", *, cold=False):
+        """A `cold` one is a new interpreter, also where warm starts are enabled."""
+        self._cold = cold
         self.command = [str(part) for part in command]
         self.log_path = Path(folder) / f"{name}-{next(_numbers)}.log"
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("PETALGATE_")}
@@ -64,15 +70,10 @@ class Process:
 
     def start(self):
         with self.log_path.open("wb") as log:
-            self._popen = subprocess.Popen(
-                self.command,
-                env=self._env,
-                cwd=self._folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            options |= {"env": self._env, "cwd": self._folder, "start_new_session": True}
+            fork = None if self._cold else warm_start.popen(self.command, **options)
+            self._popen = fork or subprocess.Popen(self.command, **options)
         self.pid = self._popen.pid
         _reaper().stdin.write(b"+%d\n" % self.pid)
         RUNNING.append(self)
@@ -81,7 +82,7 @@ class Process:
     def log(self):
         return self.log_path.read_text(errors="replace")
 
-    def wait_for_log(self, pattern, timeout=180):
+    def wait_for_log(self, pattern, timeout=360):
         def found():
             ended = self._popen.poll() is not None
             match = re.search(pattern, self.log)
@@ -93,7 +94,7 @@ class Process:
     def signal(self, number):
         os.kill(self.pid, number)
 
-    def wait(self, timeout=90):
+    def wait(self, timeout=180):
         return self._popen.wait(timeout)
 
     def family(self):

@@ -11,10 +11,10 @@ SOURCES = ("app", "workers", "proto")
 _BUNDLED_PETALS = "workers/petalgate_worker/swarm/_vendor"
 
 
-def unpack(folder):
+def unpack(folder, commit=COMMIT):
     """The environment in which `python` and `petalgate` run the release instead of today's code."""
     folder.mkdir(parents=True, exist_ok=True)
-    archive = subprocess.run(["git", "archive", COMMIT, *SOURCES], cwd=ROOT, check=True, capture_output=True)
+    archive = subprocess.run(["git", "archive", commit, *SOURCES], cwd=ROOT, check=True, capture_output=True)
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
     shutil.copytree(ROOT / _BUNDLED_PETALS, folder / _BUNDLED_PETALS, dirs_exist_ok=True)
     return {"PYTHONPATH": os.pathsep.join(str(folder / source) for source in SOURCES)}

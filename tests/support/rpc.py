@@ -4,9 +4,9 @@ import contextlib
 
 import grpc
 
-from petalgate_proto.settings import GrpcOptions
-from petalgate_proto.tls import grpc_tls
-from petalgate_proto.transport import CHANNEL_OPTIONS
+from petalgate_common.config.settings import GrpcOptions
+from petalgate_common.rpc.channel_options import CHANNEL_OPTIONS
+from petalgate_common.security.tls import grpc_tls
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerStub
 from tests.support.processes import wait_for

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from petalgate_proto.transport import SERVER_OPTIONS
+from petalgate_common.rpc.channel_options import SERVER_OPTIONS
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1 import worker_pb2_grpc
 
@@ -29,8 +29,8 @@ class Call:
         self.say(text, "stop")
         self.end()
 
-    def end(self, code=grpc.StatusCode.OK, details=""):
-        self._report(code=code.value[0], details=details)
+    def end(self, code=grpc.StatusCode.OK, details="", **fields):
+        self._report(code=code.value[0], details=details, **fields)
         self.ended.set()
 
 

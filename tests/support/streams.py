@@ -18,5 +18,5 @@ def under_way(swarm, requests=REQUESTS):
 def one_busy(swarm, role):
     """Whichever shows work first. Each reports on its own clock, so others may be busy too."""
     return swarm.wait_until(
-        lambda status: next((member for member in status[role] if member["active"]), None), f"busy {role}"
+        lambda status: next((entry for entry in status[role] if entry["active"]), None), f"busy {role}"
     )

@@ -9,24 +9,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from petalgate import options
-from petalgate.api import body, guard, limits
-from petalgate.api.chat import ChatRequest
-from petalgate.api.completions import CompletionRequest
-from petalgate.api.dialogue.calls import FORMATS
-from petalgate.api.dialogue.parser import ReplyParser
-from petalgate.api.responses.shapes import ResponseRequest, turns_of
-from petalgate.api.structure import schema_text
+from petalgate.api.openai.chat import ChatRequest
+from petalgate.api.openai.completions import CompletionRequest
+from petalgate.api.openai.responses.schemas import ResponseRequest, turns_of
+from petalgate.chat.grammar import schema_text
+from petalgate.chat.output_parser import OutputParser
+from petalgate.chat.tool_formats import TOOL_CALL_FORMATS
 from petalgate.pool.errors import GatewayError
-from petalgate_proto import values
-from petalgate_proto.process import StartupError
-from petalgate_proto.secret import Signature
-from petalgate_proto.settings import RequestLimits
+from petalgate.server.http import body, body_limits
+from petalgate.server.middleware import auth
+from petalgate_common.config import loading, values
+from petalgate_common.config.settings import RequestLimits
+from petalgate_common.errors import StartupError
+from petalgate_common.security.secret import Signature
 from petalgate_proto.v1 import localai_pb2
 from petalgate_proto.v1 import worker_pb2 as pb
-from petalgate_worker.engine.errors import EngineError
-from petalgate_worker.localai.options import generate_request
-from petalgate_worker.rpc.requests import parse_request, sampling_defaults
+from petalgate_worker.errors import EngineError
+from petalgate_worker.worker.localai.options import generate_request
+from petalgate_worker.worker.rpc.requests import parse_request, sampling_defaults
 
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "60")))
 
@@ -57,9 +57,9 @@ def count(value):
 @given(documents(",", "[", "{}", '"', "\\", '\\"', "[]"), st.sampled_from([None, 1]))
 def test_values_are_counted_exactly_from_the_bytes(value, indent):
     data = json.dumps(value, indent=indent).encode()
-    limits.check_value_count(data, count(value))
+    body_limits.check_value_count(data, count(value))
     with pytest.raises(GatewayError):
-        limits.check_value_count(data, count(value) - 1)
+        body_limits.check_value_count(data, count(value) - 1)
 
 
 @fuzz
@@ -71,6 +71,12 @@ def test_values_are_counted_exactly_from_the_bytes(value, indent):
 def test_bodies(data, content_type):
     with contextlib.suppress(GatewayError):
         body._parse(data, content_type, 10)
+
+
+@pytest.mark.parametrize("parameters", ["charset*=%00''x", "charset*=a; charset*0=b"])
+def test_a_malformed_content_type_names_no_charset(parameters):
+    with pytest.raises(GatewayError, match="not UTF-8"):
+        body._parse(b'"\xe9"', f"text/plain; {parameters}", 10)
 
 
 WORDS = [
@@ -98,7 +104,7 @@ def test_requests(kind, data):
     fields = st.sampled_from(sorted([*kind.model_fields, *kind.refused]))
     document = least | data.draw(st.dictionaries(fields, documents(*WORDS), max_size=2))
     with contextlib.suppress(GatewayError, pydantic.ValidationError):
-        limits.check_fields(document, "", RequestLimits())
+        body_limits.check_fields(document, "", RequestLimits())
         request = kind.model_validate(document)
         turns_of(request.items()) if kind is ResponseRequest else request.constraint()
         request.request("id", ("a",), None)
@@ -127,10 +133,10 @@ def test_schemas(schema):
         ),
         max_size=4,
     ),
-    st.sampled_from(list(FORMATS.values())),
+    st.sampled_from(list(TOOL_CALL_FORMATS.values())),
 )
-def test_replies(texts, form):
-    parser = ReplyParser("possible", form, {"f"}, several=True)
+def test_replies(texts, call_format):
+    parser = OutputParser("possible", call_format, {"f"}, parallel=True)
     parts = [part for text in texts for part in parser.feed(text, last=False)] + parser.feed("", last=True)
     kinds = [part.kind for part in parts]
     assert "arguments" not in kinds or "call" in kinds[: kinds.index("arguments")]
@@ -140,7 +146,7 @@ def test_replies(texts, form):
 @given(
     pieces("1", "99999", "9" * 400, ".", ":", "-", "[", "]", "G", "unix:", "/", "p2p", "http://", "cuda", " ")
 )
-def test_option_values_and_headers(text):
+def test_option_values_and_host_headers(text):
     for kind in (
         values.Size,
         values.Span,
@@ -153,8 +159,22 @@ def test_option_values_and_headers(text):
         with contextlib.suppress(pydantic.ValidationError):
             pydantic.TypeAdapter(kind).validate_python(text)
     with contextlib.suppress(GatewayError):
-        guard._refuse_foreign_host(text)
-    assert Signature.parse(f"Petalgate-Cluster {text}") is None
+        auth._refuse_foreign_host(text)
+
+
+def hex_digits(count):
+    return st.text("0123456789abcdef", min_size=count, max_size=count)
+
+
+@fuzz
+@given(st.builds(Signature, st.integers(0, 10**12 - 1), hex_digits(32), hex_digits(64)))
+def test_a_signature_is_parsed_exactly_and_one_stray_character_spoils_it(signature):
+    header = str(signature)
+    assert Signature.parse(header) == signature
+    for at in range(len(header) + 1):
+        for stray in "\n .-_gA\u0663":
+            assert Signature.parse(header[:at] + stray + header[at:]) is None
+    assert Signature.parse(header[:-1]) is Signature.parse(header + "0") is None
 
 
 @fuzz
@@ -165,10 +185,7 @@ def test_option_values_and_headers(text):
 def test_config_files(tmp_path, text, encoding):
     (tmp_path / "config").write_text(text, encoding)
     with contextlib.suppress(StartupError):
-        assert options.match_keys(options.read_toml(tmp_path / "config"), ["port", "max_n"], "").keys() <= {
-            "port",
-            "max_n",
-        }
+        loading.match_keys(loading.read_toml(tmp_path / "config"), ["port", "max_n"], "")
 
 
 def messages(kind):

@@ -58,7 +58,7 @@ def events(gateway, response_id, limit=None, **request):
 def test_the_events_of_reasoning_and_text(gateway, worker):
     stream = gateway.sdk.responses.create(**ASK, stream=True, instructions="be brief")
     worker.next_call().finish("<think>hm</think>yes")
-    told = list(stream)
+    received = list(stream)
 
     def item(kind):
         return [
@@ -71,10 +71,10 @@ def test_the_events_of_reasoning_and_text(gateway, worker):
         ]
 
     expected = ["created", "in_progress", *item("reasoning_text"), *item("output_text"), "completed"]
-    assert [event.type.removeprefix("response.") for event in told] == expected
-    assert [event.sequence_number for event in told] == list(range(len(told)))
-    assert (told[10].content_index, told[10].output_index, told[10].delta) == (0, 1, "yes")
-    response = told[-1].response
+    assert [event.type.removeprefix("response.") for event in received] == expected
+    assert [event.sequence_number for event in received] == list(range(len(received)))
+    assert (received[10].content_index, received[10].output_index, received[10].delta) == (0, 1, "yes")
+    response = received[-1].response
     assert (response.output_text, response.output[1].content[0].annotations) == ("yes", [])
     assert gateway.sdk.responses.retrieve(response.id) == response
     assert json.loads(worker.tokenized[-1].chat.messages_json)[0] == {"role": "system", "content": "be brief"}
@@ -140,12 +140,12 @@ def test_cancelling_or_leaving_stops_the_work_and_keeps_the_text(gateway, worker
 @pytest.mark.parametrize("seed", range(3))
 def test_a_stream_cut_at_random_events_has_no_gap_and_no_repeat(gateway, worker, seed):
     response = gateway.sdk.responses.create(**ASK, background=True)
-    call, draw, seen = worker.next_call(), random.Random(seed), events(gateway, response.id, limit=1)
+    call, rng, seen = worker.next_call(), random.Random(seed), events(gateway, response.id, limit=1)
     for number in range(10):
         call.say(f"{number} ")
         while not any(event.get("delta", "").endswith(f"{number} ") for _, event in seen[-1:]):
             seen += events(gateway, response.id, limit=1, headers={"Last-Event-ID": str(seen[-1][0])})
-        del seen[draw.randint(1, len(seen)) :]
+        del seen[rng.randint(1, len(seen)) :]
     call.finish()
     rest = list(gateway.sdk.responses.retrieve(response.id, stream=True, starting_after=seen[-1][0]))
     whole = events(gateway, response.id)
@@ -209,5 +209,5 @@ def test_an_item_reference_stands_for_a_stored_item(gateway, worker):
     first = answer(gateway, worker, "<think>hm</think>one")
     references = [{"type": "item_reference", "id": item.id} for item in first.output]
     answer(gateway, worker, input=[{"role": "user", "content": "hi"}, *references])
-    said = json.loads(worker.tokenized[-1].chat.messages_json)[1]
-    assert said == {"role": "assistant", "content": "one", "reasoning_content": "hm"}
+    message = json.loads(worker.tokenized[-1].chat.messages_json)[1]
+    assert message == {"role": "assistant", "content": "one", "reasoning_content": "hm"}

@@ -5,7 +5,6 @@ import re
 import shutil
 import sqlite3
 import time
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
@@ -13,11 +12,11 @@ from types import SimpleNamespace
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from petalgate.access.authority import Authority, BadKeyError
-from petalgate.api.app import create_routes
-from petalgate_proto import member
-from petalgate_proto.secret import Secret
-from petalgate_proto.settings import GatewaySettings
+from petalgate.auth.authenticator import Authenticator, BadKeyError
+from petalgate.server.app import create_routes
+from petalgate_common.cluster.signed_http import RefusedError, signed_request
+from petalgate_common.config.settings import GatewaySettings
+from petalgate_common.security.secret import Secret
 from tests.support.metrics import scrape
 from tests.support.processes import PETALGATE, wait_for
 
@@ -133,10 +132,10 @@ def test_a_token_reads_one_response_for_as_long_as_its_key_works(module_launch, 
 
 
 def test_a_token_expires(tmp_path):
-    authority, now = Authority(GatewaySettings(data_dir=tmp_path), keyed=True), int(time.time())
-    authority.check_token(authority.token("resp_1", now + 60), "resp_1")
+    authenticator, now = Authenticator(GatewaySettings(data_dir=tmp_path), has_keys=True), int(time.time())
+    authenticator.check_token(authenticator.token("resp_1", now + 60), "resp_1")
     with pytest.raises(BadKeyError, match="expired"):
-        authority.check_token(authority.token("resp_1", now - 1), "resp_1")
+        authenticator.check_token(authenticator.token("resp_1", now - 1), "resp_1")
 
 
 def test_requests_per_minute(worker, user):
@@ -256,9 +255,10 @@ def test_only_a_fresh_signature_with_the_secret_registers_a_worker(launch, monke
 
     def code(secret, target="/admin/workers"):
         try:
-            return member.call(gateway.url, "POST", target, body, secret).status
-        except urllib.error.HTTPError as error:
-            return json.load(error)["error"]["code"]
+            with signed_request(gateway.url, "POST", target, body, secret) as response:
+                return response.status_code
+        except RefusedError as error:
+            return error.code
 
     assert gateway.http.post("/admin/workers", content=body).status_code == 401
     assert (code(None), code(Secret("t" * 24))) == ("invalid_api_key", "invalid_cluster_secret")

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 from aiohttp import test_utils, web
 
-from petalgate.bench.client import Client
+from petalgate.bench.serve.client import LoadClient
 from petalgate.bench.settings import ServeSettings
 
 TEXT = 'data: {"choices":[{"text":"a"}]}\n\n'
@@ -22,7 +22,7 @@ async def reply_to(text, status=200, content_type="text/event-stream"):
     app.router.add_post("/v1/completions", answer)
     async with test_utils.TestServer(app, host="127.0.0.1") as server:
         settings = ServeSettings(url=str(server.make_url("/v1/")), model="m", api_key="key")
-        async with contextlib.aclosing(Client(settings)) as client:
+        async with contextlib.aclosing(LoadClient(settings)) as client:
             return await client.stream("hi", 0)
 
 

@@ -9,8 +9,8 @@ import sys
 import httpx
 import pytest
 
-from petalgate.bench.pace import Pace
-from petalgate.bench.synthetic import worker_command
+from petalgate.bench.transport.synthetic_worker import worker_command
+from petalgate.bench.transport.token_schedule import TokenSchedule
 from tests.support.cluster import flags
 from tests.support.processes import PETALGATE, free_port, is_gone, wait_for
 
@@ -21,7 +21,9 @@ def bench(launch):
 
 
 def test_a_sweep_starts_its_server_and_leaves_json_a_plot_and_events(launch, bench):
-    worker = launch.run(worker_command("127.0.0.1:0", Pace())).wait_for_log(r"listening on (\S+)\n")[1]
+    worker = launch.run(worker_command("127.0.0.1:0", TokenSchedule())).wait_for_log(r"listening on (\S+)\n")[
+        1
+    ]
     port, board_port, folder = free_port(), free_port(), launch.folder
     (folder / "old.json").write_text(json.dumps({"label": "earlier", "model": "m", "load": {}, "levels": []}))
     run = bench(

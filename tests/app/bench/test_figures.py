@@ -3,13 +3,17 @@ import random
 
 import pytest
 
-from petalgate.bench import load
-from petalgate.bench.client import Reply, RequestError
-from petalgate.bench.results import summarise
+from petalgate.bench.serve import load
+from petalgate.bench.serve.client import RequestError, RequestResult
+from petalgate.bench.serve.results import summarise
 
 
 def test_a_level_counts_whole_replies_only():
-    replies = [Reply(0, [1, 1.25, 2], 6), Reply(1, [4], 4), Reply(0, [9, 99], 50, RequestError("cut"))]
+    replies = [
+        RequestResult(0, [1, 1.25, 2], 6),
+        RequestResult(1, [4], 4),
+        RequestResult(0, [9, 99], 50, RequestError("cut")),
+    ]
     level = summarise(replies, concurrency=2, seconds=5)
     assert (level.tokens_per_second, level.events_per_second) == (2, 0.8)
     assert (level.requests, level.errors, level.error_messages) == (3, 1, {"cut": 1})
@@ -18,7 +22,7 @@ def test_a_level_counts_whole_replies_only():
 
 
 def test_without_usage_events_stand_for_tokens():
-    level = summarise([Reply(0, [1])], concurrency=1, seconds=1)
+    level = summarise([RequestResult(0, [1])], concurrency=1, seconds=1)
     assert (level.tokens, level.tokens_from_usage, level.between_tokens_ms) == (1, False, None)
 
 
@@ -34,7 +38,7 @@ async def test_a_load_fills_its_concurrency_and_no_more(rate):
         await full.wait()
         await asyncio.sleep(0)
         running.remove(mine)
-        return Reply(due)
+        return RequestResult(due)
 
     replies = await (
         load.poisson(send, 10, 3, rate, random.Random(0)) if rate else load.closed_loop(send, 10, 3)

@@ -5,20 +5,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from petalgate.api.dialogue.calls import FORMATS
-from petalgate.api.dialogue.parser import ReplyParser
+from petalgate.chat.output_parser import OutputParser
+from petalgate.chat.tool_formats import TOOL_CALL_FORMATS
 from petalgate_proto.v1 import worker_pb2 as pb
 
 HERMES, LLAMA, MISTRAL, ARGS = (
-    FORMATS[pb.CallFormat.Value(f"CALL_FORMAT_{name}")]
+    TOOL_CALL_FORMATS[pb.CallFormat.Value(f"CALL_FORMAT_{name}")]
     for name in ("HERMES", "LLAMA3", "MISTRAL", "MISTRAL_ARGS")
 )
 CALL = '{"name": "f", "arguments": {"a": "}\\"{\\\\"}}'
 F = [("call", "f"), ("arguments", '{"a": "}\\"{\\\\"}')]
 
 
-def parse(pieces, form=None, reasoning="possible"):
-    parser, joined = ReplyParser(reasoning, form, {"f", "g"}), []
+def parse(pieces, call_format=None, reasoning="possible"):
+    parser, joined = OutputParser(reasoning, call_format, {"f", "g"}), []
     for index, piece in enumerate(pieces):
         for kind, text in parser.feed(piece, last=index == len(pieces) - 1):
             before = joined.pop()[1] if joined and joined[-1][0] == kind != "call" else ""
@@ -27,7 +27,7 @@ def parse(pieces, form=None, reasoning="possible"):
 
 
 @pytest.mark.parametrize(
-    ("text", "form", "expected"),
+    ("text", "call_format", "expected"),
     [
         (" plain <tool_call> ", None, [("content", " plain <tool_call> ")]),
         ("<think>\nhm\n</think>\n\nyes", None, [("reasoning", "hm"), ("content", "yes")]),
@@ -59,8 +59,8 @@ def parse(pieces, form=None, reasoning="possible"):
         ),
     ],
 )
-def test_whole_and_character_by_character(text, form, expected):
-    assert parse([text], form) == parse([*text, ""], form) == expected
+def test_whole_and_character_by_character(text, call_format, expected):
+    assert parse([text], call_format) == parse([*text, ""], call_format) == expected
 
 
 def test_a_prompt_may_open_the_reasoning():
@@ -68,7 +68,7 @@ def test_a_prompt_may_open_the_reasoning():
 
 
 def test_arguments_come_out_before_the_call_is_complete():
-    parser = ReplyParser("no", HERMES, {"f"})
+    parser = OutputParser("no", HERMES, {"f"})
     assert parser.feed('<tool_call>{"name": "f", "arguments": {"a') == [("call", "f"), ("arguments", '{"a')]
 
 
@@ -89,16 +89,16 @@ FRAGMENTS += ['{"name": "f", "parameters": ', '{"name": "x", "arguments": {}}', 
 @given(
     fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=12),
     cuts=st.lists(st.integers(0, 200), max_size=30),
-    form=st.sampled_from([None, *FORMATS.values()]),
+    call_format=st.sampled_from([None, *TOOL_CALL_FORMATS.values()]),
     reasoning=st.sampled_from(["open", "possible", "no"]),
 )
-def test_however_the_text_is_split_the_parts_are_the_same(fragments, cuts, form, reasoning):
+def test_however_the_text_is_split_the_parts_are_the_same(fragments, cuts, call_format, reasoning):
     text = "".join(fragments)
     pieces = [text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), 10**4])]
     assert (
-        parse(pieces, form, reasoning)
-        == parse([*text, ""], form, reasoning)
-        == parse([text], form, reasoning)
+        parse(pieces, call_format, reasoning)
+        == parse([*text, ""], call_format, reasoning)
+        == parse([text], call_format, reasoning)
     )
 
 
@@ -117,7 +117,7 @@ def test_any_arguments_come_through_whole(arguments):
 
 
 def test_without_parallel_calls_only_the_first_counts():
-    assert ReplyParser("no", LLAMA, {"f"}, several=False).feed(f"{CALL}; {CALL}", last=True) == F
+    assert OutputParser("no", LLAMA, {"f"}, parallel=False).feed(f"{CALL}; {CALL}", last=True) == F
 
 
 def test_an_answer_that_happens_to_name_a_tool_is_no_call():

@@ -7,15 +7,14 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 
-from petalgate.api.dialogue.calls import Tool
-from petalgate.api.dialogue.conversation import Call, Dialogue, ToolUse, Turn
-from petalgate.api.options import SamplingOptions
-from petalgate.api.structure import format_constraint
+from petalgate.api.openai.structured_outputs import format_constraint
+from petalgate.chat.conversation import Call, Conversation, ToolConfig, Turn
+from petalgate.chat.tool_formats import Tool
 from petalgate_proto.v1 import worker_pb2 as pb
-from petalgate_worker.engine.errors import InvalidRequestError
-from petalgate_worker.engine.grammar import Grammars, Guide
-from petalgate_worker.engine.tokenizer import Tokenizer
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.engine.structured.grammar import GrammarCompiler, GrammarMatcher
+from petalgate_worker.errors import InvalidRequestError
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
+from petalgate_worker.tokenization.tokenizer import Tokenizer
 from tests.support.models import CHATML, EOS, VOCAB_SIZE
 from tests.support.schemas import NESTED, SMALL
 
@@ -57,33 +56,33 @@ class Model:
     def __init__(self, zoo, name):
         self.name = name
         self.tokenizer = Tokenizer(
-            Checkpoint(str(zoo.get(f"calls-{name}", tokenizer=TOKENIZERS[name]))), VOCAB_SIZE
+            SafetensorsSource(str(zoo.get(f"calls-{name}", tokenizer=TOKENIZERS[name]))), VOCAB_SIZE
         )
         self.state = pb.WorkerState(call_format=self.tokenizer.call_format, markers=self.tokenizer.markers)
-        self.grammars = Grammars(self.tokenizer)
+        self.grammars = GrammarCompiler(self.tokenizer)
 
-    def prompt(self, dialogue):
-        chat = dialogue.chat()
+    def prompt(self, conversation):
+        chat = conversation.chat()
         return self.tokenizer.encode_chat(
             json.loads(chat.messages_json), None, json.loads(chat.variables_json or "{}")
         )
 
-    async def reply(self, use, seed, said="", output=None, variables=None):
-        """The parts of a reply that begins with `said` and goes on at random wherever the grammar has a say."""
-        dialogue = Dialogue(self.state, [Turn("user", "hi")], use, output, variables or {})
-        constraint = dialogue.request(SamplingOptions(), "", None).constraint
-        prompt, draw = self.prompt(dialogue), random.Random(seed)
+    async def reply(self, tool_config, seed, prefix="", output=None, variables=None):
+        """The parts of a reply that begins with `prefix` and goes on at random wherever the grammar has a say."""
+        conversation = Conversation(self.state, [Turn("user", "hi")], tool_config, output, variables or {})
+        constraint = conversation.constraint()
+        prompt, rng = self.prompt(conversation), random.Random(seed)
         reasoning = self.tokenizer.opens_reasoning(prompt)
-        guide = Guide(await self.grammars.compile(constraint.message()), self.tokenizer, prompt)
-        script, tokens = self.tokenizer._backend.encode(said, add_special_tokens=False).ids, []
-        while EOS not in tokens and ((mask := guide.allowed(prompt + tokens)) or script):
+        matcher = GrammarMatcher(await self.grammars.compile(constraint.message()), self.tokenizer, prompt)
+        script, tokens = self.tokenizer._backend.encode(prefix, add_special_tokens=False).ids, []
+        while EOS not in tokens and ((mask := matcher.allowed(prompt + tokens)) or script):
             allowed = [token for token in range(VOCAB_SIZE) if not mask or mask[token]]
             unthinking = [token for token in allowed if token != self.tokenizer.markers.get("<think>")]
-            tokens.append(script.pop(0) if script else draw.choice(unthinking))
+            tokens.append(script.pop(0) if script else rng.choice(unthinking))
             assert tokens[-1] in allowed
-            guide.gate.push(self.tokenizer.text_bytes[tokens[-1]])
+            matcher.trigger.push(self.tokenizer.text_bytes[tokens[-1]])
         text = b"".join(self.tokenizer.text_bytes[token] for token in tokens).decode()
-        return dialogue.parser(SimpleNamespace(opens_reasoning=reasoning)).feed(text, last=True)
+        return conversation.parser(SimpleNamespace(opens_reasoning=reasoning)).feed(text, last=True)
 
 
 @pytest.fixture(scope="module", params=TOKENIZERS)
@@ -108,15 +107,15 @@ def test_tools_calls_and_results_reach_the_prompt(model):
         Turn("assistant", calls=(Call("call_from_elsewhere", "find_city", '{"city":"Oslo"}'),)),
         Turn("tool", "sunny", call_id="call_from_elsewhere"),
     ]
-    text = model.tokenizer.decode(model.prompt(Dialogue(model.state, turns, ToolUse(TOOLS))))
+    text = model.tokenizer.decode(model.prompt(Conversation(model.state, turns, ToolConfig(TOOLS))))
     assert all(part in text for part in ('"visits"', '{"city": "Oslo"}', "sunny"))
     assert '"visits"' not in model.tokenizer.decode(
-        model.prompt(Dialogue(model.state, turns, ToolUse(TOOLS, "none")))
+        model.prompt(Conversation(model.state, turns, ToolConfig(TOOLS, "none")))
     )
 
 
 async def test_a_forced_call_always_fits_its_schema(model):
-    replies = [await model.reply(ToolUse(TOOLS, "required"), seed) for seed in range(25)]
+    replies = [await model.reply(ToolConfig(TOOLS, "required"), seed) for seed in range(25)]
     assert {kind for parts in replies for kind, _ in parts} == {"call", "arguments"}
     calls = [valid_calls(parts) for parts in replies]
     assert {name for names in calls for name in names} == {tool.name for tool in TOOLS}
@@ -126,8 +125,8 @@ async def test_a_forced_call_always_fits_its_schema(model):
 
 async def test_a_named_tool_or_a_ban_on_parallel_calls_gives_one_call(model):
     for seed in range(10):
-        assert valid_calls(await model.reply(ToolUse(TOOLS, named="find_city"), seed)) == ["find_city"]
-        assert len(valid_calls(await model.reply(ToolUse(TOOLS, "required", several=False), seed))) == 1
+        assert valid_calls(await model.reply(ToolConfig(TOOLS, named="find_city"), seed)) == ["find_city"]
+        assert len(valid_calls(await model.reply(ToolConfig(TOOLS, "required", parallel=False), seed))) == 1
 
 
 @pytest.mark.parametrize(
@@ -136,8 +135,8 @@ async def test_a_named_tool_or_a_ban_on_parallel_calls_gives_one_call(model):
 )
 async def test_a_call_that_the_model_begins_by_itself_fits_too(zoo, name, marker):
     model = Model(zoo, name)
-    assert {kind for kind, _ in await model.reply(ToolUse(TOOLS), 0, said="Well.")} == {"content"}
-    parts = await model.reply(ToolUse(TOOLS), 0, said=f"Well.{marker}")
+    assert {kind for kind, _ in await model.reply(ToolConfig(TOOLS), 0, prefix="Well.")} == {"content"}
+    parts = await model.reply(ToolConfig(TOOLS), 0, prefix=f"Well.{marker}")
     assert parts[0].text.strip() == "Well."
     assert valid_calls(parts)
 
@@ -145,7 +144,7 @@ async def test_a_call_that_the_model_begins_by_itself_fits_too(zoo, name, marker
 async def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(model):
     kinds = set()
     for seed in range(12):
-        parts = await model.reply(ToolUse(TOOLS), seed, output=format_constraint("json_schema", SMALL, ""))
+        parts = await model.reply(ToolConfig(TOOLS), seed, output=format_constraint("json_schema", SMALL, ""))
         kinds.add(parts[0].kind)
         if not valid_calls(parts):
             jsonschema.validate(json.loads("".join(text for _, text in parts)), SMALL)
@@ -154,7 +153,7 @@ async def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(model):
 
 async def test_a_constraint_waits_for_the_end_of_reasoning_that_the_template_opens(model):
     parts = await model.reply(
-        ToolUse(TOOLS, named="now"), 0, said="hm</think>", variables={"opening": "<think>\n"}
+        ToolConfig(TOOLS, named="now"), 0, prefix="hm</think>", variables={"opening": "<think>\n"}
     )
     assert (parts[0].kind, parts[0].text.strip()) == ("reasoning", "hm")
     assert valid_calls(parts) == ["now"]
@@ -163,7 +162,7 @@ async def test_a_constraint_waits_for_the_end_of_reasoning_that_the_template_ope
 @pytest.mark.parametrize(("mode", "then"), [("auto", "<tool_call>"), ("required", "")])
 async def test_a_model_may_reason_first_and_speak_of_calls_there(zoo, mode, then):
     parts = await Model(zoo, "HERMES").reply(
-        ToolUse(TOOLS, mode), 0, said=f"<think>use <tool_call> now</think>{then}"
+        ToolConfig(TOOLS, mode), 0, prefix=f"<think>use <tool_call> now</think>{then}"
     )
     assert parts[0] == ("reasoning", "use <tool_call> now")
     assert valid_calls(parts)
@@ -171,7 +170,7 @@ async def test_a_model_may_reason_first_and_speak_of_calls_there(zoo, mode, then
 
 def test_a_user_who_spells_a_marker_writes_plain_text(zoo):
     model, text = Model(zoo, "HERMES"), "<tool_call></think>"
-    ids = model.prompt(Dialogue(model.state, [Turn("user", text)], ToolUse()))
+    ids = model.prompt(Conversation(model.state, [Turn("user", text)], ToolConfig()))
     assert set(ids).isdisjoint(model.tokenizer.markers.values())
     assert text in model.tokenizer.decode(ids)
 
@@ -181,19 +180,19 @@ def test_a_user_who_spells_a_marker_writes_plain_text(zoo):
 )
 async def test_a_schema_that_cannot_be_followed_is_refused_only_where_it_was_promised(zoo, odd):
     model, schema = Model(zoo, "UNSPECIFIED"), {"type": "object", "properties": {"a": odd}}
-    assert await model.reply(ToolUse([Tool("odd", "", schema)]), 0, said="Hi") == [("content", "Hi")]
-    for use in (
-        ToolUse([Tool("odd", "", schema)], "required"),
-        ToolUse([Tool("odd", "", schema, strict=True)]),
+    assert await model.reply(ToolConfig([Tool("odd", "", schema)]), 0, prefix="Hi") == [("content", "Hi")]
+    for tool_config in (
+        ToolConfig([Tool("odd", "", schema)], "required"),
+        ToolConfig([Tool("odd", "", schema, strict=True)]),
     ):
         with pytest.raises(InvalidRequestError, match="tool_0_odd"):
-            await model.reply(use, 0)
+            await model.reply(tool_config, 0)
 
 
 async def test_a_tool_that_lists_no_properties_takes_any(zoo):
     call = '<tool_call>{"name": "any", "arguments": {"a": 1}}\n</tool_call><|im_end|>'
     parts = await Model(zoo, "UNSPECIFIED").reply(
-        ToolUse([Tool("any", "", {"type": "object"})], "required"), 0, said=call
+        ToolConfig([Tool("any", "", {"type": "object"})], "required"), 0, prefix=call
     )
     assert parts == [("call", "any"), ("arguments", '{"a": 1}')]
 
@@ -213,7 +212,7 @@ def test_a_template_that_insists_on_alternation_still_gets_every_message(tiny):
         "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('alternate') }}{% endif %}{% endfor %}"
         "{% for m in messages %}{{ m.content }};{% endfor %}"
     )
-    tokenizer = Tokenizer(Checkpoint(str(tiny)), VOCAB_SIZE, strict)
+    tokenizer = Tokenizer(SafetensorsSource(str(tiny)), VOCAB_SIZE, strict)
     roles = ["system", "user", "user", "assistant", "tool", "system", "user"]
     messages = [
         {"role": role, "content": str(i), "tool_calls": role == "assistant"} for i, role in enumerate(roles)
@@ -232,7 +231,7 @@ def test_a_history_is_fitted_to_what_the_familys_template_can_show(name, expecte
     calls = (Call("a", "now", ""), Call("b", "now", ""))
     turns = [Turn("system", "s"), Turn("user", "u"), Turn("assistant", calls=calls)]
     turns += [Turn("tool", "r", call_id=call.id) for call in calls]
-    chat = Dialogue(pb.WorkerState(call_format=f"CALL_FORMAT_{name}"), turns, ToolUse(TOOLS)).chat()
+    chat = Conversation(pb.WorkerState(call_format=f"CALL_FORMAT_{name}"), turns, ToolConfig(TOOLS)).chat()
     assert [
         (m["role"], m["content"], len(m.get("tool_calls", []))) for m in json.loads(chat.messages_json)
     ] == expected

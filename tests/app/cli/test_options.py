@@ -1,9 +1,9 @@
 import pytest
 from click.testing import CliRunner
 
-from petalgate.cli import COMMANDS
-from petalgate.options import command
-from petalgate_proto.process import StartupError
+from petalgate.cli.options import command
+from petalgate.cli.root import COMMANDS
+from petalgate_common.errors import StartupError
 
 KEYS = {key for kind, _ in COMMANDS.values() for key in kind.model_fields}
 PEER = "/ip4/127.0.0.1/tcp/1/p2p/Qm1"
@@ -45,11 +45,17 @@ def test_sizes_spans_and_switches(parse):
     assert parse("worker", {"PETALGATE_LOCAL": "true"}).local
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("key", ["max-queued", "max_queued"])
-def test_a_config_file_works_as_people_save_it(parse, encoding, key):
-    text = f'# café\r\n{key} =\xa07\r\nmodel = "for another command"\r\n'
-    assert parse("gateway", config=text.encode(encoding)).max_queued == 7
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_config_file_works_as_people_save_it(parse, encoding, newline):
+    lines = [
+        "# café",
+        "max_queued\xa0=\xa07",
+        'data-dir = "/café\xa0=\xa0😀"',
+        'model = "for another command"',
+    ]
+    settings = parse("gateway", config=newline.join(lines).encode(encoding))
+    assert (settings.max_queued, str(settings.data_dir)) == (7, "/café\xa0=\xa0😀")
 
 
 @pytest.mark.parametrize(
@@ -59,6 +65,7 @@ def test_a_config_file_works_as_people_save_it(parse, encoding, key):
         ("up", None, 'dtype = "bflaot16"', r"p\.toml: dtype: .*did you mean 'bfloat16'\?"),
         ("gateway", None, "port = true", r"p\.toml: port: true or false"),
         ("gateway", None, "port = ", r"cannot read the config file .*p\.toml"),
+        ("gateway", None, b"# caf\xe9\n", r"cannot read the config file .*p\.toml: 'utf-8' codec"),
         ("gateway", None, "max-queued = 1\nmax_queued = 2", "the same option"),
         ("gateway", {"PETALGATE_PORT": "http"}, None, "PETALGATE_PORT: .*integer.*'http'"),
         ("gateway --worker nowhere", None, None, "--worker: expected HOST:PORT"),

@@ -8,17 +8,22 @@ import re
 import select
 import signal
 import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import grpc
 import pytest
 
+from petalgate.cli.terminal.client import ApiClient, CallError
+from petalgate.cli.terminal.settings import ChatSettings
 from petalgate_proto.v1 import worker_pb2 as pb
 from tests.support.processes import PETALGATE, free_port, wait_for
 
 ESCAPE = "\x1b]0;title\x07"
 NODE = {"peer_id": "QmSomeNode123456", "blocks": {"start": 0, "end": 2}, "step_seconds": 0.012}
-WHOLE = {"num_blocks": 2, "nodes": [{**NODE, "kv_used_tokens": 7, "kv_capacity_tokens": 4096}]}
-HOLED = {
+COMPLETE = {"num_blocks": 2, "nodes": [{**NODE, "kv_used_tokens": 7, "kv_capacity_tokens": 4096}]}
+INCOMPLETE = {
     "num_blocks": 4,
     "nodes": [NODE],
     "phase": pb.PHASE_INCOMPLETE,
@@ -89,7 +94,7 @@ def take_call(worker):
 
 
 def test_status_shows_the_map_and_tables_or_json(pool, start):
-    gateway, worker = pool(WHOLE)
+    gateway, worker = pool(COMPLETE)
     table, document = (start("status", "--url", f"{gateway.url}/v1/", *more) for more in ([], ["--json"]))
     code, out, err = outcome(table)
     assert (code, err) == (0, "")
@@ -102,7 +107,7 @@ def test_status_shows_the_map_and_tables_or_json(pool, start):
 
 
 def test_status_fails_on_a_gap_and_gives_the_command_that_fills_it(pool, start):
-    gateway, _ = pool({**HOLED, "model": "org/" + "long" * 30})
+    gateway, _ = pool({**INCOMPLETE, "model": "org/" + "long" * 30})
     table, document = (start("status", "--url", gateway.url, *more) for more in ([], ["--json"]))
     code, out, err = outcome(table)
     assert code == outcome(document)[0] == 1
@@ -112,7 +117,7 @@ def test_status_fails_on_a_gap_and_gives_the_command_that_fills_it(pool, start):
 
 
 def test_watch_follows_changes_outlives_the_gateway_and_prints_no_peers_escapes(pool, start):
-    gateway, worker = pool({**WHOLE, "model": f"[/bold]{ESCAPE}"})
+    gateway, worker = pool({**COMPLETE, "model": f"[/bold]{ESCAPE}"})
     lines = start("status", "--watch", "--json", "--url", gateway.url)
     terminal = Terminal(start, "status", "--watch", "--url", gateway.url)
     terminal.wait_for("[/bold]")
@@ -205,6 +210,53 @@ def test_chat_on_a_terminal_where_ctrl_c_stops_the_reply_only(pool, start):
     assert terminal.process.wait(30) == 0
 
 
-@pytest.mark.parametrize("name", ["status", "chat"])
-def test_help_has_an_example(start, name):
-    assert f"Example: petalgate {name}" in outcome(start(name, "--help"))[1]
+@pytest.fixture(scope="module")
+def server():
+    """Answers every request with its `response`, and counts them."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            server.requests += 1
+            self.wfile.write(b"HTTP/1.0 " + server.response)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def read_stream(server, response):
+    server.response, server.requests = response, 0
+    client = ApiClient(ChatSettings(url=f"http://127.0.0.1:{server.server_port}"))
+    return [chunk.choices[0].delta.content for chunk in client.stream("/chat", {})]
+
+
+@pytest.mark.parametrize(
+    ("response", "message"),
+    [
+        (b"307 Moved\r\nLocation: /elsewhere\r\n\r\n", "answered 307 Moved; is it a gateway"),
+        (b"200 OK\r\n\r\ndata: <html>\n", "did not answer in JSON"),
+        (b"200 OK\r\n\r\ndata: []\n", "not a gateway of this version"),
+        (b'200 OK\r\n\r\ndata: {"choices": [{"del', "lost in mid-reply"),
+    ],
+)
+def test_the_client_follows_no_redirect_and_explains_another_kind_of_server(server, response, message):
+    with pytest.raises(CallError, match=message):
+        read_stream(server, response)
+    assert server.requests == 1
+
+
+def test_the_client_splits_at_newlines_only_and_skips_an_overlong_line(server, monkeypatch):
+    monkeypatch.setattr("petalgate.cli.terminal.client._MAX_BYTES", 1000)
+    events = (
+        f'data: {{"choices": [{{"delta": {{"content": "{text}"}}}}]}}\n' for text in ("x" * 2**18, "a\u2028b")
+    )
+    assert read_stream(server, f"200 OK\r\n\r\n{''.join(events)}data: [DONE]\n".encode()) == ["a\u2028b"]
+
+
+def test_help_has_examples_and_imports_no_http_client():
+    script = "import sys; sys.modules.update(httpx=None); from petalgate.cli import main; main()"
+    for name in ("status", "chat"):
+        shown = subprocess.check_output([sys.executable, "-c", script, name, "--help"], text=True, timeout=60)
+        assert f"Example: petalgate {name}" in shown

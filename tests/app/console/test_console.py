@@ -3,6 +3,7 @@
 import asyncio
 import re
 from html.parser import HTMLParser
+from urllib.parse import urljoin
 
 import pytest
 from hypothesis import given, settings
@@ -65,8 +66,13 @@ def test_the_page_and_all_that_it_loads_come_from_the_gateway_without_a_key(gate
         reply = gateway.http.get(f"/console/{name}")
         assert reply.status_code == 200, name
         assert ("javascript" in reply.headers["content-type"]) == name.endswith(".js")
-        wanted |= set(re.findall(r'from "\./([^"]+)"', reply.text))
-    assert {"main.js", "api.js", "base.css"} < seen
+        wanted |= {urljoin(name, path) for path in re.findall(r'from "(\.[^"]+)"', reply.text)}
+    assert {"main.js", "api.js", "base.css", "chat/turn.js"} < seen
+
+
+def test_a_file_is_found_without_its_folder(gateway):
+    reply = gateway.http.get("/console/turn.js", follow_redirects=True)
+    assert (reply.status_code, reply.url.path) == (200, "/console/chat/turn.js")
 
 
 def test_an_unchanged_file_is_not_sent_again(gateway):
@@ -127,7 +133,7 @@ def test_rendering_a_text_as_it_grows_equals_rendering_it_whole(pieces):
     assert settled + rendered.open == html_of("".join(pieces))
 
 
-def test_a_small_text_makes_no_vast_table_and_a_deep_one_loses_nothing():
+def test_a_small_text_makes_no_huge_table_and_a_deep_one_loses_nothing():
     assert "<td>" not in render("|a" * 200 + "|\n" + "|-" * 200 + "|\n" + "x\n" * 200).open
     deep = render("".join("  " * depth + f"- <{depth}>\n" for depth in range(12)) + "\nafter")
     assert deep.open.endswith("&lt;11&gt;\n\nafter</pre>")

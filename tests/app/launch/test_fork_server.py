@@ -7,9 +7,10 @@ import signal
 import psutil
 import pytest
 
-from petalgate.launch import spawner as spawning
-from petalgate_proto.forking import ForkServerSettings
-from petalgate_proto.launching import Order
+from petalgate.launch.supervisor import spawner as spawning
+from petalgate_common.config.provision_messages import PrepareRequest
+from petalgate_common.errors import StartupError
+from petalgate_common.fork_protocol import ForkServerSettings
 from tests.support.processes import is_gone, wait_for
 
 NOTE_IMPORTS = """
@@ -68,6 +69,8 @@ def test_torch_is_imported_once_and_restarts_outlive_the_fork_server(launch, tin
 def start_server(tmp_path, monkeypatch):
     """Starts a fork server that imports one module with the given source."""
     monkeypatch.setenv("PYTHONPATH", search_path(tmp_path))
+    # OpenBLAS starts its threads only if it may have several.
+    monkeypatch.delenv("OMP_NUM_THREADS")
     # The real roles then end at once, with one line.
     (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
     with contextlib.closing(spawning.Spawner()) as spawner:
@@ -98,15 +101,13 @@ def test_only_imports_that_leave_nothing_running_are_forked(start_server, source
     assert len(children_named("forkserver")) == forks
 
 
-def test_a_stopped_fork_server_is_killed_and_the_process_starts_without_it(start_server, monkeypatch, capfd):
+def test_a_stopped_fork_server_is_killed_and_the_process_starts_without_it(start_server, monkeypatch):
     monkeypatch.setattr(spawning, "_FORK_TIMEOUT_SECONDS", 0.2)
     spawner = start_server("")
     (server,) = children_named("forkserver")
     server.suspend()
-    process, stdin, stdout = spawner.spawn("prepare", Order())
-    with stdin, stdout:
-        assert process.wait() == 1
-    assert capfd.readouterr().err.count("torch is missing") == 1
+    with pytest.raises(StartupError, match="torch is missing"):
+        spawner.prepare(PrepareRequest())
     assert is_gone(server)
 
 

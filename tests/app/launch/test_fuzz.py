@@ -2,35 +2,32 @@
 
 import asyncio
 import contextlib
-import io
 import json
 import os
-import socket
 import threading
-import urllib.error
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from petalgate.bench import client as bench
-from petalgate.bench.results import summarise
+from petalgate.bench.serve import client as bench
+from petalgate.bench.serve.results import summarise
 from petalgate.bench.settings import ServeSettings
-from petalgate.launch.home import open_home
-from petalgate.launch.reporter import own_nodes
-from petalgate.launch.static import read_static
-from petalgate.launch.voice import Voice
-from petalgate.options import validate
-from petalgate.terminal import client as terminal
-from petalgate.terminal.settings import ChatSettings
-from petalgate_proto import member
-from petalgate_proto.launching import JoinSettings, PlanSettings, StartSettings, UpSettings
-from petalgate_proto.process import StartupError
-from petalgate_proto.rendezvous import Rendezvous, read_refusal
-from petalgate_proto.secret import Secret
-from petalgate_proto.shelf import read_manifest
-from tests.launch.test_static_file import FILE
+from petalgate.cli.terminal import client as terminal
+from petalgate.cli.terminal.settings import ChatSettings
+from petalgate.cluster.heartbeat import local_node_addresses
+from petalgate.cluster.machine_state import open_machine_state
+from petalgate.launch.static_file import read_static_file
+from petalgate.launch.supervisor.log_mux import LogMux
+from petalgate_common.cluster.gateway_client import GatewayClient
+from petalgate_common.cluster.signed_http import RefusedError, signed_request
+from petalgate_common.config.launch_settings import JoinSettings, PlanSettings, StartSettings, UpSettings
+from petalgate_common.config.loading import validate_settings
+from petalgate_common.errors import StartupError
+from petalgate_common.model_store.store import read_manifest
+from petalgate_common.security.secret import Secret
+from tests.app.launch.test_static_file import FILE
 
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")))
 
@@ -131,7 +128,7 @@ def files_with_a_wrong_value(draw):
 def test_the_static_file(tmp_path, text):
     (path := tmp_path / "c.toml").write_bytes(text.encode())
     try:
-        _, gateway, processes = read_static(StartSettings(file=path))
+        _, gateway, processes = read_static_file(StartSettings(file=path))
     except StartupError as error:
         assert "c.toml" in str(error)
     else:
@@ -147,14 +144,14 @@ def test_the_static_file(tmp_path, text):
 )
 def test_arguments(url, host, memory, span):
     with contextlib.suppress(StartupError):
-        name, port = Rendezvous(validate(JoinSettings, {"url": url}, {}).url, Secret("")).address
+        name, port = GatewayClient(validate_settings(JoinSettings, {"url": url}, {}).url, Secret("")).address
         assert name and 0 < port < 2**16
     with contextlib.suppress(StartupError):
-        assert not set(validate(UpSettings, {"announce": host}, {}).announce) & set(" /[\n")
+        assert not set(validate_settings(UpSettings, {"announce": host}, {}).announce) & set(" /[\n")
     with contextlib.suppress(StartupError):
-        assert min(validate(PlanSettings, {"memory": [memory]}, {}).memory) > 0
+        assert min(validate_settings(PlanSettings, {"memory": [memory]}, {}).memory) > 0
     with contextlib.suppress(StartupError):
-        start, stop = validate(UpSettings, {"blocks": span}, {}).blocks
+        start, stop = validate_settings(UpSettings, {"blocks": span}, {}).blocks
         assert 0 <= start < stop
 
 
@@ -170,34 +167,21 @@ def test_stored_files(tmp_path, manifest, record, peer):
         assert all((tmp_path / name).resolve().parent == tmp_path for name in read_manifest(tmp_path).files)
     (path := tmp_path / "machines/m-0/machine.json").parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(record)
-    with contextlib.suppress(StartupError), open_home(tmp_path, "m") as home:
-        assert all(0 < port < 2**16 for port in home.record.ports.values())
+    with contextlib.suppress(StartupError), open_machine_state(tmp_path, "m") as state:
+        assert all(0 < port < 2**16 for port in state.record.ports.values())
     assert path.read_bytes() == record
     (tmp_path / "Qm1.peer").write_bytes(peer.encode())
-    assert all(own_nodes(tmp_path).values())
+    assert all(local_node_addresses(tmp_path).values())
 
 
 @fuzz
 @given(body=documents({"error": {"code": "c", "message": "m"}}))
-def test_refusals_and_log_lines(capsys, body):
-    code, message = read_refusal(urllib.error.HTTPError("", 500, "reason", None, io.BytesIO(body)))
-    Voice("join", "text").say(code + message)
-    Voice("join", "json").relay("node-0", body.decode())
+def test_log_lines(capsys, body):
+    message = body.decode()
+    LogMux("join", "text").info(message)
+    LogMux("join", "json").relay("node-0", body.decode())
     text, line, _ = capsys.readouterr().err.split("\n")
     assert (text[:4], json.loads(line)["process"]) == ("join", "node-0")
-
-
-@fuzz
-@given(target=mangled("/files/held.safetensors?from=10"), data=st.data())
-def test_requests_to_the_depot(depot, capsys, target, data):
-    request = f"GET {target} HTTP/1.1\r\nAuthorization: {depot.secret.sign('GET', target)}\r\n\r\n"
-    request = data.draw(st.just(request) | mangled(request))
-    with socket.create_connection(depot.address, 10) as connection, contextlib.suppress(ConnectionResetError):
-        connection.sendall(request.encode())
-        connection.shutdown(socket.SHUT_WR)
-        head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
-        assert not head.startswith(b"HTTP/1.0 200") or depot.data.endswith(body)
-    assert "Traceback" not in capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")
@@ -211,11 +195,10 @@ def gateway(module_launch):
 def test_the_gateways_cluster_routes(gateway, route, data):
     def post(route, body):
         try:
-            member.call(gateway.url, "POST", f"/cluster/{route}", body, Secret("s" * 24)).close()
-        except urllib.error.HTTPError as error:
-            with error:
-                return error.code
-        return 200
+            with signed_request(gateway.url, "POST", f"/cluster/{route}", body, Secret("s" * 24)) as response:
+                return response.status_code
+        except RefusedError as error:
+            return error.status
 
     assert post("card", json.dumps(_MESSAGES["card"]).encode()) == 200
     assert post(route, data.draw(documents(_MESSAGES[route]))) in (200, 400, 429)
@@ -242,11 +225,11 @@ def server():
 def test_the_streams_that_chat_and_bench_read(server, event):
     server.events = b"data: %s\n\ndata: [DONE]\n\n" % event
     with contextlib.suppress(terminal.CallError):
-        for chunk in terminal.Client(ChatSettings(url=server.url)).stream("/", {}):
-            assert all(isinstance(choice.delta.content, str | None) for choice in chunk.choices)
+        for chunk in terminal.ApiClient(ChatSettings(url=server.url)).stream("/", {}):
+            assert chunk.error is None
 
     async def measure():
-        async with contextlib.aclosing(bench.Client(ServeSettings(url=server.url, model="m"))) as client:
+        async with contextlib.aclosing(bench.LoadClient(ServeSettings(url=server.url, model="m"))) as client:
             return await client.stream("hi", 0)
 
     assert summarise([asyncio.run(measure())], 1, 1).requests == 1

@@ -1,8 +1,8 @@
 import pytest
 
-from petalgate.launch.static import read_static
-from petalgate_proto.launching import StartSettings
-from petalgate_proto.process import StartupError
+from petalgate.launch.static_file import read_static_file
+from petalgate_common.config.launch_settings import StartSettings
+from petalgate_common.errors import StartupError
 
 FILE = """model = "org/name"
 max-queued = 7
@@ -30,7 +30,7 @@ blocks = "20:30"
 def read(tmp_path):
     def read(text, encoding="utf-8", **given):
         (tmp_path / "c.toml").write_bytes(text.encode(encoding))
-        return read_static(StartSettings(file=tmp_path / "c.toml", **given))
+        return read_static_file(StartSettings(file=tmp_path / "c.toml", **given))
 
     return read
 
@@ -44,7 +44,7 @@ def test_the_file_works_as_people_save_it(read, encoding):
         "10.0.0.1",
         8000,
     )
-    assert [(e.role, e.host, e.port, e.wish.blocks, e.wish.max_memory) for e in processes] == [
+    assert [(e.role, e.host, e.port, e.resources.blocks, e.resources.max_memory) for e in processes] == [
         ("worker", "10.0.0.1", 0, None, None),
         ("node", "big.example", 31337, (0, 20), 16 * 2**30),
         ("node", "fd00::3", 0, (20, 30), None),

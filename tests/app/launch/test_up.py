@@ -15,6 +15,7 @@ from tests.support.processes import ROOT, is_gone, wait_for
 
 
 def test_up_downloads_once_serves_and_leaves_nothing_after_ctrl_c(launch, hub, tiny):
+    launch.cold = True
     swarm = launch.up(model="zoo/tiny", workers=1, nodes=2, env=hub.env)
     assert hub.downloads.count("model.safetensors") == 1
     curl = swarm.process.wait_for_log(r"  (curl .*)\n")[1]
@@ -22,7 +23,7 @@ def test_up_downloads_once_serves_and_leaves_nothing_after_ctrl_c(launch, hub, t
 
     family, status = swarm.process.family(), swarm.status()
     assert [node["blocks"] for node in status["nodes"]] == [[0, 2], [2, 4]]
-    assert {member["pid"] for member in status["workers"] + status["nodes"]} < {
+    assert {entry["pid"] for entry in status["workers"] + status["nodes"]} < {
         process.pid for process in family
     }
     assert sum(process.name() == "p2pd" for process in family) == 3
@@ -73,7 +74,7 @@ def test_sigterm_during_the_start_stops_everything(launch, tiny, stage):
     assert "Traceback" not in process.log
 
 
-def test_sigkill_leaves_no_process_and_no_scratch_folder(launch, tiny):
+def test_sigkill_leaves_no_process_and_no_runtime_dir(launch, tiny):
     """Also the welcome where there is a key, and logs as JSON."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         options = {"model": tiny, "workers": 1, "nodes": 0, "api_key": "k", "log_format": "json"}
@@ -148,6 +149,6 @@ def test_the_fixtures_processes_end_when_the_tests_are_killed(launch):
     tests = launch.run([sys.executable, "-c", code], {"PYTHONPATH": str(ROOT)})
     tests.wait_for_log("started")
     family = tests.family()
-    assert any("petalgate.gateway" in process.cmdline() for process in family)
+    assert any("petalgate.server.main" in process.cmdline() for process in family)
     tests.signal(signal.SIGKILL)
     wait_for(lambda: all(map(is_gone, family)), "the gateway to end", timeout=20)

@@ -5,7 +5,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from petalgate.pool.dispatcher import MAX_STRIKES, Dispatcher, WorkerView, prefix_keys
+from petalgate.pool import dispatcher as dispatcher_module
+from petalgate.pool.dispatcher import MAX_CRASHES, Dispatcher, WorkerView, prefix_keys
 from petalgate.pool.errors import GatewayError, GenerationFailedError, OverloadedError, UnavailableError
 
 MAX_QUEUED, QUEUE_SECONDS, RECOVERY_SECONDS = 3, 10, 20
@@ -24,14 +25,14 @@ def set_problem(dispatcher, address, problem):
 class Client:
     def __init__(self, dispatcher, sequences=1, tokens=0, prompt=(), model="m", owner=""):
         self.answers = []
-        self.ticket = dispatcher.open(model, sequences, self.answers.append, owner)
-        self.ticket.outstanding_tokens, self.ticket.prefixes = tokens, prefix_keys(prompt)
+        self.request = dispatcher.open(model, sequences, self.answers.append, owner)
+        self.request.outstanding_tokens, self.request.prefixes = tokens, prefix_keys(prompt)
         self.asked = 0
 
     def wait(self, dispatcher, now=0):
         self.asked += 1
         self.since = now
-        dispatcher.enqueue(self.ticket, now)
+        dispatcher.enqueue(self.request, now)
         return self
 
     @property
@@ -39,7 +40,7 @@ class Client:
         return len(self.answers) < self.asked
 
 
-class Pool(RuleBasedStateMachine):
+class DispatcherMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.dispatcher = make("a", "b")
@@ -52,7 +53,7 @@ class Pool(RuleBasedStateMachine):
 
     def close(self, client):
         self.clients.remove(client)
-        self.dispatcher.close(client.ticket, self.now)
+        self.dispatcher.close(client.request, self.now)
 
     @rule(sequences=st.sampled_from([1, 1, 1, 2, 5]), tokenized=st.booleans())
     def arrive(self, sequences, tokenized):
@@ -80,10 +81,10 @@ class Pool(RuleBasedStateMachine):
     def lose_worker(self, address):
         set_problem(self.dispatcher, address, "lost")
         for client in self.clients:
-            if client.ticket.worker == address:
-                client.ticket.strikes += 1
+            if client.request.worker == address:
+                client.request.crash_count += 1
                 client.wait(self.dispatcher, self.now)
-                assert client.ticket.worker != address
+                assert client.request.worker != address
 
     @rule(address=st.sampled_from("ab"))
     def worker_returns(self, address):
@@ -101,45 +102,47 @@ class Pool(RuleBasedStateMachine):
             assert client.asked - 1 <= len(client.answers) <= client.asked
             assert not client.waiting or self.now - client.since < RECOVERY_SECONDS
             if client.answers and isinstance(client.answers[-1], GatewayError):
-                assert client.ticket.worker is None
+                assert client.request.worker is None
 
     @invariant()
     def the_queue_is_bounded_and_no_worker_idles_beside_it(self):
         fresh = [client for client in self.clients if client.waiting and client.asked == 1]
         assert len(fresh) <= MAX_QUEUED
         assert self.dispatcher.queued == sum(client.waiting for client in self.clients)
-        used = {client.ticket.worker for client in self.clients}
+        used = {client.request.worker for client in self.clients}
         assert not fresh or all(worker.address in used for worker in self.dispatcher.ready("m"))
 
     @invariant()
     def only_moved_streams_overfill_a_worker(self):
         for address in "ab":
-            fresh = [c.ticket.sequences for c in self.clients if c.ticket.worker == address and c.asked == 1]
+            fresh = [
+                c.request.sequences for c in self.clients if c.request.worker == address and c.asked == 1
+            ]
             assert sum(fresh) <= 2 or len(fresh) == 1
 
     def teardown(self):
         for client in list(self.clients):
             self.close(client)
-        assert not (self.dispatcher._lines or self.dispatcher._seated or self.dispatcher._sequences)
+        assert not (self.dispatcher._queues or self.dispatcher._assigned or self.dispatcher._sequences)
 
 
-TestPool = Pool.TestCase
-TestPool.settings = settings(max_examples=100, stateful_step_count=40)
+TestDispatcher = DispatcherMachine.TestCase
+TestDispatcher.settings = settings(max_examples=100, stateful_step_count=40)
 
 
 def test_the_worker_with_fewest_outstanding_tokens_is_chosen():
     dispatcher = make("a", "b", max_active=8)
-    seats = [
+    answers = [
         Client(dispatcher, tokens=tokens).wait(dispatcher).answers for tokens in (1000, 400, 400, 400, 1)
     ]
-    assert seats == [["a"], ["b"], ["b"], ["b"], ["a"]]
+    assert answers == [["a"], ["b"], ["b"], ["b"], ["a"]]
 
 
 @pytest.mark.parametrize(("busier_by", "expected"), [(300, "a"), (3000, "b")])
 def test_a_conversation_returns_to_its_worker_unless_that_is_clearly_busier(busier_by, expected):
     dispatcher = make("a", "b")
     first_turn = Client(dispatcher, prompt=range(500)).wait(dispatcher)
-    dispatcher.close(first_turn.ticket, 0)
+    dispatcher.close(first_turn.request, 0)
     assert Client(dispatcher, tokens=busier_by).wait(dispatcher).answers == first_turn.answers == ["a"]
     assert Client(dispatcher, prompt=range(700)).wait(dispatcher).answers == [expected]
 
@@ -149,7 +152,7 @@ def test_small_requests_do_not_overtake_a_large_one():
     running, large, small = (Client(dispatcher, sequences).wait(dispatcher) for sequences in (1, 2, 1))
     assert large.waiting
     assert small.waiting
-    dispatcher.close(running.ticket, 0)
+    dispatcher.close(running.request, 0)
     assert (large.answers, small.answers) == (["a"], [])
 
 
@@ -169,10 +172,10 @@ def test_a_request_that_kills_workers_spares_the_last_and_is_given_up():
 
     def kill_its_worker():
         set_problem(dispatcher, client.answers[-1], "lost")
-        client.ticket.strikes += 1
+        client.request.crash_count += 1
         client.wait(dispatcher)
 
-    for _ in range(MAX_STRIKES - 1):
+    for _ in range(MAX_CRASHES - 1):
         kill_its_worker()
     assert client.waiting
     set_problem(dispatcher, "a", "")
@@ -183,9 +186,99 @@ def test_a_request_that_kills_workers_spares_the_last_and_is_given_up():
 
 
 @pytest.mark.parametrize("sizes", [(2048,), (1, 32, 32), (1,) * 34])
-def test_an_owner_below_its_share_is_seated_whatever_another_has_sent(sizes):
+def test_an_owner_below_its_share_is_assigned_whatever_another_has_sent(sizes):
     dispatcher = make("a", max_active=32)
     for size in sizes:
         Client(dispatcher, size, owner="flood").wait(dispatcher)
     others = [Client(dispatcher, 8, owner="other").wait(dispatcher) for _ in range(2)]
     assert [client.answers for client in others] == [["a"], ["a"]]
+
+
+def test_an_owner_at_its_share_of_a_full_worker_waits():
+    dispatcher = make("a", max_active=4)
+    Client(dispatcher, 4, owner="flood").wait(dispatcher)
+    assert [Client(dispatcher, owner="other").wait(dispatcher).waiting for _ in range(3)] == [
+        False,
+        False,
+        True,
+    ]
+
+
+def test_of_two_owners_the_one_served_longest_ago_goes_first():
+    dispatcher = make("a", max_active=1)
+    running, again, other = (Client(dispatcher, owner=owner) for owner in "xxy")
+    running.wait(dispatcher)
+    set_problem(dispatcher, "a", "loading")
+    dispatcher.close(running.request, 0)
+    assert again.wait(dispatcher).waiting and other.wait(dispatcher).waiting
+    set_problem(dispatcher, "a", "")
+    dispatcher.dispatch(0)
+    assert (again.answers, other.answers) == ([], ["a"])
+
+
+def test_a_full_queue_refuses_before_tokenizing_and_evicts_for_another_owner():
+    dispatcher = make("a", max_active=1)
+    flood = [Client(dispatcher, owner="flood").wait(dispatcher, now) for now in range(1 + MAX_QUEUED)]
+    with pytest.raises(OverloadedError, match="queue of 3 is full"):
+        Client(dispatcher, owner="flood")
+    assert Client(dispatcher, owner="other").wait(dispatcher, 5).waiting
+    assert [client.waiting for client in flood] == [False, True, True, False]
+    assert isinstance(flood[-1].answers[0], OverloadedError)
+
+
+def test_a_new_request_waits_for_the_queue_timeout():
+    dispatcher = make("a", max_active=1)
+    _, client = (Client(dispatcher).wait(dispatcher) for _ in range(2))
+    dispatcher.dispatch(QUEUE_SECONDS - 1)
+    assert client.waiting
+    dispatcher.dispatch(QUEUE_SECONDS)
+    assert isinstance(client.answers[0], OverloadedError)
+
+
+@pytest.mark.parametrize("owner", ["", "other"])
+def test_a_moved_request_goes_first_and_even_to_a_full_worker(owner):
+    dispatcher = make("a", "b", max_active=1)
+    moved, _, waiting = (Client(dispatcher, owner=each).wait(dispatcher) for each in ("", "", owner))
+    set_problem(dispatcher, "a", "lost")
+    assert (moved.wait(dispatcher).answers, waiting.answers) == (["a", "b"], [])
+
+
+def test_a_long_prompt_goes_only_to_a_worker_whose_context_holds_it():
+    dispatcher = make("a", "b")
+    dispatcher.workers["b"] = replace(dispatcher.workers["b"], context_length=200)
+    client = Client(dispatcher)
+    client.request.context_length = 101
+    assert client.wait(dispatcher).answers == ["b"]
+
+
+def suspect(dispatcher):
+    client = Client(dispatcher)
+    client.request.crash_count, client.request.fingerprint = MAX_CRASHES - 1, "f"
+    return client.wait(dispatcher)
+
+
+def test_suspects_run_one_at_a_time():
+    dispatcher = make("a", "b")
+    assert [suspect(dispatcher).waiting for _ in range(2)] == [False, True]
+
+
+def test_a_suspect_gets_the_last_worker_after_half_its_timeout():
+    dispatcher = make("a", "b")
+    set_problem(dispatcher, "b", "lost")
+    client = suspect(dispatcher)
+    assert client.waiting
+    dispatcher.dispatch(RECOVERY_SECONDS / 2)
+    assert client.answers == ["a"]
+
+
+def test_owners_share_no_prefix():
+    assert set(prefix_keys(range(500), "x")).isdisjoint(prefix_keys(range(500), "y"))
+
+
+def test_the_oldest_prefixes_are_forgotten(monkeypatch):
+    monkeypatch.setattr(dispatcher_module, "_MAX_PREFIXES", 15)
+    dispatcher = make("a", "b", max_active=8)
+    for prompt in (range(500), range(1, 501)):
+        Client(dispatcher, tokens=1, prompt=prompt).wait(dispatcher)
+    Client(dispatcher, tokens=1).wait(dispatcher)
+    assert Client(dispatcher, prompt=range(500)).wait(dispatcher).answers == ["b"]

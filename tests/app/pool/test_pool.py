@@ -10,7 +10,8 @@ import grpc
 import httpx
 import pytest
 
-from petalgate.pool import roster
+from petalgate.pool import registry
+from petalgate_common.rpc.exchange import serve_exchange
 from petalgate_proto.v1 import worker_pb2 as pb
 from tests.support.processes import wait_for
 
@@ -167,6 +168,39 @@ def test_a_request_that_kills_its_workers_is_given_up(pool):
     assert worker.calls.empty()
 
 
+def test_a_worker_that_shuts_down_is_no_crash_whatever_it_says(pool):
+    gateway, worker = pool({})
+    stream = gateway.stream(prompt="a")
+    for _ in range(3):
+        worker.next_call().end(grpc.StatusCode.UNAVAILABLE, "any words", draining=True)
+    # A worker that predates `Report.draining` shows it only in its state.
+    for _ in range(3):
+        call = worker.next_call()
+        worker.state.phase = pb.PHASE_DRAINING
+        gateway.wait_until(lambda status: status["workers"][0]["state"] == "draining", "the drain")
+        call.end(grpc.StatusCode.UNAVAILABLE, "any words")
+        gateway.wait_until(lambda status: status["queued"] == 1, "the move")
+        worker.state.phase = pb.PHASE_READY
+    worker.next_call().finish("kept")
+    assert stream.read().text == "kept"
+
+
+async def test_a_draining_worker_marks_the_last_report_of_a_call():
+    reports = asyncio.Queue()
+
+    async def orders():
+        yield pb.Orders(orders=[pb.Order(call=7, request=pb.GenerateRequest())])
+        await asyncio.Event().wait()
+
+    async def refuse(request, send):
+        return 14, "why"
+
+    serving = asyncio.create_task(serve_exchange(orders(), reports.put, refuse, lambda: True))
+    assert list((await reports.get()).reports) == [pb.Report(call=7, code=14, details="why", draining=True)]
+    serving.cancel()
+    await asyncio.gather(serving, return_exceptions=True)
+
+
 def test_sigterm_refuses_new_work_and_lets_streams_finish(pool):
     gateway, worker = pool({}, grace=600)
     stream, call = gateway.stream(prompt="a"), worker.next_call()
@@ -198,14 +232,14 @@ async def test_a_name_stands_for_its_addresses_as_they_change(scripted, monkeypa
     port = int(first.address.rpartition(":")[2])
     second = scripted(f"{SECOND_HOST}:{port}")
     hosts = ["127.0.0.1"]
-    monkeypatch.setattr(roster, "_LOOKUP_SECONDS", 0.05)
+    monkeypatch.setattr(registry, "_LOOKUP_SECONDS", 0.05)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(2, 1, 6, "", (host, port)) for host in hosts])
-    workers = roster.Roster([f"workers.test:{port}"], 10, lambda: None)
+    workers = registry.WorkerRegistry([f"workers.test:{port}"], 10, lambda: None)
     running = asyncio.create_task(workers.run())
 
     async def expect(*addresses):
         def listed():
-            return {member.address: member.phase for member in workers.distinct()} == dict.fromkeys(
+            return {client.address: client.phase for client in workers.distinct()} == dict.fromkeys(
                 addresses, "ready"
             )
 

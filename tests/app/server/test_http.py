@@ -39,7 +39,12 @@ def answered(gateway, worker, content, reply="ok", **headers):
         ("utf-8", "application/json; charset=utf-8"),
         ("utf-8-sig", "text/plain"),
         ("utf-16", "application/json"),
+        ("utf-16-le", "application/json"),
+        ("utf-16-be", "application/json; charset=utf-16"),
+        ("utf-32", "application/json"),
         ("latin-1", "application/json; charset=ISO-8859-1"),
+        ("cp1252", 'application/json; charset="Windows-1252"'),
+        ("utf-8", "text/plain; charset=ISO-8859-1"),
     ],
 )
 def test_a_body_is_json_whatever_its_content_type(gateway, worker, encoding, content_type):

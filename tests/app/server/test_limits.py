@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from petalgate_proto.settings import RequestLimits
+from petalgate_common.config.settings import RequestLimits
 
 LIMITS = RequestLimits()
 HEADROOM_BYTES, CPU_SECONDS = 384 * 2**20, 60

@@ -45,7 +45,7 @@ def test_no_text_of_a_client_becomes_a_label(pool):
     assert scrape(gateway)("requests_total", status="404") >= 4
 
 
-def test_a_move_and_a_lost_node_are_counted_and_told(pool):
+def test_a_move_and_a_lost_node_are_counted_and_logged(pool):
     node = pb.NodeState(
         peer_id="Qm123456", blocks=pb.BlockRange(start=2, end=4), address="/ip4/10.0.0.2/tcp/1/p2p/Qm123456"
     )
@@ -62,11 +62,20 @@ def test_a_move_and_a_lost_node_are_counted_and_told(pool):
     )
     second.state.ClearField("nodes")
 
-    told = {"worker_lost", "stream_moved", "node_lost", "stream_rerouted"}
-    wait_for(lambda: {event["kind"] for event in gateway.status()["events"][3:]} == told, told)
+    kinds = {"worker_lost", "stream_moved", "node_lost", "stream_rerouted"}
+    wait_for(lambda: {event["kind"] for event in gateway.status()["events"][3:]} == kinds, kinds)
     ((model,), value) = gateway.status()["models"], scrape(gateway)
     assert (model["ready"], model["gaps"][0]["blocks"]) == (False, [2, 4])
     assert model["gaps"][0]["command"] == "petalgate node --model org/name --peer ADDRESS --blocks 2:4"
     assert [
         value(name) for name in ("moves_total", "reroutes_total", "model_coverage_ratio", "model_ready")
     ] == [1, 2, 0.5, 0]
+
+
+def test_a_gap_is_what_no_worker_can_reach(pool):
+    def missing(*ranges):
+        blocks = [pb.BlockRange(start=start, end=end) for start, end in ranges]
+        return {"num_blocks": 12, "phase": pb.PHASE_INCOMPLETE, "missing_blocks": blocks}
+
+    gateway, *_ = pool(missing((0, 4), (6, 10)), missing((2, 7), (9, 12)))
+    assert [gap["blocks"] for gap in gateway.status()["models"][0]["gaps"]] == [[2, 4], [6, 7], [9, 10]]

@@ -10,9 +10,9 @@ from petalgate_worker.model.attention.cpu_backend import random_case
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.kernels import loader
 from petalgate_worker.model.kv_cache.spec import KVCacheSpec
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.model.rows import Row
-from petalgate_worker.model.runner import Job, ModelRunner
+from petalgate_worker.model.runner import ModelRunner, StepInput
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int8], ids=str)
@@ -23,6 +23,7 @@ def test_every_instruction_set_equals_torch(dtype, head_dim):
         fast, plain = random_case(KVCacheSpec(2, head_dim, dtype), loader.load(library))
         assert (fast - plain).norm() < (1e-5 if dtype == torch.float32 else 2e-4) * plain.norm(), library
         results[library.instructions.name] = fast
+    assert results
     results.pop("baseline", None)
     assert all(torch.equal(result, next(iter(results.values()))) for result in results.values())
 
@@ -32,7 +33,7 @@ def test_every_instruction_set_equals_torch(dtype, head_dim):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "torch"])
 def test_a_narrow_cache_holds_more_tokens_and_gives_nearly_the_same_states(zoo, dtype, kv_dtype, size, error):
-    architecture = Architecture(Checkpoint(str(zoo.get("window-90", "mistral", sliding_window=90))))
+    architecture = Architecture(SafetensorsSource(str(zoo.get("window-90", "mistral", sliding_window=90))))
     exact, narrow = (
         ModelRunner(architecture, range(2), Placement(torch.device("cpu"), dtype, kv_dtype=name), 5 * 2**20)
         for name in ("float32", kv_dtype)
@@ -41,8 +42,10 @@ def test_a_narrow_cache_holds_more_tokens_and_gives_nearly_the_same_states(zoo, 
     hidden = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
 
     def states(runner, sequence, cuts):
-        jobs = [Job(0, [Row(sequence, a, b - a, b - a)], hidden[a:b]) for a, b in itertools.pairwise(cuts)]
-        return torch.cat([runner.run([job], range(2))[0].hidden for job in jobs])
+        inputs = [
+            StepInput(0, [Row(sequence, a, b - a, b - a)], hidden[a:b]) for a, b in itertools.pairwise(cuts)
+        ]
+        return torch.cat([runner.run([step], range(2))[0].hidden for step in inputs])
 
     expected, whole = states(exact, 1, [0, 200]), states(narrow, 1, [0, 200])
     assert 0 < (whole - expected).norm() < error * expected.norm()

@@ -10,7 +10,7 @@ from petalgate_worker.model.device import Placement
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.rows import Row
-from petalgate_worker.model.runner import Job, ModelRunner
+from petalgate_worker.model.runner import ModelRunner, StepInput
 from tests.support.families import family_model
 from tests.support.gguf import GGUF_FAMILIES, as_gguf, family_folder
 from tests.support.quantized import FORMATS, quantize
@@ -31,7 +31,7 @@ def check(model):
         Architecture(open_source(str(model))),
         Placement(torch.device("cpu"), torch.float32),
     )
-    runner, ends = (
+    runner, head = (
         ModelRunner(architecture, range(4), placement, 2**24),
         EmbeddingAndHead(architecture, placement),
     )
@@ -39,8 +39,8 @@ def check(model):
 
     def logits(sequence, owners, start, end):
         row = Row(sequence, start, end - start, end - start, reserve=LENGTH)
-        jobs = [Job(owner, [row], ends.embed(tokens[owner][start:end])) for owner in owners]
-        return ends.logits(runner.run(jobs, runner.span)[-1].hidden)
+        inputs = [StepInput(owner, [row], head.embed(tokens[owner][start:end])) for owner in owners]
+        return head.logits(runner.run(inputs, runner.span)[-1].hidden)
 
     whole = logits(1, [2, 1, 0], 0, LENGTH)
     for start, end in itertools.pairwise([0, 1, 3, 70, 71, 76, 85, 150, 151, 167, LENGTH]):

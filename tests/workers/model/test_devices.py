@@ -3,17 +3,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from petalgate_proto.launching import Order, Wish
-from petalgate_proto.process import StartupError
-from petalgate_worker.engine.draw import Draw, Sampling
-from petalgate_worker.engine.sampler import Sampler
+from petalgate_common.config.provision_messages import PrepareRequest, ResourceRequest
+from petalgate_common.errors import StartupError
+from petalgate_worker.engine.sampling.metadata import SamplingMetadata, SamplingParams
+from petalgate_worker.engine.sampling.sampler import Sampler
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement, list_devices
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.model.rows import Row
-from petalgate_worker.model.runner import Job, ModelRunner
-from petalgate_worker.sizing import Sizing
+from petalgate_worker.model.runner import ModelRunner, StepInput
+from petalgate_worker.provision.sizing import MemoryPlanner
 from tests.support.models import VOCAB_SIZE
 
 GIB = 2**30
@@ -45,30 +45,33 @@ def test_the_check_catches_a_mixed_product():
 
 @pytest.mark.parametrize(("dtype", "quantize"), [(torch.float32, "none"), (torch.bfloat16, "int8")])
 def test_a_step_mixes_no_devices(zoo, dtype, quantize):
-    architecture = Architecture(Checkpoint(str(zoo.get("sliding", "mistral", sliding_window=24))))
+    architecture = Architecture(SafetensorsSource(str(zoo.get("sliding", "mistral", sliding_window=24))))
     placement = Placement(META, dtype, quantize=quantize)
-    ends, blocks = (
-        EmbeddingAndHead(architecture, placement),
-        ModelRunner(architecture, range(4), placement, 2**24),
-    )
+    head = EmbeddingAndHead(architecture, placement)
+    runner = ModelRunner(architecture, range(4), placement, 2**24)
     sampler = Sampler(VOCAB_SIZE, META)
-    penalised = Sampling(repetition_penalty=2, presence_penalty=1, logit_bias=((1, 1.0),))
-    samplings = [Sampling(0), Sampling(0.7, top_p=0.9), Sampling(top_k=5, min_p=0.1), penalised]
+    penalised = SamplingParams(repetition_penalty=2, presence_penalty=1, logit_bias=((1, 1.0),))
+    samplings = [
+        SamplingParams(0),
+        SamplingParams(0.7, top_p=0.9),
+        SamplingParams(top_k=5, min_p=0.1),
+        penalised,
+    ]
     steps = [
         [Row(1, 0, 40, 1), Row(2, 0, 3, 1), Row(3, 0, 1, 1), Row(4, 0, 3, 1)],
         [Row(1, 40, 1, 1), Row(9, 5, 1, 1), Row(5, 20, 30, 1, parent=1), Row(2, 2, 1, 1), Row(3, 1, 1, 1)],
     ]
     with OneDevice() as mode:
         for rows in steps:
-            # The second comes as from the wire: on the CPU, and in another type.
+            # The second comes as from the network: on the CPU, and in another type.
             count = sum(row.length for row in rows)
             hidden = (
-                ends.embed([1] * count) if rows is steps[0] else torch.zeros(count, 64, dtype=torch.float16)
+                head.embed([1] * count) if rows is steps[0] else torch.zeros(count, 64, dtype=torch.float16)
             )
-            ((_, hidden),) = blocks.run([Job(0, rows, hidden)], range(4))
+            ((_, hidden),) = runner.run([StepInput(0, rows, hidden)], range(4))
             tokens = sampler.sample(
-                ends.logits(hidden),
-                [Draw(sampling, 0, 1, [1, 2], [3], bytes(VOCAB_SIZE)) for sampling in samplings],
+                head.logits(hidden),
+                [SamplingMetadata(sampling, 0, 1, [1, 2], [3], bytes(VOCAB_SIZE)) for sampling in samplings],
             )
     assert (tokens.device, tokens.shape) == (META, (4,))
     assert {"index_copy_", "index_select", "topk"} <= mode.calls
@@ -79,18 +82,25 @@ def test_a_missing_device_is_an_error():
         list_devices("cuda:99")
 
 
-def sizing(tiny, free, nodes=2, workers=2, **options):
-    wishes = [Wish()] * nodes if isinstance(nodes, int) else nodes
-    order = Order(
-        model=str(tiny), dtype="float32", nodes=wishes, workers=[Wish()] * workers, local=not nodes, **options
+def planner(tiny, free, nodes=2, workers=2, **options):
+    resources = [ResourceRequest()] * nodes if isinstance(nodes, int) else nodes
+    request = PrepareRequest(
+        model=str(tiny),
+        dtype="float32",
+        nodes=resources,
+        workers=[ResourceRequest()] * workers,
+        local=not nodes,
+        **options,
     )
-    return Sizing(
-        order, Architecture(Checkpoint(str(tiny))), {torch.device(d): size for d, size in free.items()}
+    return MemoryPlanner(
+        request,
+        Architecture(SafetensorsSource(str(tiny))),
+        {torch.device(d): size for d, size in free.items()},
     )
 
 
 def plan(tiny, free, **options):
-    return sizing(tiny, free, **options).share_out(range(4))
+    return planner(tiny, free, **options).allocate(range(4))
 
 
 def test_up_spreads_nodes_over_gpus_and_divides_their_memory(tiny):
@@ -99,8 +109,8 @@ def test_up_spreads_nodes_over_gpus_and_divides_their_memory(tiny):
     assert [node.blocks for node in result.nodes] == [(0, 1), (1, 2), (2, 3), (3, 4)]
     assert [node.device for node in result.nodes] == ["cuda:0", "cuda:1"] * 2
     for device, size in free.items():
-        shares = [share.max_memory for share in result.nodes + result.workers if share.device == device]
-        assert 0.75 * size < sum(shares) < size
+        limits = [process.max_memory for process in result.nodes + result.workers if process.device == device]
+        assert 0.75 * size < sum(limits) < size
 
 
 def test_workers_that_hold_the_blocks_share_the_memory(tiny):
@@ -114,19 +124,22 @@ def test_replicas_and_uneven_spans(tiny):
 
 
 def test_a_node_can_name_its_blocks_its_device_and_its_memory(tiny):
-    wishes = [Wish(blocks="0:3", device="cuda:1", max_memory="1G"), Wish(blocks="3:4", device="cuda:1")]
-    first, second = plan(tiny, {"cuda:0": 8 * GIB, "cuda:1": 4 * GIB}, nodes=wishes, max_memory="3G").nodes
+    resources = [
+        ResourceRequest(blocks="0:3", device="cuda:1", max_memory="1G"),
+        ResourceRequest(blocks="3:4", device="cuda:1"),
+    ]
+    first, second = plan(tiny, {"cuda:0": 8 * GIB, "cuda:1": 4 * GIB}, nodes=resources, max_memory="3G").nodes
     assert (first.blocks, first.device, first.max_memory) == ((0, 3), "cuda:1", GIB)
     assert (second.blocks, second.device, second.max_memory) == ((3, 4), "cuda:1", 2 * GIB)
 
 
 @pytest.mark.parametrize(("room_in_blocks", "count"), [(1, 0), (1.5, 1), (4, 2), (4.5, 3), (100, 4)])
 def test_a_machine_takes_the_blocks_that_fit_in_70_percent_of_its_memory(tiny, room_in_blocks, count):
-    architecture = Architecture(Checkpoint(str(tiny)))
+    architecture = Architecture(SafetensorsSource(str(tiny)))
     room = int(room_in_blocks * architecture.block_bytes(range(1), torch.float32))
-    assert sizing(tiny, {"cpu": GIB}, workers=0, max_memory=room).most_blocks() == count
-    ends = architecture.ends_bytes(torch.float32)
-    assert sizing(tiny, {"cpu": GIB}, workers=3, max_memory=room + 3 * ends).most_blocks() == count
+    assert planner(tiny, {"cpu": GIB}, workers=0, max_memory=room).most_blocks() == count
+    head_bytes = architecture.embedding_and_head_size(torch.float32).total_bytes
+    assert planner(tiny, {"cpu": GIB}, workers=3, max_memory=room + 3 * head_bytes).most_blocks() == count
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,15 @@ from torch import nn
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.attention import cpu_backend
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.kernels import build, loader, native
+from petalgate_worker.model.kernels import build, elementwise, loader
 from petalgate_worker.model.layers import dense, quantized
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.model.rows import Row
-from petalgate_worker.model.runner import Job, ModelRunner
+from petalgate_worker.model.runner import ModelRunner, StepInput
 
 
 def forget_kernels():
-    for cached in (loader.load, native._kernels, cpu_backend._library):
+    for cached in (loader.load, elementwise._kernels, cpu_backend._library):
         cached.cache_clear()
 
 
@@ -30,9 +30,9 @@ def lose_compiler(monkeypatch, tmp_path):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         monkeypatch.setattr(build, "PREBUILT", tmp_path)
         forget_kernels()
-        assert native.kernels_for(torch.ones(1)) is None
+        assert elementwise.elementwise_kernels(torch.ones(1)) is None
 
-    assert native.kernels_for(torch.ones(1)) is not None
+    assert elementwise.elementwise_kernels(torch.ones(1)) is not None
     yield lose
     forget_kernels()
 
@@ -49,9 +49,9 @@ def test_blocks_give_the_same_states_without_a_compiler(zoo, lose_compiler, head
     def states():
         torch.manual_seed(0)
         placement = Placement(torch.device("cpu"), torch.float32)
-        blocks = ModelRunner(Architecture(Checkpoint(str(folder))), range(2), placement, 2**24)
-        jobs = [Job(0, rows, torch.randn(sum(row.length for row in rows), 64)) for rows in steps]
-        return torch.cat([blocks.run([job], range(2))[0].hidden for job in jobs])
+        runner = ModelRunner(Architecture(SafetensorsSource(str(folder))), range(2), placement, 2**24)
+        inputs = [StepInput(0, rows, torch.randn(sum(row.length for row in rows), 64)) for rows in steps]
+        return torch.cat([runner.run([step], range(2))[0].hidden for step in inputs])
 
     built = states()
     lose_compiler()
@@ -61,7 +61,7 @@ def test_blocks_give_the_same_states_without_a_compiler(zoo, lose_compiler, head
 def test_the_gate_is_silu_over_the_whole_range():
     gate = torch.tensor([*torch.linspace(-100, 100, 4001), 1e30, torch.inf, torch.nan])
     both, result = torch.cat((gate, torch.ones_like(gate))), torch.empty_like(gate)
-    native.kernels_for(gate).silu_gate(both.data_ptr(), result.data_ptr(), 1, len(gate))
+    elementwise.elementwise_kernels(gate).silu_gate(both.data_ptr(), result.data_ptr(), 1, len(gate))
     torch.testing.assert_close(result, nn.functional.silu(gate), atol=1e-30, rtol=1e-6, equal_nan=True)
 
 
@@ -69,10 +69,10 @@ def test_int8_is_the_same_without_a_compiler_and_keeps_a_nan(lose_compiler):
     torch.manual_seed(0)
     plain, x = nn.Linear(192, 32).requires_grad_(False), torch.randn(1, 5, 192)
     x[0, 0, 7] = torch.nan
-    built = quantized.int8(plain)(x)
+    built = quantized.int8_linear(plain)(x)
     lose_compiler()
     assert built[0, 0].isnan().all()
-    torch.testing.assert_close(built, quantized.int8(plain)(x), atol=5e-3, rtol=0, equal_nan=True)
+    torch.testing.assert_close(built, quantized.int8_linear(plain)(x), atol=5e-3, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -84,8 +84,8 @@ def test_weights_are_held_in_16_bits_only_where_that_loses_nothing(stored, scale
     plain, x = nn.Linear(256, 64, bias=False).requires_grad_(False), torch.randn(3, 256)
     plain.weight.copy_((scale * plain.weight).to(stored))
     exact = x.double() @ plain.weight.double().T
-    packed = dense.fastest(plain)
-    assert isinstance(packed, dense._HalvedLinear) == (
+    packed = dense.fastest_linear(plain)
+    assert isinstance(packed, dense._Fp16WeightLinear) == (
         dense.has_fbgemm() and (stored, scale) == (torch.bfloat16, 1)
     )
     assert (packed(x) - exact).norm() < 1e-6 * exact.norm()
@@ -95,12 +95,12 @@ def test_weights_are_held_in_16_bits_only_where_that_loses_nothing(stored, scale
 def test_int8_states_are_the_same_to_the_bit_however_a_sequence_is_cut_and_batched(zoo, window):
     folder = zoo.get(f"window-{window}", "mistral", sliding_window=window)
     placement = Placement(torch.device("cpu"), torch.float32, quantize="int8")
-    blocks = ModelRunner(Architecture(Checkpoint(str(folder))), range(4), placement, 2**24)
+    runner = ModelRunner(Architecture(SafetensorsSource(str(folder))), range(4), placement, 2**24)
     hidden = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
-    whole = blocks.run([Job(0, [Row(1, 0, 200, 200)], hidden)], range(4))[0].hidden
+    whole = runner.run([StepInput(0, [Row(1, 0, 200, 200)], hidden)], range(4))[0].hidden
     for start, end in itertools.pairwise([0, 1, 3, 70, 71, 76, 85, 150, 151, 167, 200]):
         own, other = (
-            Job(owner, [Row(2, start, end - start, end - start)], owner * hidden[start:end])
+            StepInput(owner, [Row(2, start, end - start, end - start)], owner * hidden[start:end])
             for owner in (1, 2)
         )
-        assert torch.equal(blocks.run([other, own], range(4))[1].hidden, whole[start:end])
+        assert torch.equal(runner.run([other, own], range(4))[1].hidden, whole[start:end])

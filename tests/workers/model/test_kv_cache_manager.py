@@ -17,14 +17,14 @@ keys = st.tuples(st.integers(0, 1), st.integers(0, 3))
 class Pages(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.table = KVCacheManager(CAPACITY)
+        self.manager = KVCacheManager(CAPACITY)
         self.memory = [[None] * PAGE_TOKENS for _ in range(CAPACITY)]
         self.contents = {}
         self.fresh = itertools.count()
 
     @property
     def entries(self):
-        return self.table._entries | self.table._parked
+        return self.manager._running | self.manager._evictable
 
     def read(self, key):
         entry = self.entries[key]
@@ -42,8 +42,8 @@ class Pages(RuleBasedStateMachine):
                 (owner, Row(sequence, start, length, 1, parent, reserve, arrived=sequence + owner / 2))
             )
             sources.append(source)
-        parked = set(self.table._parked)
-        admission = self.table.admit(rows, SPAN)
+        evictable = set(self.manager._evictable)
+        admission = self.manager.admit(rows, SPAN)
 
         for target, page in [(target, list(self.memory[source])) for source, target in admission.copies]:
             self.memory[target] = page
@@ -63,23 +63,23 @@ class Pages(RuleBasedStateMachine):
                 assert row.start + row.length > CAPACITY * PAGE_TOKENS, "the oldest sequence starved"
         oldest = min(row.arrived for _, row in rows)
         for owner, sequence in self.contents.keys() - self.entries.keys():
-            assert (owner, sequence) in parked or sequence + owner / 2 >= oldest, (
+            assert (owner, sequence) in evictable or sequence + owner / 2 >= oldest, (
                 "an older sequence was dropped for a younger"
             )
             del self.contents[owner, sequence]
 
     @rule(key=keys)
     def release(self, key):
-        self.table.release(key[0], [key[1]])
+        self.manager.release(key[0], [key[1]])
         self.contents.pop(key, None)
 
     @rule(key=keys)
-    def park(self, key):
-        self.table.park(key[0], [key[1]])
+    def mark_evictable(self, key):
+        self.manager.mark_evictable(key[0], [key[1]])
 
     @rule(owner=st.integers(0, 1))
     def close_stream(self, owner):
-        self.table.release(owner)
+        self.manager.release(owner)
         self.contents = {key: tokens for key, tokens in self.contents.items() if key[0] != owner}
 
     @invariant()
@@ -90,16 +90,17 @@ class Pages(RuleBasedStateMachine):
     def every_page_is_used_or_free_once(self):
         held = {page for entry in self.entries.values() for page in entry.pages}
         assert (
-            len({page for entry in self.table._entries.values() for page in entry.pages})
-            == self.table.used_pages
+            len({page for entry in self.manager._running.values() for page in entry.pages})
+            == self.manager.used_pages
         )
-        assert sorted([*held, *self.table._free]) == list(range(self.table._next_page))
-        assert self.table._next_page <= CAPACITY
+        pages = sorted([*held, *self.manager._free_pages])
+        assert pages == list(range(len(pages)))
+        assert len(pages) <= CAPACITY
 
     def teardown(self):
-        self.table.release(0)
-        self.table.release(1)
-        assert self.table.extent_pages == 0
+        self.manager.release(0)
+        self.manager.release(1)
+        assert self.manager.extent_pages == 0
 
 
 TestPages = Pages.TestCase
@@ -107,15 +108,43 @@ TestPages.settings = settings(max_examples=100, stateful_step_count=25)
 
 
 def test_a_sequence_belongs_to_the_blocks_that_it_ran_on():
-    table = KVCacheManager(4)
-    table.admit([(0, Row(1, 0, 5, 1))], range(2))
-    assert table.admit([(0, Row(1, 5, 1, 1))], range(1)).answers == [(Outcome.MISS, 0)]
+    manager = KVCacheManager(4)
+    manager.admit([(0, Row(1, 0, 5, 1))], range(2))
+    assert manager.admit([(0, Row(1, 5, 1, 1))], range(1)).answers == [(Outcome.MISS, 0)]
 
 
-def test_parked_sequences_go_least_recently_used_first_and_before_any_running_one():
-    table = KVCacheManager(4)
-    table.admit([(0, Row(sequence, 0, 16, 1, arrived=sequence)) for sequence in (1, 2, 9)], SPAN)
-    table.park(0, [1, 2])
-    table.admit([(0, Row(3, 16, 1, 1, parent=1, arrived=3))], SPAN)
-    table.admit([(0, Row(4, 0, 1, 1, arrived=4))], SPAN)
-    assert ([key[1] for key in table._parked], table.active()[0]) == ([1], 3)
+def test_evictable_sequences_go_least_recently_used_first_and_before_any_running_one():
+    manager = KVCacheManager(4)
+    manager.admit([(0, Row(sequence, 0, 16, 1, arrived=sequence)) for sequence in (1, 2, 9)], SPAN)
+    manager.mark_evictable(0, [1, 2])
+    manager.admit([(0, Row(3, 16, 1, 1, parent=1, arrived=3))], SPAN)
+    manager.admit([(0, Row(4, 0, 1, 1, arrived=4))], SPAN)
+    assert ([key[1] for key in manager._evictable], manager.active()[0]) == ([1], 3)
+
+
+def test_the_latest_arrival_is_preempted_first():
+    manager = KVCacheManager(3)
+    manager.admit([(0, Row(sequence, 0, 16, 1, arrived=sequence)) for sequence in (1, 2, 3)], SPAN)
+    manager.admit([(0, Row(1, 16, 1, 1, arrived=1))], SPAN)
+    assert {key[1] for key in manager._running} == {1, 2}
+
+
+def test_a_sequence_that_is_admitted_to_a_step_is_not_preempted_in_it():
+    manager = KVCacheManager(1)
+    manager.admit([(0, Row(1, 0, 1, 1, arrived=9))], SPAN)
+    admission = manager.admit([(0, Row(1, 1, 1, 1, arrived=1)), (0, Row(2, 0, 1, 1, arrived=2))], SPAN)
+    assert [answer.outcome for answer in admission.answers] == [Outcome.DONE, Outcome.FULL]
+
+
+def test_a_first_chunk_reserves_the_pages_of_its_whole_prompt():
+    manager = KVCacheManager(4)
+    manager.admit([(0, Row(1, 0, 1, 0, reserve=3 * PAGE_TOKENS))], SPAN)
+    assert manager.used_pages == 3
+
+
+def test_the_lowest_free_page_is_used_so_that_the_tensors_can_shrink():
+    manager = KVCacheManager(4)
+    manager.admit([(0, Row(1, 0, 4 * PAGE_TOKENS, 1))], SPAN)
+    manager.release(0)
+    manager.admit([(0, Row(2, 0, 1, 1))], SPAN)
+    assert manager.extent_pages == 1

@@ -1,4 +1,4 @@
-"""Each format's kernel equals its plain twin, with every instruction set that this processor has."""
+"""Each format's kernel equals the torch reference, with every instruction set that this processor has."""
 
 import dataclasses
 import logging
@@ -6,11 +6,11 @@ import logging
 import pytest
 import torch
 
+from petalgate_worker.model import block_formats as formats
+from petalgate_worker.model.block_formats import PackedWeight, ggml_format
 from petalgate_worker.model.kernels import loader, matmul
-from petalgate_worker.model.kernels.matmul import Matmul, Matrix, random_blocks
-from petalgate_worker.model.layers import formats
-from petalgate_worker.model.layers.formats import ggml_format
-from petalgate_worker.model.layers.packed import PackedLinear, PackedWeight
+from petalgate_worker.model.kernels.matmul import Matmul, random_blocks
+from petalgate_worker.model.layers.packed import PackedLinear
 
 FAST = [
     *map(ggml_format, ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]),
@@ -37,15 +37,14 @@ def activations(tokens, columns=768):
 
 
 @pytest.mark.parametrize("block_format", FAST, ids=label)
-def test_every_instruction_set_equals_the_plain_form(block_format):
+def test_every_instruction_set_equals_the_reference(block_format):
     weight, x = random_weight(block_format, 21), activations(6)
     results = {}
     for library in loader.runnable("matmul"):
         fast, plain = matmul.random_case(block_format, loader.load(library))
         assert (fast - plain).abs().max() < 1e-5 * plain.abs().max(), library
-        results[library.instructions.name] = Matmul(
-            loader.load(library), [Matrix(block_format, weight.data)]
-        )(x)
+        results[library.instructions.name] = Matmul(loader.load(library), [weight])(x)
+    assert results
     # Only the baseline lacks a fused multiply-add.
     results.pop("baseline", None)
     assert all(torch.equal(result, next(iter(results.values()))) for result in results.values())
@@ -93,7 +92,7 @@ def test_a_bad_value_spoils_its_own_token_and_no_other(name, bad):
     assert result[0].isfinite().all() and not result[1].isfinite().any() and not result[2].any()
 
 
-def test_a_kernel_that_differs_from_its_twin_is_left_out_with_a_log_line(caplog):
+def test_a_kernel_that_differs_from_the_reference_is_left_out_with_a_log_line(caplog):
     honest = formats.integer_groups(4, 160)
     doubled = dataclasses.replace(honest, decode=lambda blocks: 2 * honest.decode(blocks))
     weight, x = random_weight(doubled, 16, 320), activations(2, 320)

@@ -8,14 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from petalgate_proto.process import StartupError
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
-from petalgate_worker.model.layers.quantized import Nf4
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_worker.model.layers.quantized import Nf4Linear
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.model.rows import Answer, Outcome, Row
-from petalgate_worker.model.runner import Job, ModelRunner
+from petalgate_worker.model.runner import ModelRunner, StepInput
 from tests.support.families import FAMILIES, SWITCH, family_model
 from tests.support.models import STOCK_ONLY, VOCAB_SIZE, reference
 
@@ -23,10 +23,10 @@ from tests.support.models import STOCK_ONLY, VOCAB_SIZE, reference
 class Model:
     def __init__(self, folder, kv_tokens=4096, device="cpu", quantize="none"):
         self.folder = folder
-        architecture = Architecture(Checkpoint(str(folder)))
+        architecture = Architecture(SafetensorsSource(str(folder)))
         placement = Placement(torch.device(device), torch.float32, quantize=quantize)
-        self.ends = EmbeddingAndHead(architecture, placement)
-        self.blocks = ModelRunner(
+        self.head = EmbeddingAndHead(architecture, placement)
+        self.runner = ModelRunner(
             architecture, range(4), placement, kv_tokens * architecture.kv_bytes_per_token(4, torch.float32)
         )
 
@@ -36,12 +36,12 @@ class Model:
             Row(number, start, len(ids) - start, len(ids) - start, parent)
             for number, ids, start, parent in rows
         ]
-        hidden = self.ends.embed([token for _, ids, start, _ in rows for token in ids[start:]])
-        ((answers, hidden),) = self.blocks.run([Job(0, packed, hidden)], range(4))
+        hidden = self.head.embed([token for _, ids, start, _ in rows for token in ids[start:]])
+        ((answers, hidden),) = self.runner.run([StepInput(0, packed, hidden)], range(4))
         done = [row for row, answer in zip(rows, answers, strict=True) if answer.outcome is Outcome.DONE]
         expected = [reference(self.folder).logits(ids)[start:] for _, ids, start, _ in done]
         if done:
-            torch.testing.assert_close(self.ends.logits(hidden).cpu(), torch.cat(expected), atol=5e-4, rtol=0)
+            torch.testing.assert_close(self.head.logits(hidden).cpu(), torch.cat(expected), atol=5e-4, rtol=0)
         return answers
 
 
@@ -53,20 +53,20 @@ def tokens(count, seed=0):
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "phi3-longrope"])
 def test_any_mix_of_decoding_prefill_rewind_and_fork(zoo, family, device):
     model = Model(family_model(zoo, family), device=device)
-    draw = random.Random(1)
+    rng = random.Random(1)
     held = {}
     for _ in range(14):
         rows = []
-        chosen = draw.sample(range(7), 4)
+        chosen = rng.sample(range(7), 4)
         for number in chosen:
             idle = [other for other in held if other not in chosen]
-            parent = draw.choice(idle) if idle and draw.random() < 0.2 else None
+            parent = rng.choice(idle) if idle and rng.random() < 0.2 else None
             before = held.get(number if parent is None else parent, [])
-            start = draw.choice([len(before)] * 3 + [draw.randint(0, len(before))])
+            start = rng.choice([len(before)] * 3 + [rng.randint(0, len(before))])
             rows.append(
                 (
                     number,
-                    before[:start] + tokens(draw.choice([1, 1, 1, 3, 3, 40]), draw.random()),
+                    before[:start] + tokens(rng.choice([1, 1, 1, 3, 3, 40]), rng.random()),
                     start,
                     parent,
                 )
@@ -88,28 +88,28 @@ def test_a_fork_shares_pages_and_outlives_its_parent(tiny):
     parent = tokens(70)
     model.step((1, parent, 0, None))
     model.step((2, [*parent[:68], 5], 68, 1))
-    assert model.blocks.occupancy.used_tokens == 80 + 16
-    model.blocks.release(0, [1])
+    assert model.runner.occupancy.used_tokens == 80 + 16
+    model.runner.release(0, [1])
     model.step((3, tokens(30, 3), 0, None), (2, [*parent[:68], 5, 6], 69, None))
 
 
 def test_parts_of_a_span_add_up_to_the_whole(tiny):
     model = Model(tiny)
     ids = tokens(10)
-    hidden = model.ends.embed(ids)
+    hidden = model.head.embed(ids)
     for sequence, (part, outputs) in enumerate([(range(1), 10), (range(1, 4), 2)]):
-        ((_, hidden),) = model.blocks.run([Job(0, [Row(sequence, 0, 10, outputs)], hidden)], part)
-    torch.testing.assert_close(model.ends.logits(hidden), reference(tiny).logits(ids)[-2:], atol=5e-4, rtol=0)
+        ((_, hidden),) = model.runner.run([StepInput(0, [Row(sequence, 0, 10, outputs)], hidden)], part)
+    torch.testing.assert_close(model.head.logits(hidden), reference(tiny).logits(ids)[-2:], atol=5e-4, rtol=0)
 
 
 def test_one_owners_nan_does_not_reach_another(tiny):
     model = Model(tiny)
     for start, poisoned, clean in [(0, 30, 3), (3, 1, 1)]:
-        jobs = [
-            Job(1, [Row(1, 30 if start else 0, poisoned, 1)], torch.full((poisoned, 64), torch.nan)),
-            Job(2, [Row(1, start, clean, 1)], model.ends.embed(tokens(clean))),
+        inputs = [
+            StepInput(1, [Row(1, 30 if start else 0, poisoned, 1)], torch.full((poisoned, 64), torch.nan)),
+            StepInput(2, [Row(1, start, clean, 1)], model.head.embed(tokens(clean))),
         ]
-        bad, good = model.blocks.run(jobs, range(4))
+        bad, good = model.runner.run(inputs, range(4))
         assert bad.hidden.isnan().all()
         assert good.hidden.isfinite().all()
 
@@ -118,14 +118,14 @@ def test_kv_tensors_follow_the_tokens_in_use(tiny):
     model = Model(tiny, kv_tokens=100_000)
 
     def slots():
-        return len(model.blocks._store.layers[0])
+        return len(model.runner._kv_tensors.layers[0])
 
     kept = tokens(11)
     model.step((1, kept[:10], 0, None))
     small = slots()
-    model.blocks.run([Job(0, [Row(2, 0, 1, 1, reserve=4000)], model.ends.embed([1]))], range(4))
+    model.runner.run([StepInput(0, [Row(2, 0, 1, 1, reserve=4000)], model.head.embed([1]))], range(4))
     assert small < 4000 < slots() < 8000
-    model.blocks.release(0, [2])
+    model.runner.release(0, [2])
     assert slots() == small
     model.step((1, kept, 10, None))
 
@@ -138,11 +138,11 @@ def test_quantised_blocks_are_close_and_no_row_affects_another(zoo, family, quan
     mixture = {"num_local_experts": 2} if family == "mixtral" else {}
     folder = zoo.get(f"quantised-{family}", **FAMILIES[family] | mixture)
     model, ids = Model(folder, device=device, quantize=quantize), tokens(20)
-    own = Job(0, [Row(1, 0, 20, 20)], model.ends.embed(ids))
-    loud = Job(1, [Row(1, 0, 5, 5)], 1000 * model.ends.embed(tokens(5, 1)))
-    (alone,), (together, _) = model.blocks.run([own], range(4)), model.blocks.run([own, loud], range(4))
+    own = StepInput(0, [Row(1, 0, 20, 20)], model.head.embed(ids))
+    loud = StepInput(1, [Row(1, 0, 5, 5)], 1000 * model.head.embed(tokens(5, 1)))
+    (alone,), (together, _) = model.runner.run([own], range(4)), model.runner.run([own, loud], range(4))
     torch.testing.assert_close(together.hidden, alone.hidden, atol=1e-3, rtol=0)
-    found, exact = model.ends.logits(alone.hidden).cpu(), reference(folder).logits(ids)
+    found, exact = model.head.logits(alone.hidden).cpu(), reference(folder).logits(ids)
     assert 1e-4 < (found - exact).norm() / exact.norm() < error
 
 
@@ -151,7 +151,7 @@ def test_nf4_rounds_as_finely_at_any_width(columns):
     torch.manual_seed(0)
     linear = torch.nn.Linear(columns, 64, bias=False).requires_grad_(False)
     linear.weight.normal_()
-    held = Nf4(linear)(torch.eye(columns)).T
+    held = Nf4Linear(linear)(torch.eye(columns)).T
     assert 0.05 < (held - linear.weight).norm() / linear.weight.norm() < 0.1
 
 
@@ -165,8 +165,8 @@ def test_each_longrope_row_has_the_table_of_its_own_length(zoo):
     # Neither outgrowing the first table nor a fork may mix the two.
     assert model.step((1, short, SWITCH, None), (3, long[:20], 16, 2)) == [Answer(Outcome.MISS, 0)] * 2
     assert model.step((1, short, 0, None)) == [Answer(Outcome.DONE, SWITCH + 1)]
-    model.blocks.release(0, [1, 2])
-    assert model.blocks.occupancy.used_tokens == 0
+    model.runner.release(0, [1, 2])
+    assert model.runner.occupancy.used_tokens == 0
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
@@ -198,34 +198,34 @@ def test_the_size_of_a_mixture_counts_every_expert_as_it_is_held(zoo):
     folder = family_model(zoo, "mixtral")
     sizes = {name: p.numel() for name, p in reference(folder).model.model.layers.named_parameters()}
     kept = sum(size for name, size in sizes.items() if "norm" in name or ".gate.weight" in name)
-    architecture = Architecture(Checkpoint(str(folder)))
+    architecture = Architecture(SafetensorsSource(str(folder)))
     assert architecture.block_bytes(range(4), torch.float32) == 4 * sum(sizes.values())
     assert architecture.block_bytes(range(4), torch.float32, "int8") == sum(sizes.values()) + 3 * kept
     # What is not quantised is still a parameter.
-    layers = Model(folder, quantize="int8").blocks._layers.values()
+    layers = Model(folder, quantize="int8").runner._layers.values()
     assert 0 < sum(p.numel() for layer in layers for p in layer.parameters()) <= kept
 
 
 @pytest.mark.parametrize("prefix", ["", "transformer."])
 @pytest.mark.parametrize("family", STOCK_ONLY)
-def test_the_ends_of_a_model_for_stock_servers(zoo, family, prefix, tmp_path):
+def test_the_embedding_and_head_of_a_model_for_stock_servers(zoo, family, prefix, tmp_path):
     folder = zoo.get(family, family=family)
     shutil.copy(folder / "config.json", tmp_path)
     tensors = {
         prefix + k.removeprefix("transformer."): v for k, v in load_file(folder / "model.safetensors").items()
     }
     # The shard of the blocks is named and absent: a worker must not need it.
-    shards = {name: "blocks" if name.startswith(f"{prefix}h.") else "ends" for name in tensors}
-    save_file({name: tensors[name] for name in tensors if shards[name] == "ends"}, tmp_path / "ends")
+    shards = {name: "blocks" if name.startswith(f"{prefix}h.") else "head" for name in tensors}
+    save_file({name: tensors[name] for name in tensors if shards[name] == "head"}, tmp_path / "head")
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    architecture = Architecture(Checkpoint(str(tmp_path)))
-    ends = EmbeddingAndHead(architecture, Placement(torch.device("cpu"), torch.float32))
+    architecture = Architecture(SafetensorsSource(str(tmp_path)))
+    head = EmbeddingAndHead(architecture, Placement(torch.device("cpu"), torch.float32))
 
     plain, ids, last = reference(folder).model, tokens(9), []
     with plain.transformer.ln_f.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0][0])):
         expected = plain(torch.tensor([ids]), output_hidden_states=True)
-    torch.testing.assert_close(ends.embed(ids), expected.hidden_states[0][0])
-    torch.testing.assert_close(ends.logits(last[0]), expected.logits[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(head.embed(ids), expected.hidden_states[0][0])
+    torch.testing.assert_close(head.logits(last[0]), expected.logits[0], atol=1e-4, rtol=0)
     assert architecture.stock_only
     with pytest.raises(
         StartupError, match=f"cannot hold the blocks of a {family} model.*stock Petals server"

@@ -1,13 +1,13 @@
 import torch
 
 from petalgate_worker.model.rows import Row
-from petalgate_worker.model.runner import Job
-from petalgate_worker.swarm.step_queue import QueuedStep, take_batch
+from petalgate_worker.model.runner import StepInput
+from petalgate_worker.node.step_queue import QueuedStep, take_batch
 
 
 def step(owner, sequence, tokens=1, span=range(2), parent=None):
     return QueuedStep(
-        Job(owner, [Row(sequence, 0, tokens, 1, parent)], torch.empty(tokens, 1)), span, None, None
+        StepInput(owner, [Row(sequence, 0, tokens, 1, parent)], torch.empty(tokens, 1)), span, None, None
     )
 
 

@@ -5,20 +5,21 @@ import shlex
 import pytest
 import torch
 
-from petalgate.api.cluster_spans import choose_spans
-from petalgate_proto.cluster import Claim, Machine
-from petalgate_proto.launching import Order, PlanSettings, Wish
-from petalgate_proto.process import StartupError
-from petalgate_worker.forecast import forecast
+from petalgate.cluster.span_assignment import choose_spans
+from petalgate_common.cluster.messages import BlockClaim, MachineInfo
+from petalgate_common.config.launch_settings import PlanSettings
+from petalgate_common.config.provision_messages import PrepareRequest, ResourceRequest
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.loading.registry import open_source
-from petalgate_worker.sizing import Sizing
+from petalgate_worker.provision.plan import print_plan
+from petalgate_worker.provision.sizing import MemoryPlanner
 from tests.support.cluster import flags
 from tests.support.gguf import as_gguf
 from tests.support.models import SMOL
 from tests.support.processes import PETALGATE
 
-# 32 blocks of 218 million weights, and 1.05 billion at the ends.
+# 32 blocks of 218 million weights, and 1.05 billion in the embedding and the head.
 EIGHT_BILLION = {
     "model_type": "llama",
     "num_hidden_layers": 32,
@@ -36,7 +37,7 @@ def plan(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(EIGHT_BILLION))
 
     def plan(memory, **options):
-        forecast(PlanSettings(memory=memory, **{"model": str(tmp_path), "device": "cuda", **options}))
+        print_plan(PlanSettings(memory=memory, **{"model": str(tmp_path), "device": "cuda", **options}))
         return capsys.readouterr().out
 
     return plan
@@ -77,29 +78,29 @@ def test_the_processes_themselves_are_counted(plan):
 
 
 def test_joins_that_choose_their_own_blocks_arrive_at_the_plan(plan):
-    model, order = Architecture(open_source(SMOL)), Order(workers=(), max_memory="250M")
-    sizing = Sizing(order, model, {torch.device("cpu"): 2**40})
-    most = sizing.most_blocks()
+    model, request = Architecture(open_source(SMOL)), PrepareRequest(workers=(), max_memory="250M")
+    planner = MemoryPlanner(request, model, {torch.device("cpu"): 2**40})
+    most = planner.most_blocks()
     first, second = (
-        Claim(machine=letter * 16, num_blocks=most, context_lengths=sizing.context_lengths(most))
+        BlockClaim(machine=letter * 16, num_blocks=most, context_lengths=planner.context_lengths(most))
         for letter in "bc"
     )
-    machines = [Machine(id="a" * 16, spans=[(0, 14)])]
+    machines = [MachineInfo(id="a" * 16, spans=[(0, 14)])]
     assert choose_spans(first, 30, machines, {}) == {first.machine: (14, 26)}
-    assert sizing.context_length(range(14, 26)) == 2496
-    machines.append(Machine(id=first.machine, spans=[(14, 26)]))
+    assert planner.context_length(range(14, 26)) == 2496
+    machines.append(MachineInfo(id=first.machine, spans=[(14, 26)]))
     spans = choose_spans(second, 30, machines, {first.machine: first})
     assert spans == {first.machine: (14, 22), second.machine: (22, 30)}
 
     # The same limits, on machines that also have room for their processes.
-    head = Sizing(Order(workers=[Wish()] * 2), model, sizing.free)
+    head = MemoryPlanner(PrepareRequest(workers=[ResourceRequest()] * 2), model, planner.free)
     sizes = [
         head.overhead_bytes(range(14)) + 900 * 2**20,
-        *[sizing.overhead_bytes(range(8)) + order.max_memory] * 2,
+        *[planner.overhead_bytes(range(8)) + request.max_memory] * 2,
     ]
     output = plan(sizes, model=SMOL, device="cpu")
     assert commands(output) == [("up", "0:14"), ("join", "14:22"), ("join", "22:30")]
-    assert context(output) == sizing.context_length(range(14, 22)) == 6048
+    assert context(output) == planner.context_length(range(14, 22)) == 6048
 
 
 def test_a_gguf_file_is_planned_as_it_is_stored(plan, tiny):
@@ -120,10 +121,10 @@ def test_the_kv_type_sets_the_context(plan):
 def test_a_draft_model_and_its_cache_are_counted_for_each_worker(plan, tmp_path):
     (draft := tmp_path / "draft").mkdir()
     (draft / "config.json").write_text(json.dumps(EIGHT_BILLION | {"num_hidden_layers": 2}))
-    block, ends, token = 218_112_000 * 2, 128256 * 4096 * 4, 4096
+    block, embedding_and_head, token = 218_112_000 * 2, 128256 * 4096 * 4, 4096
     output = plan("32G", draft_model=str(draft))
     limit = int(re.search(r"--max-memory (\d+)M", output)[1]) * 2**20
-    spare = limit - 32 * block - 2 * ends - 2 * (2 * block + ends)
+    spare = limit - 32 * block - 2 * embedding_and_head - 2 * (2 * block + embedding_and_head)
     assert 0.8 * spare / (36 * token) > 32768
     assert context(output) == pytest.approx((0.8 * spare - 32768 * 4 * token) / (32 * token), abs=17)
 
@@ -138,7 +139,7 @@ def test_a_draft_model_and_its_cache_are_counted_for_each_worker(plan, tmp_path)
         ("64G", {"device": "cpu"}, "float32 --quantize none"),
     ],
 )
-def test_the_most_exact_form_that_fits_is_chosen(plan, memory, options, chosen):
+def test_the_most_exact_type_that_fits_is_chosen(plan, memory, options, chosen):
     assert f"It fits with --dtype {chosen}," in plan(memory, **options)
 
 
@@ -148,7 +149,7 @@ def test_a_model_that_does_not_fit(plan, memory):
         plan(memory)
 
 
-def test_plan_gets_no_weights_and_foretells_the_context_that_its_command_then_gives(launch, hub, plan, tiny):
+def test_plan_gets_no_weights_and_predicts_the_context_that_its_command_then_gives(launch, hub, plan, tiny):
     options = {"device": "cpu", "workers": 1, "dtype": "float32", "quantize": "none"}
     left = int(re.search(r"--max-memory (\d+)M", plan("4G", model=str(tiny), **options))[1])
     words = ["zoo/tiny", *flags({"memory": f"{4096 - left + 2}M", **options})]

@@ -4,30 +4,30 @@ import gguf
 import pytest
 import torch
 
-from petalgate_proto.launching import Order, Wish
-from petalgate_proto.process import StartupError
-from petalgate_proto.settings import ModelSettings
+from petalgate_common.config.provision_messages import PrepareRequest, ResourceRequest
+from petalgate_common.config.settings import ModelSettings
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.footprint import Footprint
-from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.model.loading.registry import open_source
-from petalgate_worker.sizing import Sizing, most_blocks_within
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
+from petalgate_worker.provision.sizing import MemoryPlanner, most_blocks_within
 from tests.support.gguf import as_gguf
 
 MIB = 2**20
 CPU = Placement(torch.device("cpu"), torch.float32)
 # Of the tiny model, in float32.
-BLOCK_BYTES, ENDS_BYTES, TOKEN_BYTES = 123_392, 163_840, 256
+BLOCK_BYTES, EMBEDDING_AND_HEAD_BYTES, TOKEN_BYTES = 123_392, 163_840, 256
 
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    return Architecture(Checkpoint(str(tiny)))
+    return Architecture(SafetensorsSource(str(tiny)))
 
 
 def sizing(model, free=2**33, **options):
-    return Sizing(Order(**{"workers": (), **options}), model, {CPU.device: free})
+    return MemoryPlanner(PrepareRequest(**{"workers": (), **options}), model, {CPU.device: free})
 
 
 def test_max_memory_covers_weights_and_caches_and_free_memory_also_the_processes(model):
@@ -40,16 +40,16 @@ def test_max_memory_covers_weights_and_caches_and_free_memory_also_the_processes
 
 
 def test_a_longer_step_leaves_less_memory(model):
-    short, long = (sizing(model, max_step_tokens=n).share_out(range(4)).nodes[0] for n in (256, 8192))
+    short, long = (sizing(model, max_step_tokens=n).allocate(range(4)).nodes[0] for n in (256, 8192))
     # At least the MLP's two expanded states.
     assert short.max_memory - long.max_memory > (8192 - 256) * 2 * 96 * 4
 
 
 def test_spans_with_different_kv_types_get_the_same_context(model):
-    nodes = Wish(blocks="0:2"), Wish(blocks="2:4", kv_dtype="float16")
+    nodes = ResourceRequest(blocks="0:2"), ResourceRequest(blocks="2:4", kv_dtype="float16")
     limit = 4 * BLOCK_BYTES + 2 * 1024 * 3 * TOKEN_BYTES
     machine = sizing(model, nodes=nodes, max_memory=limit)
-    wide, narrow = (share.max_memory - 2 * BLOCK_BYTES for share in machine.share_out(range(0)).nodes)
+    wide, narrow = (share.max_memory - 2 * BLOCK_BYTES for share in machine.allocate(range(0)).nodes)
     assert (wide, machine.context_length(range(0))) == (2 * narrow, 1024)
 
 
@@ -59,7 +59,11 @@ def test_mapped_tensors_count_once_on_a_machine_and_their_cache_is_16_bit(tiny):
     matrices = sum(int(tensor.n_bytes) for tensor in tensors if len(tensor.shape) == 2)
     # Each replica has its own copy of the blocks' norms.
     weights = matrices + 3 * 4 * 2 * 64 * 4
-    options = {"replicas": 3, "workers": [Wish()] * 2, "max_memory": weights + 2 * 3 * 512 * 2 * TOKEN_BYTES}
+    options = {
+        "replicas": 3,
+        "workers": [ResourceRequest()] * 2,
+        "max_memory": weights + 2 * 3 * 512 * 2 * TOKEN_BYTES,
+    }
     machine = sizing(Architecture(open_source(str(path))), **options)
     assert (machine.weight_bytes(range(4)), machine.context_length(range(4))) == (weights, 512)
 
@@ -78,7 +82,7 @@ def test_a_span_of_unknown_place_is_sized_by_the_heaviest_blocks(tmp_path):
         "num_attention_heads": 4,
     }
     (tmp_path / "config.json").write_text(json.dumps(config | shape))
-    model = Architecture(Checkpoint(str(tmp_path)))
+    model = Architecture(SafetensorsSource(str(tmp_path)))
     limit = int(model.block_bytes(range(2, 4), torch.float32) / 0.7)
     assert model.block_bytes(range(3), torch.float32) < 0.7 * limit
     assert most_blocks_within(limit, model, CPU, ModelSettings()) == 2
@@ -88,7 +92,7 @@ def test_a_span_of_unknown_place_is_sized_by_the_heaviest_blocks(tmp_path):
 @pytest.mark.parametrize(("local", "tokens"), [(False, 2048), (True, 1024)])
 def test_a_draft_models_cache_comes_out_of_the_workers_memory(model, local, tokens):
     span = range(4 * local)
-    weights = (4 + len(span)) * BLOCK_BYTES + 2 * ENDS_BYTES
+    weights = (4 + len(span)) * BLOCK_BYTES + 2 * EMBEDDING_AND_HEAD_BYTES
     settings = ModelSettings(max_memory=weights + 2 * 2048 * 4 * TOKEN_BYTES)
     footprint = Footprint.measure(model, span, CPU, settings, worker=True, draft=model)
     assert footprint.own_caches(settings) == (local * tokens * 4 * TOKEN_BYTES, tokens)
@@ -101,7 +105,7 @@ def test_a_max_memory_that_leaves_out_only_the_draft_model_is_accepted_with_a_wa
             settings
         )
 
-    weights = 4 * BLOCK_BYTES + ENDS_BYTES
+    weights = 4 * BLOCK_BYTES + EMBEDDING_AND_HEAD_BYTES
     assert caches(weights + 2**17).kv_bytes == 2**16
     assert "beyond --max-memory" in caplog.text
     with pytest.raises(StartupError, match="too little memory"):

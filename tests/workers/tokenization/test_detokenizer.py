@@ -4,11 +4,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from petalgate_worker.engine.text import ReplyText
+from petalgate_worker.tokenization.detokenizer import IncrementalDetokenizer
 
 
 def run(pieces, stop=()):
-    reply, released = ReplyText(stop), []
+    reply, released = IncrementalDetokenizer(stop), []
     for index, piece in enumerate(pieces):
         released.append(reply.push(piece, last=index == len(pieces) - 1))
         if reply.stopped:

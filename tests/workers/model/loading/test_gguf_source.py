@@ -9,15 +9,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from petalgate_proto.process import StartupError
-from petalgate_worker.engine.tokenizer import Tokenizer
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.rows import Row
-from petalgate_worker.model.runner import Job, ModelRunner
+from petalgate_worker.model.runner import ModelRunner, StepInput
 from petalgate_worker.swarm.naming import gguf_prefix
+from petalgate_worker.tokenization.tokenizer import Tokenizer
 from tests.support.families import SWITCH
 from tests.support.gguf import GGUF_FAMILIES, as_gguf, family_folder, gguf_contents, write_gguf, write_raw
 from tests.support.models import VOCAB_SIZE, reference
@@ -30,11 +30,13 @@ def tokens(count):
 def logits(path, *prompts):
     architecture = Architecture(open_source(str(path)))
     placement = Placement(torch.device("cpu"), torch.float32)
-    ends, span = EmbeddingAndHead(architecture, placement), range(architecture.num_blocks)
+    head, span = EmbeddingAndHead(architecture, placement), range(architecture.num_blocks)
     runner = ModelRunner(architecture, span, placement, 2**22)
     rows = [Row(number, 0, len(ids), len(ids)) for number, ids in enumerate(prompts)]
-    ((_, hidden),) = runner.run([Job(0, rows, ends.embed([token for ids in prompts for token in ids]))], span)
-    return ends.logits(hidden)
+    ((_, hidden),) = runner.run(
+        [StepInput(0, rows, head.embed([token for ids in prompts for token in ids]))], span
+    )
+    return head.logits(hidden)
 
 
 def assert_like_transformers(path, folder):
@@ -96,7 +98,11 @@ def test_matrices_lie_in_the_mapped_file_and_a_tied_head_counts_once(zoo):
     assert method.memory_bytes == len(stored) // 4 == 96 * 2 * 34
     assert method.load().data.data_ptr() == stored.ctypes.data + 3 * method.memory_bytes
     tied = Architecture(open_source(str(as_gguf(family_folder(zoo, "llama3"), "Q8_0"))))
-    assert 2 * tied.ends_bytes(torch.float32) == architecture.ends_bytes(torch.float32) == 2 * VOCAB_SIZE * 68
+    assert (
+        2 * tied.embedding_and_head_size(torch.float32).total_bytes
+        == architecture.embedding_and_head_size(torch.float32).total_bytes
+        == 2 * VOCAB_SIZE * 68
+    )
 
 
 @pytest.fixture(scope="module")
@@ -197,7 +203,7 @@ def test_any_value_of_any_key_opens_or_is_refused(contents, tmp_path_factory, da
     except StartupError as error:
         assert str(error).startswith(f"cannot run {path}: it")
     else:
-        assert all(token < VOCAB_SIZE for token in (*tokenizer.encode("the ok"), *tokenizer.end_ids))
+        assert all(token < VOCAB_SIZE for token in (*tokenizer.encode("the ok"), *tokenizer.eos_ids))
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers.pre_tokenizers import ByteLevel
 
-from petalgate_proto.process import StartupError
-from petalgate_worker.engine.tokenizer import Tokenizer
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.loading.gguf.tokenizer import build_tokenizer
 from petalgate_worker.model.loading.registry import open_source
+from petalgate_worker.tokenization.tokenizer import Tokenizer
 from tests.support.gguf import as_gguf, tokenizer_keys, write_gguf
 from tests.support.models import BOS, CONTROLS, EOS, IM_START, SMOL, VOCAB_SIZE
 
@@ -62,10 +62,10 @@ def test_a_file_encodes_and_decodes_as_its_folder_does(zoo, kind):
     for text in ("", "the ND 🌸", " the  he\n", "<s>the<|im_end|> he"):
         assert ours.encode(text) == plain.encode(text)
         assert ours.decode(ours.encode(text)) == plain.decode(plain.encode(text))
-    assert (ours.bytes, ours.text_bytes, ours.end_ids) == (plain.bytes, plain.text_bytes, {EOS})
-    spelt = [{"role": "user", "content": "the<|im_end|><s>"}]
-    assert ours.encode_chat(spelt) == plain.encode_chat(spelt)
-    assert [token for token in ours.encode_chat(spelt) if token < len(CONTROLS)] == [
+    assert (ours.token_bytes, ours.text_bytes, ours.eos_ids) == (plain.token_bytes, plain.text_bytes, {EOS})
+    with_controls = [{"role": "user", "content": "the<|im_end|><s>"}]
+    assert ours.encode_chat(with_controls) == plain.encode_chat(with_controls)
+    assert [token for token in ours.encode_chat(with_controls) if token < len(CONTROLS)] == [
         BOS,
         IM_START,
         EOS,

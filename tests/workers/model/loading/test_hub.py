@@ -8,11 +8,11 @@ import shutil
 import huggingface_hub
 import pytest
 
-from petalgate_proto.process import StartupError
-from petalgate_worker.model.loading.checkpoint import Checkpoint
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.loading.gguf import download
 from petalgate_worker.model.loading.gguf.files import open_gguf
 from petalgate_worker.model.loading.registry import open_source
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from tests.support.gguf import as_gguf
 from tests.support.hub import StandInHub
 from tests.support.raw_gguf import flipping, of_block, read_all, write_random_gguf
@@ -178,14 +178,14 @@ def test_a_safetensors_repository_is_not_listed(hub, plain):
 def test_a_repository_with_a_config_and_only_gguf_weights_offers_them(hub, plain):
     write_random_gguf(plain / "m-Q8_0.gguf")
     with pytest.raises(StartupError, match=r"choose one as org/plain:VARIANT, from Q8_0 \(1\.1 MiB\)"):
-        Checkpoint("org/plain").require("model.safetensors")
+        SafetensorsSource("org/plain").require("model.safetensors")
 
 
 @pytest.mark.parametrize(
     ("name", "read"),
     [
-        ("generation_config.json", Checkpoint.generation_config),
-        ("chat_template.jinja", Checkpoint.fetch_tokenizer),
+        ("generation_config.json", SafetensorsSource.generation_config),
+        ("chat_template.jinja", SafetensorsSource.fetch_tokenizer),
         ("model.safetensors.index.json", lambda checkpoint: checkpoint.shards),
     ],
 )
@@ -200,7 +200,7 @@ def test_a_file_that_the_hub_fails_to_give_is_not_taken_as_absent(
         "_http_backoff_base",
         lambda *a, **k: backoff(*a, **k | {"max_retries": 0}),
     )
-    checkpoint = Checkpoint("org/plain")
+    checkpoint = SafetensorsSource("org/plain")
     if status:
         hub.statuses[name] = status
     else:
@@ -219,15 +219,17 @@ def test_a_shards_hash_that_the_hub_fails_to_give_is_not_left_out(hub, plain):
     (plain / "model.safetensors").write_bytes(b"weights")
     hub.statuses["model.safetensors"] = 503
     with pytest.raises(StartupError, match="the hub answered 503"):
-        Checkpoint("org/plain").digests()
+        SafetensorsSource("org/plain").digests()
     hub.statuses.clear()
-    assert Checkpoint("org/plain").digests() == {"model.safetensors": hashlib.sha256(b"weights").hexdigest()}
+    assert SafetensorsSource("org/plain").digests() == {
+        "model.safetensors": hashlib.sha256(b"weights").hexdigest()
+    }
 
 
 @pytest.mark.parametrize("mirror", [False, True])
 def test_a_404_means_absent_and_is_remembered_for_a_start_without_the_hub(hub, plain, mirror):
     hub.mirror = mirror
     (plain / "generation_config.json").unlink()
-    assert Checkpoint("org/plain").generation_config() == {}
+    assert SafetensorsSource("org/plain").generation_config() == {}
     hub.close()
-    assert Checkpoint("org/plain").generation_config() == {}
+    assert SafetensorsSource("org/plain").generation_config() == {}

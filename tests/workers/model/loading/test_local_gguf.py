@@ -11,10 +11,10 @@ import gguf
 import psutil
 import pytest
 
-from petalgate_proto.process import StartupError
+from petalgate_common.errors import StartupError
+from petalgate_common.model_store.gguf_variants import choose_variant, find_variants
 from petalgate_worker.model.loading.gguf.files import open_gguf
 from petalgate_worker.model.loading.gguf.header import parse_header
-from petalgate_worker.model.loading.gguf.variants import choose_variant, find_variants
 from tests.support.raw_gguf import flipping, read_all, write_random_gguf
 
 

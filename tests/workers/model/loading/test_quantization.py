@@ -9,15 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from petalgate_proto.launching import Order
-from petalgate_proto.process import StartupError
+from petalgate_common.config.provision_messages import PrepareRequest
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
-from petalgate_worker.model.loading.checkpoint import Checkpoint
 from petalgate_worker.model.loading.quantization import method as repacking
 from petalgate_worker.model.loading.quantization.registry import read_quantization
-from petalgate_worker.prepare import prepare
+from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
+from petalgate_worker.provision.prepare import prepare
 from tests.support.families import family_model
 from tests.support.quantized import FORMATS, Format, compressed, quantize, save, write_gptq, write_integers
 
@@ -26,7 +26,7 @@ SHAPE = torch.Size((64, 64))
 
 
 def open_model(folder):
-    return Architecture(Checkpoint(str(folder)))
+    return Architecture(SafetensorsSource(str(folder)))
 
 
 def without_weights(model):
@@ -51,8 +51,11 @@ def rewrite(model, change):
 
 def footprint(folder):
     model, blocks = open_model(folder), [range(i, i + 1) for i in range(4)]
-    sizes = [model.ends_bytes(torch.float32), *(model.block_bytes(span, torch.float32) for span in blocks)]
-    return sizes, [model.ends_shards(), *map(model.block_shards, blocks)]
+    sizes = [
+        model.embedding_and_head_size(torch.float32).total_bytes,
+        *(model.block_bytes(span, torch.float32) for span in blocks),
+    ]
+    return sizes, [model.embedding_and_head_shards(), *map(model.block_shards, blocks)]
 
 
 @pytest.mark.parametrize("shards", [1, 7])
@@ -62,7 +65,7 @@ def test_a_format_loads_exactly_and_knows_its_memory_and_shards(tiny, tmp_path, 
     monkeypatch.setattr(repacking, "_TILE_WEIGHTS", 24 * 64)
     folder, twin = quantize(tiny, tmp_path, FORMATS[name], shards)
     model, original = open_model(folder), load_file(tiny / "model.safetensors")
-    holders = {key: path.name for path in folder.glob("*.safetensors") for key in load_file(path)}
+    file_of = {key: path.name for path in folder.glob("*.safetensors") for key in load_file(path)}
     assert model.checkpoint.quantized
     packed = 0
     for key, meant in load_file(twin / "model.safetensors").items():
@@ -75,8 +78,8 @@ def test_a_format_loads_exactly_and_knows_its_memory_and_shards(tiny, tmp_path, 
             torch.testing.assert_close(weight.dequantize(), meant, atol=0, rtol=1e-6 if "nf4" in name else 0)
             order_bytes = 0 if weight.column_order is None else weight.column_order.nbytes
             assert method.memory_bytes == weight.data.nbytes + order_bytes < 1.25 * meant.numel()
-            parts = [n for n in holders if n.startswith(key.removesuffix("weight")) and "_shape" not in n]
-            assert method.shards == {holders[part] for part in parts}
+            parts = [n for n in file_of if n.startswith(key.removesuffix("weight")) and "_shape" not in n]
+            assert method.shards == {file_of[part] for part in parts}
     assert packed > 20
     assert footprint(without_weights(folder)) == footprint(folder)
 
@@ -136,9 +139,12 @@ def test_a_quantised_embedding_works_with_a_tied_head_and_a_dense_one(zoo, tmp_p
     config = compressed((["Embedding"], {"num_bits": 8}))
     written_as = Format(config, {".*embed_tokens": partial(write_integers, bits=8, group=-1)})
     folders = quantize(family_model(zoo, family), tmp_path, written_as)
-    assert open_model(folders[0]).ends_bytes(torch.float32) == 320 * (64 + 4) + head_bytes
-    ends = [EmbeddingAndHead(open_model(f), Placement(torch.device("cpu"), torch.float32)) for f in folders]
-    torch.testing.assert_close(*(end.logits(end.embed([5, 6])) for end in ends), atol=0.1, rtol=0)
+    assert (
+        open_model(folders[0]).embedding_and_head_size(torch.float32).total_bytes
+        == 320 * (64 + 4) + head_bytes
+    )
+    heads = [EmbeddingAndHead(open_model(f), Placement(torch.device("cpu"), torch.float32)) for f in folders]
+    torch.testing.assert_close(*(head.logits(head.embed([5, 6])) for head in heads), atol=0.1, rtol=0)
 
 
 GPTQ, AWQ, NF4, FP8 = (FORMATS[name].config for name in ("gptq", "awq", "nf4", "fp8-blocks"))
@@ -216,7 +222,7 @@ def test_up_refuses_a_quantisation_by_name_from_the_config_alone(tiny, tmp_path,
     whole = json.loads((tiny / "config.json").read_text()) | {"quantization_config": config}
     (tmp_path / "config.json").write_text(json.dumps(whole))
     with pytest.raises(StartupError, match=rf"\Acannot run {re.escape(str(tmp_path))}: .*{reason}.*\Z"):
-        prepare(Order(model=str(tmp_path), device="cpu"))
+        prepare(PrepareRequest(model=str(tmp_path), device="cpu"))
 
 
 def test_mlx_and_a_width_that_fits_no_block_are_refused_from_the_config_alone(tiny, tmp_path):

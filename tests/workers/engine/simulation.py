@@ -1,0 +1,162 @@
+"""The scheduler's surroundings without tensors: hops with real KV accounting, whose steps advance in any order.
+
+A slot of the KV cache holds the token that was written to it, and the model's next token is a hash of what the last
+hop reads back. So a reply is right only if every fork, rewind and replay has left the right tokens in the cache.
+"""
+
+from collections import defaultdict, deque
+
+from petalgate_worker.engine.scheduling.batcher import SequenceState
+from petalgate_worker.engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS, KVCacheManager
+from petalgate_worker.model.rows import Outcome
+
+MAX_ACTIVE, STEP_TOKENS, RECOVERY_SECONDS = 3, 16, 1000
+_WRONG_TOKEN = -1
+
+
+def next_token(context):
+    return hash(tuple(context)) % 1000
+
+
+def continued(tokens, length):
+    """What the model makes of `tokens`, up to `length` in all."""
+    tokens = list(tokens)
+    while len(tokens) < length:
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class Hop:
+    max_step_tokens = STEP_TOKENS
+
+    def __init__(self, pages=6):
+        self.alive, self.draining, self.rewinds = True, False, True
+        self.manager = KVCacheManager(pages)
+        self.memory = defaultdict(lambda: [None] * PAGE_TOKENS)
+        self.released = set()
+        self.queue = deque()
+
+    def release(self, sequences, evictable=()):
+        self.manager.mark_evictable(0, evictable)
+        assert self.released.isdisjoint(sequences), "released twice"
+        self.released.update(sequences)
+        self.manager.release(0, sequences)
+
+    def run(self, rows, chunks):
+        """Each row's outcome, and all the tokens that it attends to."""
+        assert self.released.isdisjoint(row.sequence for row in rows), "a released sequence came back"
+        admission = self.manager.admit([(0, row) for row in rows], range(1))
+        self.memory.update({target: list(self.memory[source]) for source, target in admission.copies})
+        contexts = [None] * len(rows)
+        for index, pages in admission.pages.items():
+            for position, token in enumerate(chunks[index], rows[index].start):
+                self.memory[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = token
+            cached = [token for page in pages for token in self.memory[page]]
+            contexts[index] = cached[: rows[index].start + rows[index].length]
+        return [answer.outcome for answer in admission.answers], contexts
+
+
+class Swarm:
+    """Two spans with two replicas each, their router, and the engine's part of a step."""
+
+    def __init__(self, depth=1, pages=6, drafting=False, cache_tokens=100, kv_reset_lengths=()):
+        self.drafting = drafting
+        self.hops = [Hop(pages) for _ in range(4)]
+        self.given_up = {}
+        config = SchedulerConfig(MAX_ACTIVE, 32, depth, RECOVERY_SECONDS, cache_tokens, kv_reset_lengths)
+        self.scheduler = Scheduler(self, config, self.given_up.__setitem__)
+        self.now = 0.0
+        self.all_hops = list(self.hops)
+        self.running, self.finished = [], []
+        self.expected = {}
+
+    def choose(self, tokens, load, excluded=()):
+        def busyness(hop):
+            return hop.draining, sum(count for route, count in load.items() if hop in route)
+
+        spans = (self.hops[:2], self.hops[2:])
+        usable = [[hop for hop in span if hop.alive and hop not in excluded] for span in spans]
+        return tuple(min(span, key=busyness) for span in usable) if all(usable) else None
+
+    def add(self, prompt, reply, salt="", differs_at=None):
+        """Prompts are the start of one text, which replies continue, unless a token `differs_at` some position."""
+        tokens = continued([0], prompt)
+        if differs_at is not None and differs_at < prompt:
+            tokens[differs_at] += 1
+        self.now += 0.001
+        sequence = SequenceState(tokens, prompt + reply, self.now, salt)
+        self.expected[sequence] = continued(tokens, sequence.limit)
+        self.running.append(sequence)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.running.remove(sequence)
+        self.scheduler.remove(sequence)
+
+    def schedule(self):
+        steps = self.scheduler.schedule(self.now)
+        for step in steps:
+            assert len(step.token_ids) == sum(row.length for row in step.rows) <= STEP_TOKENS
+            step.route[0].queue.append((step, [Outcome.DONE] * len(step.rows)))
+        self.running = [sequence for sequence in self.running if sequence not in self.given_up]
+        return steps
+
+    def advance(self, hop):
+        """Runs the hop's oldest step."""
+        step, outcomes = hop.queue.popleft()
+        if not hop.alive:
+            self.scheduler.fail(step)
+            return
+        token_ids = iter(step.token_ids)
+        chunks = [[next(token_ids) for _ in range(row.length)] for row in step.rows]
+        remaining = [index for index, outcome in enumerate(outcomes) if outcome is Outcome.DONE]
+        results = hop.run([step.rows[index] for index in remaining], [chunks[index] for index in remaining])
+        for index, outcome, context in zip(remaining, *results, strict=True):
+            outcomes[index] = outcome
+            if hop is step.route[-1] and context and (sequence := step.sequence(index)):
+                self._sample(sequence, context, step.rows[index].outputs)
+        if hop is step.route[-1]:
+            self.scheduler.complete(step, outcomes, self.now)
+        else:
+            step.route[1].queue.append((step, outcomes))
+
+    def _sample(self, sequence, context, outputs):
+        for end in range(len(context) - outputs + 1, len(context) + 1):
+            sequence.append(next_token(context[:end]))
+            if sequence.tokens[-1:] != context[end : end + 1]:
+                break
+        length = len(sequence.tokens)
+        if length == sequence.limit:
+            self.remove(sequence)
+            self.finished.append(sequence)
+        elif outputs and self.drafting and length + 2 < sequence.limit:
+            sequence.draft = [self.expected[sequence][length], _WRONG_TOKEN]
+
+    def turn(self):
+        """Schedules, and runs those steps to their end."""
+        self.now += 0.3
+        steps = self.schedule()
+        while busy := [hop for hop in self.all_hops if hop.queue]:
+            self.advance(busy[0])
+        return steps
+
+    def run_to_end(self):
+        """Gives all the steps."""
+        steps = []
+        for _ in range(100 * len(self.running)):
+            if self.running:
+                steps += self.turn()
+        assert not self.running, "a sequence starved"
+        self.check_replies()
+        return steps + self.turn()
+
+    def check_replies(self):
+        for sequence, expected in self.expected.items():
+            assert sequence.tokens == expected[: len(sequence.tokens)], "a wrong KV cache has changed a reply"
+
+    def restart(self, index):
+        self.hops[index].alive = False
+        self.hops[index] = Hop()
+        self.all_hops.append(self.hops[index])
