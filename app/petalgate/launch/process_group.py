@@ -22,6 +22,7 @@ from petalgate.launch.supervisor.loop import supervise
 from petalgate.launch.supervisor.spawner import Spawner
 from petalgate_common.block_ranges import uncovered_ranges
 from petalgate_common.cluster.gateway_client import GatewayClient
+from petalgate_common.cluster.messages import enclosing_span
 from petalgate_common.config.launch_settings import MachineOptions
 from petalgate_common.config.provision_messages import Allocation, JoinParams, MachinePlan, PrepareRequest
 from petalgate_common.config.settings import GatewaySettings, NodeSettings, WorkerSettings
@@ -89,7 +90,7 @@ class ProcessGroup:
         self._spawner.start_server(ForkServerSettings.merge(self.settings, modules=self._modules()))
         plan = self._spawner.prepare(request.model_copy(update={"enrolment": join_params}))
         if state and plan.spans and not layout.blocks and not layout.nodes[0].resources.blocks:
-            state.update(chosen=((plan.spans[0][0], plan.spans[-1][1]), plan.num_blocks), chosen_for=digest)
+            state.update(chosen=(enclosing_span(plan.spans), plan.num_blocks), chosen_for=digest)
         return plan
 
     def run(self, plan: MachinePlan, on_status: StatusCallback | None = None, banner: str = "") -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from petalgate_common.cluster.partition import longest_context, partition
 from petalgate_common.config.launch_settings import PlanSettings
+from petalgate_common.config.loading import flag
 from petalgate_common.config.provision_messages import PrepareRequest, ResourceRequest
 from petalgate_common.config.values import format_size
 from petalgate_common.errors import StartupError
@@ -122,7 +123,7 @@ def _requests(settings: PlanSettings, device: torch.device, *, packed: bool) -> 
 
 def _machine_rows(candidate: _Candidate, settings: PlanSettings) -> Iterator[tuple[str, ...]]:
     asked = settings.model_dump(include={"kv_dtype", "draft_model", "max_context"}, exclude_defaults=True)
-    extras = "".join(f" --{key.replace('_', '-')} {shlex.quote(str(value))}" for key, value in asked.items())
+    extras = "".join(f" {flag(key)} {shlex.quote(str(value))}" for key, value in asked.items())
     yield "memory", "weights", "KV cache", "overhead", "peak", "command"
     for index, (machine, span) in enumerate(zip(candidate.machines, candidate.spans(), strict=True)):
         if index and not span:

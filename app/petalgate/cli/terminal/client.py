@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from petalgate.cli.terminal.escaping import one_line
 from petalgate.cli.terminal.schemas import ChatChunk
 from petalgate.cli.terminal.settings import ClientSettings
+from petalgate_common.cluster.signed_http import read_at_most
 from petalgate_common.errors import StartupError
 
 _M = TypeVar("_M", bound=BaseModel)
@@ -49,7 +50,7 @@ class ApiClient:
 
     def get(self, path: str) -> Any:
         with self._call("GET", path, None, _TIMEOUT_SECONDS) as response:
-            return self._parse(next(response.iter_raw(_MAX_BYTES), b""))
+            return self._parse(read_at_most(response, _MAX_BYTES))
 
     def stream(self, path: str, body: dict[str, Any]) -> Generator[ChatChunk]:
         """Closing the generator closes the connection, which stops the generation."""
@@ -99,7 +100,7 @@ class ApiClient:
     def _status_error(self, response: httpx.Response) -> CallError:
         status = response.status_code
         try:
-            message = json.loads(next(response.iter_raw(_MAX_BYTES), b""))["error"]["message"]
+            message = json.loads(read_at_most(response, _MAX_BYTES))["error"]["message"]
         except (ValueError, LookupError, TypeError, RecursionError):
             return CallError(f"{self.url} answered {status} {response.reason_phrase}; is it a gateway?")
         if status == 401 and not self._auth:
