@@ -215,7 +215,7 @@ class Engine:
             lack = f"served blocks {gaps}" if gaps else f"had room for {len(sequence.tokens)} tokens"
             reason = f"no node has {lack} for {self._config.recovery_seconds:g} s"
         elif sequence.excluded:
-            reason = "the request comes to NaN on every route; try a wider --dtype on the nodes"
+            reason = "the request comes to NaN on every route; give the blocks a wider --dtype or --kv-dtype"
         else:
             reason = f"the request lost {MAX_ROUTE_FAILURES} nodes in a row"
         sequence.collector.fail(error_type(reason))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import torch
 
 from petalgate_proto.v1 import worker_pb2
-from petalgate_worker.engine.route import Coverage, Hop, Route
+from petalgate_worker.engine.route import Coverage, Hop, Route, mark_broken_rows
 from petalgate_worker.model.compute import ComputeThread
 from petalgate_worker.model.rows import Row
 from petalgate_worker.model.runner import ModelRunner, StepInput, StepResult
@@ -28,8 +28,12 @@ class LocalRouter:
         self.max_step_tokens = max_step_tokens
 
     async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> StepResult:
-        results = await self._compute(self._runner.run, [StepInput(_OWNER, rows, hidden)], self._runner.span)
-        return results[0]
+        return await self._compute(self._step, rows, hidden)
+
+    def _step(self, rows: Sequence[Row], hidden: torch.Tensor) -> StepResult:
+        (result,) = self._runner.run([StepInput(_OWNER, rows, hidden)], self._runner.span)
+        finite = result.hidden.isfinite().all(dim=-1).tolist()
+        return result if all(finite) else mark_broken_rows(rows, result, finite)
 
     def release(self, sequences: Sequence[int], evictable: Sequence[int] = ()) -> None:
         self._compute(self._runner.release, _OWNER, sequences, evictable)
@@ -40,8 +44,8 @@ class LocalRouter:
     def watch(self, on_change: Callable[[], None]) -> None:
         pass
 
-    def choose(self, tokens: int, load: Mapping[Route, int], excluded: Collection[Hop] = ()) -> Route:
-        return (self,)
+    def choose(self, tokens: int, load: Mapping[Route, int], excluded: Collection[Hop] = ()) -> Route | None:
+        return None if self in excluded else (self,)
 
     def coverage(self) -> Coverage:
         return Coverage((), self._runner.capacity_tokens)

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from petalgate_proto.v1 import worker_pb2
-from petalgate_worker.model.rows import Row
+from petalgate_worker.model.rows import Answer, Outcome, Row
 from petalgate_worker.model.runner import StepResult
 
 
@@ -40,6 +40,20 @@ class Hop(Protocol):
 
     def release(self, sequences: Sequence[int], evictable: Sequence[int] = ()) -> None:
         """Frees `sequences`. The `evictable` ones stay, as prefixes, until the hop needs their memory."""
+
+
+def mark_broken_rows(rows: Sequence[Row], result: StepResult, finite: Sequence[bool]) -> StepResult:
+    """A row with a state that is not `finite` becomes BROKEN, and its states are left out."""
+    answers, offset = list(result.answers), 0
+    kept: list[int] = []
+    for index, row in enumerate(rows):
+        if answers[index].outcome is Outcome.DONE:
+            if all(finite[offset : offset + row.outputs]):
+                kept += range(offset, offset + row.outputs)
+            else:
+                answers[index] = Answer(Outcome.BROKEN, 0)
+            offset += row.outputs
+    return StepResult(answers, result.hidden[kept])
 
 
 # Equal hops make equal routes, which share a batch.

@@ -52,25 +52,30 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
+        # A tokenizer can have tokens that the model has no row for, as Gemma 3 1B's image token.
+        beyond = {index: token for index, token in added.items() if index >= vocab_size}
+        added = {index: token for index, token in added.items() if index < vocab_size}
         self.markers = {token.content: index for index, token in added.items() if token.content in _MARKERS}
-        special = {index: token for index, token in added.items() if token.special}
+        special = {index: token for index, token in added.items() if token.special} | beyond
         self._controls = special | {index: added[index] for index in self.markers.values()}
         self._control_pattern = _any_of(self._controls.values())
         self._special_pattern = _any_of(special.values())
         self._nonce = secrets.token_hex(12)
 
         self.token_bytes = token_bytes(self._backend, vocab_size)
+        # The number of ids that the model or the tokenizer knows.
+        self.id_count = max(vocab_size, self._backend.get_vocab_size(False), max(beyond, default=0) + 1)
         # Special tokens add nothing to a reply's text, unless they are markers.
-        silent = special.keys() - self.markers.values()
+        silent = special.keys() - self.markers.values() - beyond.keys()
         self.text_bytes = [b"" if index in silent else piece for index, piece in enumerate(self.token_bytes)]
         self.silent_ids = {special[index].content: index for index in silent}
         self._longest_token = max(map(len, self.token_bytes))
         eos = checkpoint.generation_config().get("eos_token_id", checkpoint.config.get("eos_token_id"))
         eos = [*(eos if isinstance(eos, list) else [eos]), self._templates.eos_token_id]
-        self.eos_ids = frozenset(index for index in eos if index is not None and index < vocab_size)
+        self.eos_ids = frozenset(index for index in eos if index is not None and 0 <= index < vocab_size)
 
     def encode(self, text: str, max_tokens: int | None = None, *, bare: bool = False) -> list[int]:
-        ids = self._encode(self._backend, text, max_tokens, add_special=not bare)
+        ids = self._within_model(self._encode(self._backend, text, max_tokens, add_special=not bare))
         two_bos = not bare and ids[:2] == [self._templates.bos_token_id] * 2
         # The text began with a BOS token, and the tokenizer added its own.
         return ids[1:] if two_bos and self._backend.encode("").ids[:1] == ids[:1] else ids
@@ -101,12 +106,12 @@ class Tokenizer:
         start = getattr(self._templates, "chat_start", "")
         text = start + text.removeprefix(start)
         if not escaped:
-            return self._encode(self._backend, text, max_tokens)
+            return self._within_model(self._encode(self._backend, text, max_tokens))
         # The template's control tokens become aliases, and the escaped ones become their text again.
         text = control.sub(lambda match: self._alias(match[0]), text)
         text = re.sub(f"{self._nonce}([0-9]+)_", lambda match: escaped[int(match[1])], text)
         backend, originals = self._aliased
-        return [originals.get(i, i) for i in self._encode(backend, text, max_tokens)]
+        return self._within_model([originals.get(i, i) for i in self._encode(backend, text, max_tokens)])
 
     def decode(self, token_ids: Iterable[int]) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=False))
@@ -143,6 +148,14 @@ class Tokenizer:
             )
         # Only the batch call releases the GIL.
         return list(backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+
+    def _within_model(self, token_ids: list[int]) -> list[int]:
+        if (highest := max(token_ids, default=0)) >= (size := len(self.token_bytes)):
+            token = self._backend.id_to_token(highest)
+            raise InvalidRequestError(
+                f"token id {highest}, {token!r}, is out of range; the model has {size} tokens"
+            )
+        return token_ids
 
     def _escape(self, value: Any, pattern: re.Pattern[str], escaped: list[str]) -> Any:
         def placeholder(match: re.Match[str]) -> str:

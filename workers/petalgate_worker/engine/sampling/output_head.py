@@ -16,6 +16,7 @@ from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 
 # Bounds the rows of logits that exist at once for prompt logprobs.
 _PROMPT_LOGITS_ROWS = 64
+_OVERFLOW = "the request comes to NaN or infinity in the model's head; give the worker a wider --dtype"
 
 
 class HeadInput(NamedTuple):
@@ -48,36 +49,43 @@ class OutputHead:
     @torch.inference_mode()
     def run(self, hidden: torch.Tensor, inputs: list[HeadInput]) -> list[HeadOutput]:
         outputs = []
-        # For each row of `hidden` that is sampled from.
-        owners: dict[int, tuple[HeadInput, HeadOutput]] = {}
+        # For each row of `hidden` that is sampled from: its sequence, its output, and the draft tokens before it.
+        owners: dict[int, tuple[Sequence, HeadOutput, list[int]]] = {}
         metadata: list[SamplingMetadata] = []
-        for item in inputs:
-            sequence, offset, position, states, draft = item
+        for sequence, offset, position, states, draft in inputs:
             end = offset + states
             outputs.append(output := HeadOutput(range(position, position + states)))
-            if sequence.next_prompt_output is not None:
-                self._add_prompt_outputs(sequence, hidden[offset:end], output)
-            if output.positions.stop - len(draft) == len(sequence.tokens) < sequence.limit:
-                try:
-                    metadata += [sequence.sampling_metadata(draft[:count]) for count in range(len(draft) + 1)]
-                except EngineError as error:
-                    output.error = error
-                    continue
-                owners |= dict.fromkeys(range(end - len(draft) - 1, end), (item, output))
+            try:
+                if sequence.next_prompt_output is not None:
+                    self._add_prompt_outputs(sequence, hidden[offset:end], output)
+                if output.positions.stop - len(draft) == len(sequence.tokens) < sequence.limit:
+                    prefixes = [draft[:count] for count in range(len(draft) + 1)]
+                    metadata += [sequence.sampling_metadata(drafted) for drafted in prefixes]
+                    for row, drafted in enumerate(prefixes, end - len(prefixes)):
+                        owners[row] = sequence, output, drafted
+            except EngineError as error:
+                output.error = error
         if owners:
-            logprobs = [item.sequence.request.logprobs for item, _ in owners.values()]
+            logprobs = [sequence.request.logprobs for sequence, _, _ in owners.values()]
             rows = hidden if len(owners) == len(hidden) else hidden[list(owners)]
             tokens = self._sample(rows, metadata, logprobs)
-            for (item, output), token in zip(owners.values(), tokens, strict=True):
+            for (_, output, drafted), token in zip(owners.values(), tokens, strict=True):
                 # A sampled token counts only if every draft token before it was sampled too.
-                if not output.tokens or output.tokens[-1].token == item.draft[len(output.tokens) - 1]:
+                if [each.token for each in output.tokens] != drafted:
+                    continue
+                if token is not None:
                     output.tokens.append(token)
+                # The reply may end at a draft token. If it goes on, its next step meets this overflow again.
+                elif not drafted:
+                    output.error = EngineError(_OVERFLOW)
         return outputs
 
     def _sample(
         self, hidden: torch.Tensor, metadata: list[SamplingMetadata], top_logprobs: list[int | None]
-    ) -> list[TokenLogprob]:
+    ) -> list[TokenLogprob | None]:
+        """None for a row whose logits overflow."""
         logits = self._model.logits(hidden)
+        sound = _sound_rows(logits)
         wanted = {row: top for row, top in enumerate(top_logprobs) if top is not None}
         # Before the sampler overwrites the logits.
         logprobs = logits[list(wanted)].log_softmax(-1) if wanted else None
@@ -87,18 +95,28 @@ class OutputHead:
             found = _gather_logprobs(logprobs, [tokens[row] for row in wanted], max(wanted.values()))
             for (row, top), result in zip(wanted.items(), found, strict=True):
                 results[row] = result._replace(top=result.top[:top])
-        return results
+        return [result if ok else None for result, ok in zip(results, sound.tolist(), strict=True)]
 
     def _add_prompt_outputs(self, sequence: Sequence, hidden: torch.Tensor, output: HeadOutput) -> None:
         request, positions = sequence.request, output.positions
         if request.embed_prompt:
             output.state_sum = self._model.final_states(hidden).float().sum(0).cpu().numpy()
+            if not np.isfinite(output.state_sum).all():
+                raise EngineError(_OVERFLOW)
         if request.score_prompt:
             following = sequence.tokens[positions.start + 1 : min(positions.stop + 1, sequence.prompt_length)]
             for start in range(0, len(following), _PROMPT_LOGITS_ROWS):
                 tokens = following[start : start + _PROMPT_LOGITS_ROWS]
-                logprobs = self._model.logits(hidden[start : start + len(tokens)]).log_softmax(-1)
+                logits = self._model.logits(hidden[start : start + len(tokens)])
+                if not _sound_rows(logits).all():
+                    raise EngineError(_OVERFLOW)
+                logprobs = logits.log_softmax(-1)
                 output.prompt_logprobs += _gather_logprobs(logprobs, tokens, request.logprobs or 0)
+
+
+def _sound_rows(logits: torch.Tensor) -> torch.Tensor:
+    """Whether each row has a softmax. A NaN becomes the maximum; minus infinity is a probability of zero."""
+    return logits.amax(dim=-1).isfinite()
 
 
 def _gather_logprobs(logprobs: torch.Tensor, tokens: list[int], top: int) -> list[TokenLogprob]:

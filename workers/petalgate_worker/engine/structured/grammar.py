@@ -46,7 +46,7 @@ class GrammarCompiler:
             from llguidance import LLTokenizer
 
             eos_ids = sorted(tokenizer.eos_ids) or None
-            self._vocabulary = LLTokenizer(tokenizer.to_json(), len(tokenizer.token_bytes), eos_ids)
+            self._vocabulary = LLTokenizer(tokenizer.to_json(), tokenizer.id_count, eos_ids)
         except (ImportError, ValueError) as error:
             self._unavailable = f"this worker cannot constrain replies: {error}"
 
@@ -121,9 +121,15 @@ class GrammarMatcher:
         new = tokens[self._prompt_length + self.trigger.opened_after + self._consumed :]
         self._consumed += len(new)
         self._matcher.consume_tokens(list(new))
-        mask = bytearray(self._matcher.compute_logit_bias()[: self._vocab_size])
+        bias = self._matcher.compute_logit_bias()
+        mask = bytearray(bias[: self._vocab_size])
         if self._matcher.is_error():
             raise InvalidRequestError(f"the grammar failed: {self._matcher.get_error()[:1000]}")
+        if (unknown := bias[self._vocab_size :].lstrip(b"\0")) and not any(mask):
+            raise InvalidRequestError(
+                f"the grammar needs token id {len(bias) - len(unknown)}, which is out of range; "
+                f"the model has {self._vocab_size} tokens"
+            )
         budget = min(grammar.seconds_left + _SECONDS_PER_TOKEN * max(len(new), 1), _BURST_SECONDS)
         grammar.seconds_left = budget - (time.thread_time() - started)
         if grammar.seconds_left < 0:

@@ -11,7 +11,7 @@ import torch
 
 from petalgate_common.async_tasks import Watchdog, race
 from petalgate_proto.v1 import node_pb2 as pb
-from petalgate_worker.engine.route import HopLostError
+from petalgate_worker.engine.route import HopLostError, mark_broken_rows
 from petalgate_worker.model.rows import Answer, Outcome, Row
 from petalgate_worker.model.runner import StepResult
 from petalgate_worker.swarm.client.base_connection import Connection, RemoteHop
@@ -78,16 +78,7 @@ class NodeConnection(Connection):
         if not framing.finite_rows(probe.hidden).all():
             self._fail(ProtocolError("its states hold a NaN or an infinity"))
             raise HopLostError
-        answers, offset = list(result.answers), 0
-        kept: list[int] = []
-        for index, row in enumerate(rows):
-            if answers[index].outcome is Outcome.DONE:
-                if finite[offset : offset + row.outputs].all():
-                    kept += range(offset, offset + row.outputs)
-                else:
-                    answers[index] = Answer(Outcome.BROKEN, 0)
-                offset += row.outputs
-        return StepResult(answers, result.hidden[kept])
+        return mark_broken_rows(rows, result, finite.tolist())
 
     async def _exchange(self, span: range, rows: Sequence[Row], hidden: torch.Tensor) -> StepResult:
         async with self._in_flight:
