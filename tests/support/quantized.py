@@ -186,7 +186,9 @@ def save(folder, tensors, shards=1):
         save_file({name: tensors[name].contiguous() for name in part}, folder / file, {"format": "pt"})
         index |= dict.fromkeys(part, file)
     if shards > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+        (folder / "model.safetensors.index.json").write_text(
+            json.dumps({"metadata": {}, "weight_map": index})
+        )
 
 
 def quantize(model, folder, written_as, shards=1):

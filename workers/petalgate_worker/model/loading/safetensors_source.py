@@ -2,14 +2,13 @@
 
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
-from safetensors import SafetensorError, safe_open
 
 from petalgate_common.errors import StartupError
 from petalgate_common.model_store.hashes import file_digest
@@ -17,7 +16,15 @@ from petalgate_common.model_store.store import FileInfo, Manifest, read_manifest
 from petalgate_worker.model.loading import hub
 from petalgate_worker.model.loading.gguf.download import offer_repo_variants
 from petalgate_worker.model.loading.quantization.registry import QuantizedWeights, read_quantization
-from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
+from petalgate_worker.model.loading.quantization.stored import StoredTensors
+from petalgate_worker.model.loading.source import (
+    Conversion,
+    LinearMethod,
+    StoredPart,
+    TensorSpec,
+    WeightSource,
+)
+from petalgate_worker.model.loading.tensor_files import TensorFiles
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -47,6 +54,7 @@ class SafetensorsSource(WeightSource):
         self.folder = folder
         # A machine of a cluster holds only some shards, and has the hashes of all.
         self._manifest = read_manifest(folder)
+        self._files = TensorFiles()
         self._shard_info = functools.cache(self._find_shard_info)
         self.config = self._parse(self.require("config.json"))
 
@@ -115,7 +123,7 @@ class SafetensorsSource(WeightSource):
     @cached_property
     def _quantized_weights(self) -> QuantizedWeights | None:
         config = read_quantization(self.name, self.config)
-        return QuantizedWeights(self, config, self._index) if config else None
+        return QuantizedWeights(StoredTensors(self, self._files, self._index), config) if config else None
 
     def generation_config(self) -> dict[str, Any]:
         return self.read_json("generation_config.json")
@@ -131,31 +139,59 @@ class SafetensorsSource(WeightSource):
         return self._quantized_weights.linear_method(matrix) if self._quantized_weights else None
 
     def shard_for(self, tensor: TensorSpec) -> str:
-        return self.shard_of(*tensor.stored_names)
+        listed = not self._index or any(name in self._index for name in tensor.stored_names)
+        if listed or not (method := self._packed(tensor)):
+            return self.shard_of(*tensor.stored_names)
+        return min(method.shards)
+
+    def shards_for(self, tensor: TensorSpec) -> set[str]:
+        if method := self._packed(tensor):
+            return method.shards
+        conversions = [each for each in tensor.stored_names.values() if isinstance(each, Conversion)]
+        return {
+            self.shard_for(tensor),
+            *(self.shard_of(name) for each in conversions for name in each.inputs),
+        }
+
+    def tensor_names(self) -> Collection[str] | None:
+        if self._index:
+            return self._index.keys()
+        path = self.folder / self.shards[0]
+        return self._files.names(path) if path.is_file() else None
 
     def read(self, tensor: TensorSpec) -> torch.Tensor:
-        name, shape, stored_names = tensor
         path = self.require(self.shard_for(tensor))
-        try:
-            # The file is mapped anew for each tensor, so the pages that were read do not pile up.
-            with safe_open(path, framework="pt") as file:
-                stored = min(stored_names.keys() & file.keys(), key=list(stored_names).index, default=None)
-                if stored is None:
-                    raise self.lacks(name)
-                part = stored_names[stored]
-                found: torch.Tensor = file.get_slice(stored)[part] if part else file.get_tensor(stored)
-        except (SafetensorError, OSError) as error:
+        if method := self._packed(tensor):
+            matrix = method.load().dequantize()
+            return matrix.T if tensor.transposed else matrix
+        stored = next((name for name in tensor.stored_names if name in self._files.names(path)), None)
+        if stored is None:
+            raise self.lacks(tensor.name)
+        part, found = tensor.stored_names[stored], self._map_plain(stored, tensor)
+        if isinstance(part, Conversion):
+            found = part.apply({name: self._map_plain(name, tensor) for name in part.inputs})
+        elif isinstance(part, StoredPart):
+            part = part.fitted(tuple(found.shape))
+            _check_shape(stored, path, found.shape, part.shape)
+            found = part.select(found)
+        elif part:
+            found = found[part]
+        _check_shape(tensor.name, path, found.shape, tensor.shape)
+        return found
+
+    def _packed(self, tensor: TensorSpec) -> LinearMethod | None:
+        """None unless it is a matrix that is stored quantised."""
+        if not self._quantized_weights or len(tensor.shape) != 2:
+            return None
+        shape = torch.Size(reversed(tensor.shape)) if tensor.transposed else tensor.shape
+        return self._quantized_weights.quantized_method(tensor._replace(shape=shape))
+
+    def _map_plain(self, name: str, tensor: TensorSpec) -> torch.Tensor:
+        found = self._files.map(self.require(self.shard_of(name)), name)
+        if not tensor.integer and (not found.is_floating_point() or found.itemsize < 2):
             raise StartupError(
-                f"cannot read {name} from {path}: {error}; get a fresh copy of the file"
-            ) from error
-        if not found.is_floating_point() or found.itemsize < 2:
-            raise StartupError(
-                f"cannot run {self.name}: its weights are already quantised ({stored} is {found.dtype}), "
+                f"cannot run {self.name}: its weights are already quantised ({name} is {found.dtype}), "
                 "and its config.json does not say how"
-            )
-        if found.shape != shape:
-            raise StartupError(
-                f"{name} in {path} has the shape {list(found.shape)}, but config.json implies {list(shape)}"
             )
         return found
 
@@ -226,3 +262,10 @@ class SafetensorsSource(WeightSource):
 
 def _read_info(path: Path) -> FileInfo:
     return FileInfo(sha256=file_digest(path), size=path.stat().st_size)
+
+
+def _check_shape(name: str, path: Path, found: Sequence[int], implied: Sequence[int]) -> None:
+    if tuple(found) != tuple(implied):
+        raise StartupError(
+            f"{name} in {path} has the shape {list(found)}, but config.json implies {list(implied)}"
+        )

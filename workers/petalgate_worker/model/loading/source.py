@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,13 +17,54 @@ from petalgate_worker.model.block_formats import PackedWeight
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 
 
+class StoredPart(NamedTuple):
+    """Some rows of a stored tensor: one projection of one expert, or one of Q, K and V."""
+
+    # Of the stored tensor.
+    shape: tuple[int, ...]
+    # The index into its first dimension, if it stacks experts.
+    expert: int | None
+    rows: slice
+    # Whether a matrix is stored as [in, out].
+    transposed: bool = False
+    # Whether files may also have the last two dimensions swapped, so that only their shape tells.
+    swappable: bool = False
+
+    def fitted(self, shape: tuple[int, ...]) -> "StoredPart":
+        """For the shape that the file has."""
+        swapped = (*self.shape[:-2], *reversed(self.shape[-2:]))
+        if self.swappable and shape != self.shape and shape == swapped:
+            return self._replace(shape=swapped, transposed=not self.transposed)
+        return self
+
+    def select(self, stored: torch.Tensor) -> torch.Tensor:
+        """A view, so that only its pages of a mapped file are read."""
+        one = stored if self.expert is None else stored[self.expert]
+        return (one.T if self.transposed else one)[self.rows]
+
+
+class Conversion(NamedTuple):
+    """A tensor that transformers computes from whole stored tensors."""
+
+    inputs: tuple[str, ...]
+    apply: Callable[[Mapping[str, torch.Tensor]], torch.Tensor]
+
+
+# None is a whole tensor. A plain pair is an expert and its rows.
+Selection = StoredPart | Conversion | tuple[int, slice] | None
+
+
 class TensorSpec(NamedTuple):
     """A tensor that the model needs, as transformers names and shapes it. Each expert has tensors of its own."""
 
     name: str
     shape: torch.Size
     # The names that safetensors files may give it, best first, each with the part of a stacked tensor meant.
-    stored_names: Mapping[str, tuple[int, slice] | None]
+    stored_names: Mapping[str, Selection]
+    # Whether the model holds it as integers or booleans, as it does a table of token ids.
+    integer: bool = False
+    # Whether the model holds this matrix as [in, out], as GPT-2 does. Quantisers store it as [out, in].
+    transposed: bool = False
 
 
 class LinearMethod(ABC):
@@ -87,6 +128,14 @@ class WeightSource(ABC):
     @abstractmethod
     def shard_for(self, tensor: TensorSpec) -> str:
         """The shard that `read` takes this tensor from."""
+
+    def shards_for(self, tensor: TensorSpec) -> set[str]:
+        """All that `read` needs: scales, or the other inputs of a conversion, may lie in another shard."""
+        return {self.shard_for(tensor)}
+
+    def tensor_names(self) -> Collection[str] | None:
+        """The stored names, which transformers' rules map. None if they are not known yet, or are not of that kind."""
+        return None
 
     @property
     @abstractmethod

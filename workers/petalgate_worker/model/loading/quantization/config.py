@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from petalgate_worker.model.loading.quantization.stored import StoredModule
+from petalgate_worker.model.loading.quantization.stored import StackedModule, StoredModule
 from petalgate_worker.model.loading.source import LinearMethod
 
 
@@ -59,6 +59,9 @@ class QuantizationConfig(Options):
 
     @abstractmethod
     def linear_method(self, module: StoredModule) -> LinearMethod: ...
+
+    def stacked_method(self, module: StackedModule) -> LinearMethod:
+        raise module.unsupported()
 
     @property
     def rounds_activations(self) -> bool:

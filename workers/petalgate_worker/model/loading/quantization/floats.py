@@ -12,13 +12,16 @@ class FloatMatrix(LinearMethod):
         self._source, self._matrix = module.tensors.source, matrix
         # Until the tensors' names are known, a tied pair counts once.
         self.stored_name = f"{module.name}.weight" if module.tensors.listed else min(matrix.stored_names)
+        if all(matrix.stored_names.values()):
+            # Several matrices are cut from that tensor.
+            self.stored_name = matrix.name
         config = self._source.config
         halved = config.get("dtype", config.get("torch_dtype")) in ("float16", "bfloat16")
         self.memory_bytes = matrix.shape.numel() * (2 if halved else 4)
 
     @property
     def shards(self) -> set[str]:
-        return {self._source.shard_for(self._matrix)}
+        return self._source.shards_for(self._matrix)
 
     def load(self) -> PackedWeight:
         stored = self._source.read(self._matrix)

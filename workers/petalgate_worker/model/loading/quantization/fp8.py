@@ -13,18 +13,18 @@ from petalgate_worker.model.loading.quantization.config import (
     is_skipped,
 )
 from petalgate_worker.model.loading.quantization.method import Codes, RepackedMatrix
-from petalgate_worker.model.loading.quantization.stored import FLOATS, StoredModule
+from petalgate_worker.model.loading.quantization.stored import FLOATS, StackedModule, StoredModule
 
 
 class Fp8Config(QuantizationConfig):
-    """As DeepSeek and Qwen publish it, or without `weight_block_size` as AutoFP8 writes it."""
+    """As DeepSeek, MiniMax and Qwen publish it, or without `weight_block_size` as AutoFP8 writes it."""
 
     ignored_keys: ClassVar = frozenset({"dequantize", "modules_to_convert"})
 
     weight_block_size: BlockShape | None = None
     activation_scheme: Annotated[Literal["dynamic", "static"], AnyCase] = "dynamic"
     kv_cache_scheme: Literal["static"] | None = None
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     scale_fmt: Literal["float", "ue8m0"] = "float"
     expert_dtype: Literal["fp8"] = "fp8"
     # Two names of one key.
@@ -36,6 +36,9 @@ class Fp8Config(QuantizationConfig):
 
     def linear_method(self, module: StoredModule) -> "Fp8Matrix":
         return Fp8Matrix(module, self.weight_block_size or (1, -1))
+
+    def stacked_method(self, module: StackedModule) -> "StackedFp8Matrix":
+        return StackedFp8Matrix(module, self.weight_block_size)
 
     @property
     def rounds_activations(self) -> bool:
@@ -67,3 +70,23 @@ class Fp8Matrix(RepackedMatrix):
         scales = module.map(names.pop(), [*FLOATS, "F8_E8M0"], (bands, self._groups), *others).float()
         scales = scales.view(-1, self._groups).expand(bands, -1)
         return Codes(scales[torch.arange(self._rows) // self._block_rows], lambda rows: codes[rows])
+
+
+class StackedFp8Matrix(RepackedMatrix):
+    """Its blocks are those of a whole expert, so one may span the gate and the up projection."""
+
+    def __init__(self, module: StackedModule, block: tuple[int, int] | None) -> None:
+        super().__init__(module, fp8_groups, block[1] if block else -1, ("", "_scale_inv"))
+        self._stack, self._block = module, block
+
+    def _open(self) -> Codes:
+        module = self._stack
+        part = module.part.fitted(tuple(module.map("", ["F8_E4M3"]).shape))
+        codes = part.select(module.map("", ["F8_E4M3"], part.shape).view(torch.uint8))
+        rows = part.shape[1 + part.transposed]
+        block_rows = self._block[0] if self._block else rows
+        grid = (-(-rows // block_rows), self._groups)
+        shape = (part.shape[0], *(reversed(grid) if part.transposed else grid))
+        stored = module.map("_scale_inv", [*FLOATS, "F8_E8M0"], shape)
+        scales = part._replace(rows=slice(None)).select(stored).float()
+        return Codes(scales[torch.arange(rows)[part.rows] // block_rows], lambda rows: codes[rows])

@@ -3,13 +3,15 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from petalgate_common.errors import StartupError
 from petalgate_worker.model.block_formats import BlockFormat, PackedWeight, pack_nibbles
 from petalgate_worker.model.loading.quantization.stored import StoredModule
-from petalgate_worker.model.loading.source import LinearMethod
+from petalgate_worker.model.loading.source import LinearMethod, StoredPart, TensorSpec, WeightSource
 
 _TILE_WEIGHTS = 2**20
 # The kernels take weights in runs of this many.
@@ -48,7 +50,7 @@ class RepackedMatrix(LinearMethod):
         self._activation_order = activation_order and self._groups > 1
         # Where a row's last group is short, every group becomes several blocks with the same scale.
         self._format = block_format(math.gcd(self._group_size, self._columns))
-        self.stored_name = f"{module.name}.weight"
+        self.stored_name = module.matrix_name
         order_bytes = self._columns * torch.int32.itemsize if self._activation_order else 0
         self.memory_bytes = self._rows * self._format.row_bytes(self._columns) + order_bytes
         if self._format.block_size % _RUN:
@@ -60,8 +62,10 @@ class RepackedMatrix(LinearMethod):
 
     @property
     def shards(self) -> set[str]:
-        tensors, name = self._module.tensors, self._module.name
-        return {tensors.shard_of(f"{name}.{suffix}") for suffix in self._required | self._module.suffixes}
+        module = self._module
+        return {
+            module.tensors.shard_of(module.tensor_name(each)) for each in self._required | module.suffixes
+        }
 
     def load(self) -> PackedWeight:
         for shard in self.shards:
@@ -105,6 +109,42 @@ class RepackedMatrix(LinearMethod):
             )
         moved = self._activation_order or bool((order.diff() < 0).any())
         return order.int() if moved else None
+
+
+class MatrixRows(LinearMethod):
+    """Some rows of a stored matrix that transformers splits, such as Q of a fused QKV."""
+
+    def __init__(self, whole: LinearMethod, matrix: TensorSpec, part: StoredPart) -> None:
+        self._whole, self._rows = whole, part.rows
+        self.stored_name = matrix.name
+        self.memory_bytes = whole.memory_bytes * matrix.shape[0] // part.shape[0]
+
+    @property
+    def shards(self) -> set[str]:
+        return self._whole.shards
+
+    def load(self) -> PackedWeight:
+        whole = self._whole.load()
+        return replace(whole, data=whole.data[self._rows].clone())
+
+
+class ExpectedMatrix(LinearMethod):
+    """A matrix in a file that has not come yet. config.json gives its size, and the file will say how to read it."""
+
+    def __init__(self, expected: LinearMethod, matrix: TensorSpec, source: WeightSource) -> None:
+        self._matrix, self._source = matrix, source
+        self.stored_name, self.memory_bytes = expected.stored_name, expected.memory_bytes
+
+    @property
+    def shards(self) -> set[str]:
+        return set(self._source.shards)
+
+    def load(self) -> PackedWeight:
+        self._source.require(self._source.shards[0])
+        method = self._source.linear_method(self._matrix)
+        if method is None or isinstance(method, ExpectedMatrix):
+            raise StartupError(f"{self._source.name} lacks the tensor {self._matrix.name}")
+        return method.load()
 
 
 def unpack_codes(words: torch.Tensor, bits: int) -> torch.Tensor:

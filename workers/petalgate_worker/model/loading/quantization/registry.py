@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from pydantic import ValidationError
 
 from petalgate_common.errors import StartupError
@@ -14,9 +15,11 @@ from petalgate_worker.model.loading.quantization.config import QuantizationConfi
 from petalgate_worker.model.loading.quantization.floats import FloatMatrix
 from petalgate_worker.model.loading.quantization.fp8 import Fp8Config
 from petalgate_worker.model.loading.quantization.gptq import GptqConfig
+from petalgate_worker.model.loading.quantization.method import ExpectedMatrix, MatrixRows
+from petalgate_worker.model.loading.quantization.mxfp4 import Mxfp4Config
 from petalgate_worker.model.loading.quantization.nf4 import BitsAndBytesConfig
-from petalgate_worker.model.loading.quantization.stored import StoredModule, StoredTensors
-from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
+from petalgate_worker.model.loading.quantization.stored import StackedModule, StoredModule, StoredTensors
+from petalgate_worker.model.loading.source import Conversion, LinearMethod, Selection, StoredPart, TensorSpec
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ _METHODS: dict[str, type[QuantizationConfig]] = {
     "compressed-tensors": CompressedTensorsConfig,
     "fp8": Fp8Config,
     "gptq": GptqConfig,
+    "mxfp4": Mxfp4Config,
 }
 # MLX's, transformers', and that of early compressed-tensors.
 _KEYS = ("quantization", "quantization_config", "compression_config")
@@ -39,33 +43,50 @@ class QuantizedWeights:
     checkpoint of one file is on this machine, config.json says both.
     """
 
-    def __init__(self, source: WeightSource, config: QuantizationConfig, index: Mapping[str, str]) -> None:
-        self._config, self._tensors = config, StoredTensors(source, index)
+    def __init__(self, tensors: StoredTensors, config: QuantizationConfig) -> None:
+        self._config, self._tensors = config, tensors
         if config.rounds_activations:
             _log.info(
-                "%s: only its weights are quantised as config.json says, not its activations", source.name
+                "%s: only its weights are quantised as config.json says, not its activations",
+                tensors.source.name,
             )
 
     def linear_method(self, matrix: TensorSpec) -> LinearMethod:
-        module = StoredModule(self._tensors, matrix)
-        return self._quantized_method(module, matrix) or FloatMatrix(module, matrix)
+        method = self.quantized_method(matrix) or FloatMatrix(StoredModule(self._tensors, matrix), matrix)
+        return method if self._tensors.listed else ExpectedMatrix(method, matrix, self._tensors.source)
 
-    def _quantized_method(self, module: StoredModule, matrix: TensorSpec) -> LinearMethod | None:
+    def quantized_method(self, matrix: TensorSpec) -> LinearMethod | None:
+        """None for a matrix in floats."""
+        module = StoredModule(self._tensors, matrix)
         if not self._tensors.listed:
             return self._config.linear_method(module) if self._expects(module) else None
-        for stacked, part in matrix.stored_names.items():
-            if part and (others := self._tensors.suffixes(stacked) - {""}):
-                raise StartupError(
-                    f"cannot run {self._tensors.source.name}: its quantised experts are stacked, as in "
-                    f"{_quote(stacked + min(others))}; choose a checkpoint with tensors for each expert"
-                )
-        return self._config.linear_method(module) if module.suffixes - {"weight"} else None
+        for name, part in matrix.stored_names.items():
+            if part and (method := self._part_method(matrix, name, part)):
+                return method
+        return self._config.linear_method(module) if module.quantized else None
+
+    def _part_method(self, matrix: TensorSpec, name: str, part: Selection) -> LinearMethod | None:
+        if isinstance(part, Conversion):
+            module = StoredModule(self._tensors, matrix)
+            if module.quantized:
+                raise module.refusal(f"is quantised, and {matrix.name} can be made only from its floats")
+            return None
+        if isinstance(part, StoredPart) and part.expert is None:
+            whole = self.quantized_method(TensorSpec(name, torch.Size(part.shape), {name: None}))
+            return whole and MatrixRows(whole, matrix, part)
+        known = part if isinstance(part, StoredPart) else StoredPart((), None, slice(None))
+        stack = StackedModule(self._tensors, matrix, name, known)
+        if stack.quantized and known is not part:
+            raise stack.unsupported()
+        return self._config.stacked_method(stack) if stack.quantized else None
 
     def _expects(self, module: StoredModule) -> bool:
         """Tools differ over embeddings, tied heads and routers. Counted as dense, they never need more memory."""
         tied = module.is_head and any(name.endswith(".embed_tokens") for name in module.stored_names)
         return (
-            not tied and not module.name.endswith((".embed_tokens", ".gate")) and self._config.covers(module)
+            not tied
+            and not module.name.endswith((".embed_tokens", ".gate", ".router"))
+            and self._config.covers(module)
         )
 
 

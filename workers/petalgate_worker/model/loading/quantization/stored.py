@@ -1,31 +1,20 @@
 """The tensors of a quantised checkpoint: their names without a download, and their values mapped from a shard."""
 
 import bisect
-import functools
-import json
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 
 from petalgate_common.errors import StartupError
-from petalgate_worker.model.loading.source import TensorSpec, WeightSource
+from petalgate_worker.model.loading.source import StoredPart, TensorSpec, WeightSource
+from petalgate_worker.model.loading.tensor_files import DTYPE_NAMES, TensorFiles
 
 FLOATS = ("F16", "BF16", "F32")
-_DTYPES = {
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
+# What follows a module's name in that of a matrix's codes or scales.
+_OF_A_MATRIX = re.compile(r"weight[._].+|qweight|qzeros|scales?|g_idx")
+_MATRIX_TENSOR = re.compile(rf"(.+?)\.(?:{_OF_A_MATRIX.pattern})")
+_STACKED_TENSOR = re.compile(r"(.+_proj)_(?:blocks|scales|scale_inv|scale)")
 # The bias is read apart from the matrix. The others repeat its shape, or say how to round activations.
 _NOT_OF_THE_MATRIX = {
     *("bias", "weight_shape", "activation_scale", "input_global_scale"),
@@ -33,27 +22,25 @@ _NOT_OF_THE_MATRIX = {
 }
 
 
-class _Entry(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    stop: int
+def unquantized_name(name: str) -> str | None:
+    """The name that the matrix would have in floats, if `name` is that of its codes or scales."""
+    if found := _STACKED_TENSOR.fullmatch(name):
+        return found[1]
+    return f"{found[1]}.weight" if (found := _MATRIX_TENSOR.fullmatch(name)) else None
 
 
 class StoredTensors:
-    """Parses each shard's header once: that of a mixture of experts lists tens of thousands of tensors."""
+    """Finds tensors by the start of their names, among the tens of thousands of a mixture of experts."""
 
-    def __init__(self, source: WeightSource, index: Mapping[str, str]) -> None:
+    def __init__(self, source: WeightSource, files: TensorFiles, index: Mapping[str, str]) -> None:
         """`index` gives each tensor's shard. It is empty for a checkpoint of one file."""
-        self.source, self._index = source, index
-        self._names = sorted(index)
-        self._header = functools.cache(_read_header)
+        self.source, self._files, self._index = source, files, index
+        self._names: list[str] = []
 
     @property
     def listed(self) -> bool:
-        """False only for a checkpoint of one file, until that file is on this machine."""
-        if not self._names and (path := self.source.folder / self.source.shards[0]).is_file():
-            self._names = sorted(self._header(path))
+        """False only for a checkpoint of one file, until that file's header is on this machine."""
+        self._names = self._names or sorted(self.source.tensor_names() or ())
         return bool(self._names)
 
     def suffixes(self, prefix: str) -> set[str]:
@@ -69,15 +56,14 @@ class StoredTensors:
     def map(self, name: str, dtypes: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> torch.Tensor:
         """Its pages leave memory with the tensor. With no `shapes`, any but an empty one will do."""
         path = self.source.require(self.shard_of(name))
-        if (entry := self._header(path).get(name)) is None:
-            raise StartupError(f"{path} lacks the tensor {name}; get a fresh copy of the model")
-        if entry.dtype not in dtypes or entry.start == entry.stop or (shapes and entry.shape not in shapes):
+        found = self._files.map(path, name)
+        dtype = DTYPE_NAMES.get(found.dtype, found.dtype)
+        if dtype not in dtypes or not found.numel() or (shapes and found.shape not in shapes):
             raise StartupError(
-                f"{name} in {path} is {entry.dtype} {list(entry.shape)}, but config.json implies "
+                f"{name} in {path} is {dtype} {list(found.shape)}, but config.json implies "
                 f"{' or '.join(dtypes)} {list(shapes[0]) if shapes else '[...]'}"
             )
-        data = np.memmap(path, np.uint8, "c", entry.start, entry.stop - entry.start)
-        return torch.from_numpy(data).view(_DTYPES[entry.dtype]).view(entry.shape)
+        return found
 
 
 class StoredModule:
@@ -86,10 +72,10 @@ class StoredModule:
     def __init__(self, tensors: StoredTensors, matrix: TensorSpec) -> None:
         self.tensors = tensors
         self.rows, self.columns = matrix.shape
-        self.stored_names = [
-            name.removesuffix(".weight") for name, part in matrix.stored_names.items() if not part
-        ]
-        self.is_head = self.stored_names[0] == "lm_head"
+        whole = [name for name, part in matrix.stored_names.items() if not part]
+        self.stored_names = [name.removesuffix(".weight") for name in whole or matrix.stored_names]
+        self.is_head = matrix.name == "lm_head.weight"
+        self.is_expert = bool(re.search(r"\.experts\.\d+\.", matrix.name))
 
     @property
     def name(self) -> str:
@@ -99,9 +85,22 @@ class StoredModule:
     def suffixes(self) -> set[str]:
         return self._suffixes(self.name)
 
+    @property
+    def matrix_name(self) -> str:
+        """Equal only for modules that hold the same matrix."""
+        return self.tensor_name("weight")
+
+    def tensor_name(self, suffix: str) -> str:
+        return f"{self.name}.{suffix}"
+
+    @property
+    def quantized(self) -> bool:
+        """A router in floats may have other tensors beside its weight."""
+        return any(map(_OF_A_MATRIX.fullmatch, self.suffixes))
+
     def map(self, suffix: str, dtypes: Sequence[str], *shapes: tuple[int, ...]) -> torch.Tensor:
         self.require({suffix})
-        return self.tensors.map(f"{self.name}.{suffix}", dtypes, shapes)
+        return self.tensors.map(self.tensor_name(suffix), dtypes, shapes)
 
     def require(self, suffixes: set[str]) -> None:
         if missing := suffixes - self.suffixes:
@@ -114,16 +113,29 @@ class StoredModule:
         return self.tensors.suffixes(f"{name}.") - _NOT_OF_THE_MATRIX
 
 
-def _read_header(path: Path) -> dict[str, _Entry]:
-    try:
-        # The library checks every type, shape and offset against the file's length, but gives no offsets.
-        with safe_open(path, framework="pt"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            base = file.tell()
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"cannot read {path}: {error}; get a fresh copy of the file") from error
-    header.pop("__metadata__", None)
-    return {
-        name: _Entry(entry["dtype"], tuple(entry["shape"]), *(base + at for at in entry["data_offsets"]))
-        for name, entry in header.items()
-    }
+class StackedModule(StoredModule):
+    """One projection of one expert, in tensors such as `gate_up_proj_blocks` that hold all the experts."""
+
+    def __init__(self, tensors: StoredTensors, matrix: TensorSpec, stack: str, part: StoredPart) -> None:
+        super().__init__(tensors, matrix)
+        self.stored_names, self.part, self._matrix_name = [stack], part, matrix.name
+
+    @property
+    def matrix_name(self) -> str:
+        return self._matrix_name
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.suffixes - {""})
+
+    def tensor_name(self, suffix: str) -> str:
+        return self.name + suffix
+
+    def unsupported(self) -> StartupError:
+        return StartupError(
+            f"cannot run {self.tensors.source.name}: its quantised experts are stacked, as in "
+            f'"{self.tensor_name(min(self.suffixes - {""}))}"; choose a checkpoint with tensors for each expert'
+        )
+
+    def _suffixes(self, name: str) -> set[str]:
+        return self.tensors.suffixes(name) - {"_bias", "_activation_scale", "_input_scale"}

@@ -1,0 +1,85 @@
+"""transformers' config of a checkpoint's text model, and its context length."""
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from petalgate_common.errors import StartupError
+from petalgate_worker.model.loading.source import WeightSource
+from petalgate_worker.model.loading.text_model import NoTextModelError, text_config
+
+_log = logging.getLogger(__name__)
+
+_LENGTH_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length"),
+    *("max_target_positions", "context_length", "seq_length", "n_ctx"),
+)
+# BLOOM and Mamba state no length. They were trained on this many tokens, and stock servers allow BLOOM no more.
+_UNSTATED_CONTEXT_LENGTH = 2048
+
+
+def unsupported_model(checkpoint: WeightSource, reason: str) -> StartupError:
+    return StartupError(
+        f"cannot run {checkpoint.name}: {' '.join(reason.split())}; "
+        "docs/models.md lists the types of model that run"
+    )
+
+
+def read_config(checkpoint: WeightSource) -> Any:
+    """The config from which `AutoModelForCausalLM.from_config` builds the text model. It reads no weights."""
+    kind = checkpoint.config.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise unsupported_model(
+            checkpoint,
+            f"its type is {kind}, which transformers {transformers.__version__} does not have, "
+            "and code in a model's folder is never run",
+        )
+    # Reading this refuses a quantisation format that we do not support.
+    _ = checkpoint.quantized
+    try:
+        whole = _parse(checkpoint.config)
+        config = text_config(whole)
+    except NoTextModelError as error:
+        raise unsupported_model(checkpoint, str(error)) from error
+    except Exception as error:
+        raise unsupported_model(checkpoint, f"its config.json is invalid ({error})") from error
+    given = [checkpoint.config.get(key) for key in ("rope_scaling", "rope_parameters")]
+    if any(map(_yarn_tables, given)) and not _yarn_tables(getattr(config, "rope_parameters", None)):
+        _log.warning(
+            "%s: transformers ignores the YaRN block at the top of its config.json; "
+            "if it has a text_config, put the block in its rope_parameters",
+            checkpoint.name,
+        )
+    return config
+
+
+def context_length(config: Any) -> int:
+    """Model cards have people add a YaRN block and leave `max_position_embeddings` as it was."""
+    lengths = (getattr(config, key, None) for key in _LENGTH_KEYS)
+    stated = next((n for n in lengths if isinstance(n, int) and n > 0), _UNSTATED_CONTEXT_LENGTH)
+    extended = [
+        int((table.get("factor") or 0) * (table.get("original_max_position_embeddings") or stated))
+        for table in _yarn_tables(getattr(config, "rope_parameters", None))
+    ]
+    return max([stated, *extended])
+
+
+def _parse(given: dict[str, Any]) -> Any:
+    """AutoConfig corrects some types and decodes special floats, but only when it reads a folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(given))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = ""
+    return config
+
+
+def _yarn_tables(rope: object) -> list[dict[str, Any]]:
+    """`rope` is one table, or one for each type of layer."""
+    if not isinstance(rope, dict):
+        return []
+    tables = [value for value in rope.values() if isinstance(value, dict)] or [rope]
+    return [table for table in tables if table.get("rope_type", table.get("type")) == "yarn"]
