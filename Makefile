@@ -10,7 +10,7 @@ NEED_CHROMIUM := { command -v "$${CHROMIUM:-chromium}" && command -v curl; } >/d
 
 .PHONY: install run lint format stubs docs bench soak test test-cuda
 .PHONY: test-faults test-clients test-interop test-browser test-machines test-compose test-cuda-image test-install
-.PHONY: test-release test-lowest test-deploy install-programs
+.PHONY: test-release test-lowest test-deploy test-converter install-programs
 
 install: $(READY)
 
@@ -51,6 +51,16 @@ test-interop: $(READY) .venv-stock/.installed
 test-browser: $(READY)
 	$(NEED_CHROMIUM)
 	$(BIN)/pytest tests/browser $(ARGS)
+
+test-converter: $(READY) .venv-converter/.installed
+	$(BIN)/pytest tests/converter $(ARGS)
+
+# llama.cpp's converter and two of its real vocabularies. Nothing is built.
+.venv-converter/.installed: scripts/unpack_llama_cpp.sh
+	rm -rf .venv-converter
+	PYTHON=$(PYTHON) sh scripts/unpack_llama_cpp.sh .venv-converter convert_hf_to_gguf.py conversion gguf-py \
+		$(foreach name,gemma-4 qwen35,$(addprefix models/ggml-vocab-$(name),.gguf .gguf.inp .gguf.out))
+	@touch $@
 
 test-install: $(READY)
 	$(BIN)/pytest tests/install $(ARGS)

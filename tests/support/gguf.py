@@ -70,12 +70,35 @@ def gguf_contents(folder):
     return metadata | tokenizer_keys(folder, model.config.vocab_size), tensors | _tensors(model, architecture)
 
 
-def write_raw(path, metadata, tensors, types="F32", **writer_options):
+def read_raw(path):
+    """A file's metadata and its tensors in float32, for `write_raw`."""
+    reader = gguf.GGUFReader(path)
+    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return metadata, {each.name: gguf.dequantize(each.data, each.tensor_type) for each in reader.tensors}
+
+
+def write_changed(contents, path, changes):
+    """`changes` has keys and tensors by name. None removes one."""
+    metadata, tensors = map(dict, contents)
+    for name, value in changes.items():
+        target = tensors if name in tensors or isinstance(value, np.ndarray) else metadata
+        target[name] = value
+        if value is None:
+            del target[name]
+    return str(write_raw(path, metadata, tensors))
+
+
+def writer_with(path, metadata, **writer_options):
     metadata = dict(metadata)
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"), **writer_options)
     for key, value in metadata.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
+    return writer
+
+
+def write_raw(path, metadata, tensors, types="F32", **writer_options):
+    writer = writer_with(path, metadata, **writer_options)
     for name, values in tensors.items():
         wanted = "F32" if values.ndim == 1 else types(name) if callable(types) else types
         kind = gguf.GGMLQuantizationType[wanted]
@@ -92,10 +115,14 @@ def _encode(values, kind):
     try:
         return gguf.quantize(values, kind)
     except NotImplementedError:
-        pass
+        generator = np.random.default_rng(int(np.abs(values).sum() * 1000))
+        return random_blocks(values.shape, kind, values.std(), generator)
+
+
+def random_blocks(shape, kind, deviation, generator):
+    """The bytes of a tensor of that type whose weights have the mean 0 and that standard deviation."""
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    generator = np.random.default_rng(int(np.abs(values).sum() * 1000))
-    blocks = generator.integers(0, 256, (values.size // block_size, block_bytes), dtype=np.uint8)
+    blocks = generator.integers(0, 256, (math.prod(shape) // block_size, block_bytes), dtype=np.uint8)
     # Where a block has its float16 scales.
     start, count = {"Q2_K": (80, 2), "Q3_K": (108, 1), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208, 1)}.get(
         kind.name, (0, 1)
@@ -105,9 +132,10 @@ def _encode(values, kind):
         # The second scale is that of the minimums. This one centres the weights on zero.
         scales = [scale, scale * {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}.get(kind.name, 0)][:count]
         blocks[:, start : start + 2 * count] = np.array(scales, np.float16).view(np.uint8)
-        return blocks.reshape(*values.shape[:-1], -1)
+        return blocks
 
-    return with_scale(values.std() / gguf.dequantize(with_scale(1.0), kind).std())
+    unscaled = gguf.dequantize(with_scale(1.0)[:4096], kind).std()
+    return with_scale(deviation / unscaled).reshape(*shape[:-1], -1)
 
 
 def _model_keys(model):

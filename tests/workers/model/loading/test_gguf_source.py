@@ -19,7 +19,15 @@ from petalgate_worker.model.runner import ModelRunner, StepInput
 from petalgate_worker.swarm.naming import gguf_prefix
 from petalgate_worker.tokenization.tokenizer import Tokenizer
 from tests.support.families import SWITCH
-from tests.support.gguf import GGUF_FAMILIES, as_gguf, family_folder, gguf_contents, write_gguf, write_raw
+from tests.support.gguf import (
+    GGUF_FAMILIES,
+    as_gguf,
+    family_folder,
+    gguf_contents,
+    write_changed,
+    write_gguf,
+    write_raw,
+)
 from tests.support.models import VOCAB_SIZE, reference
 
 
@@ -110,24 +118,13 @@ def contents(zoo):
     return gguf_contents(family_folder(zoo, "llama3"))
 
 
-def changed(contents, path, changes):
-    """None removes a key or a tensor."""
-    metadata, tensors = map(dict, contents)
-    for name, value in changes.items():
-        target = tensors if name.endswith((".weight", ".bias")) else metadata
-        target[name] = value
-        if value is None:
-            del target[name]
-    return str(write_raw(path, metadata, tensors))
-
-
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
         (
             "general.architecture",
             "mamba",
-            "its architecture is 'mamba'; choose a model of one of these: gemma3,",
+            "its architecture is 'mamba'; choose a model of one of these: deepseek2,",
         ),
         ("general.type", "adapter", "it is a LoRA adapter"),
         ("general.type", "mmproj", "it is the vision or audio part"),
@@ -158,7 +155,7 @@ def changed(contents, path, changes):
     ],
 )
 def test_opening_refuses_a_file_in_one_line_that_names_the_cause(contents, tmp_path, name, value, cause):
-    path = changed(contents, tmp_path / "m.gguf", {name: value})
+    path = write_changed(contents, tmp_path / "m.gguf", {name: value})
     with pytest.raises(StartupError) as caught:
         open_source(path)
     assert str(caught.value).startswith(f"cannot run {path}: {cause}")
@@ -167,7 +164,9 @@ def test_opening_refuses_a_file_in_one_line_that_names_the_cause(contents, tmp_p
 
 def test_keys_without_effect_are_accepted(contents, tmp_path):
     notes = {"publisher.quantized_by": "a script", "llama.attention.causal": True, "llama.expert_count": 0}
-    configs = [open_source(changed(contents, tmp_path / f"{len(c)}.gguf", c)).config for c in (notes, {})]
+    configs = [
+        open_source(write_changed(contents, tmp_path / f"{len(c)}.gguf", c)).config for c in (notes, {})
+    ]
     assert configs[0] == configs[1]
 
 
@@ -196,7 +195,7 @@ def test_any_value_of_any_key_opens_or_is_refused(contents, tmp_path_factory, da
     changes = data.draw(
         st.dictionaries(st.sampled_from(keys), st.sampled_from(values), min_size=1, max_size=2)
     )
-    path = changed(contents, tmp_path_factory.mktemp("keys") / "m.gguf", changes)
+    path = write_changed(contents, tmp_path_factory.mktemp("keys") / "m.gguf", changes)
     try:
         source = open_source(path)
         tokenizer = Tokenizer(source, VOCAB_SIZE)

@@ -42,6 +42,15 @@ class Metadata:
             raise self.invalid(key, f"one whole number from {least} to {_MAX_SIZE:,}")
         return value
 
+    def sizes(self, key: str, count: int, default: int | None = None) -> list[int]:
+        """One for each of `count` blocks. Where the file lists them, 0 stands for a block without that part."""
+        if not isinstance(self.raw(key, default), list):
+            return [self.size(key, default)] * count
+        values = self.array(key, (int,), count)
+        if not all(0 <= value <= _MAX_SIZE for value in values):
+            raise self.invalid(key, f"a list of whole numbers from 0 to {_MAX_SIZE:,}")
+        return values
+
     def positive(self, key: str, default: float | None = None) -> float:
         if (value := self.get(key, float, default)) <= 0:
             raise self.invalid(key, "above 0")
@@ -61,6 +70,10 @@ class Metadata:
         if (value := self._values.get(self._prefix + key, default)) is None:
             raise UnsupportedError(f"it lacks the key {self._prefix}{key}")
         return value
+
+    def ignore(self, *keys: str) -> None:
+        """For keys that cannot change this model's logits."""
+        self._read_keys.update(keys)
 
     def unread_keys(self) -> list[str]:
         keys = (key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix))

@@ -17,6 +17,13 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'(?:[stmd]|[rv]e|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_DEEPSEEK_V3 = (
+    _THREE_DIGITS,
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    # The first class is ASCII's punctuation.
+    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+)
 
 
 def _gpt4(number: str) -> str:
@@ -45,7 +52,10 @@ _RULES = {
     ),
     "dbrx smaug-bpe": PreTokenizer((_gpt4(_THREE_DIGITS),)),
     "qwen2 deepseek-r1-qwen megrez kormo stablelm2 hunyuan": PreTokenizer((_gpt4(_DIGIT),)),
+    "qwen35": PreTokenizer((_QWEN35,)),
+    "glm4 glm5": PreTokenizer((_gpt4(_THREE_DIGITS),), ignore_merges=True),
+    "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
     "tekken pixtral": PreTokenizer((_by_case(_DIGIT),), ignore_merges=True, add_bos=True),
-    "gpt-4o llama4": PreTokenizer((_by_case(_THREE_DIGITS, f"(?:{_CONTRACTION})?"),)),
+    "gpt-4o llama4 minimax-m2": PreTokenizer((_by_case(_THREE_DIGITS, f"(?:{_CONTRACTION})?"),)),
 }
 PRE_TOKENIZERS = {name: rule for names, rule in _RULES.items() for name in names.split()}

@@ -1,10 +1,8 @@
 """A GGUF model as a weight source. Its matrices are used where they lie in the mapped file."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,10 +12,12 @@ import torch
 from petalgate_common.errors import StartupError
 from petalgate_common.model_store.store import Manifest
 from petalgate_worker.model.block_formats import PackedWeight
-from petalgate_worker.model.loading.gguf.config import read_config
+from petalgate_worker.model.loading.gguf.config.registry import read_config
+from petalgate_worker.model.loading.gguf.conversions import Conversion
 from petalgate_worker.model.loading.gguf.files import GgufFiles
 from petalgate_worker.model.loading.gguf.metadata import UnsupportedError
-from petalgate_worker.model.loading.gguf.tensor_names import Location, TensorNames, require_tensor
+from petalgate_worker.model.loading.gguf.split_matrix import SplitMatrix
+from petalgate_worker.model.loading.gguf.tensor_names import Location, Part, TensorNames, require_tensor
 from petalgate_worker.model.loading.gguf.tokenizer import GgufTokenizer, build_tokenizer, check_tokenizer
 from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
 
@@ -30,31 +30,44 @@ _SAMPLING_KEYS = {
 }
 
 
+class _StoredTensors:
+    """Each tensor of the file as one matrix, whose rows run through all but its last dimension."""
+
+    def __init__(self, files: GgufFiles) -> None:
+        self.files = files
+        self._mapped: dict[str, PackedWeight] = {}
+
+    def packed(self, name: str) -> PackedWeight:
+        if name not in self._mapped:
+            tensor = self.files.tensors[name]
+            rows = math.prod(tensor.shape[:-1])
+            self._mapped[name] = PackedWeight.from_buffer(tensor.format, self.files.buffer(name), rows)
+        return self._mapped[name]
+
+    def values(self, name: str) -> torch.Tensor:
+        return self.packed(name).dequantize().flatten()
+
+
 class GgufMatrix(LinearMethod):
     """Some consecutive rows of a stored tensor: all of it, one expert, or one of Q, K and V."""
 
     mapped = True
 
-    def __init__(self, files: GgufFiles, location: Location, head_dim: int) -> None:
-        self._files, self._location, self._head_dim = files, location, head_dim
-        self._tensor = files.tensors[location.stored_name]
-        self._row_bytes = self._tensor.format.row_bytes(location.shape[1])
-        self.stored_name = f"{location.stored_name}:{location.first_row}"
-        self.memory_bytes = location.shape[0] * self._row_bytes
+    def __init__(self, stored: _StoredTensors, part: Part, conversion: Conversion) -> None:
+        self._stored, self._part, self._conversion = stored, part, conversion
+        self._format = stored.files.tensors[part.stored_name].format
+        self.stored_name = f"{part.stored_name}:{part.first_row}"
+        self.memory_bytes = part.rows * self._format.row_bytes(part.stored_shape[-1])
 
     @property
     def shards(self) -> set[str]:
-        return {self._files.shard_of(self._tensor.name)}
+        return {self._stored.files.shard_of(self._part.stored_name)}
 
     def load(self) -> PackedWeight:
-        first, rows = self._location.first_row, self._location.shape[0]
-        buffer = self._files.buffer(self._tensor.name)
-        whole = PackedWeight.from_buffer(self._tensor.format, buffer, len(buffer) // self._row_bytes)
+        part, conversion = self._part, self._conversion
         # A view of the whole tensor, so that its experts can be stacked without a copy.
-        weight = replace(whole, data=whole.data[first : first + rows])
-        return (
-            replace(weight, row_order=_row_order(rows, self._head_dim)) if self._location.permuted else weight
-        )
+        data = self._stored.packed(part.stored_name).data[part.first_row : part.first_row + part.rows]
+        return PackedWeight(self._format, data, conversion.row_order, conversion.column_order)
 
 
 class GgufSource(WeightSource):
@@ -63,11 +76,11 @@ class GgufSource(WeightSource):
     def __init__(self, files: GgufFiles) -> None:
         self.files = files
         self.name, self.revision, self.folder = files.name, files.revision, files.folder
+        self._stored = _StoredTensors(files)
         self._rope_tensors: set[str] = set()
         with self._refusing():
             self.config = read_config(files.metadata, files.tensors, self._rope_factors)
-            self._names = TensorNames(self.config, files.tensors)
-            self._names.check(files.tensors, self._rope_tensors)
+            self._names = TensorNames(self.config, files.metadata, files.tensors, self._rope_tensors)
             check_tokenizer(files.metadata)
 
     @cached_property
@@ -92,21 +105,32 @@ class GgufSource(WeightSource):
         self._end_ids = tokenizer.end_ids
         return tokenizer
 
-    def linear_method(self, matrix: TensorSpec) -> LinearMethod:
-        return GgufMatrix(self.files, self._locate(matrix), self.config["head_dim"])
+    def linear_method(self, matrix: TensorSpec) -> LinearMethod | None:
+        """None for latent attention's kv_b_proj where the file holds its keys' part transposed."""
+        location = self._locate(matrix)
+        if len(location.shape) != 2 or location.per_head:
+            return None
+        if len(location.parts) == 1:
+            return GgufMatrix(self._stored, location.parts[0], location.conversion)
+        assert location.conversion.row_order is not None
+        parts = [GgufMatrix(self._stored, part, Conversion()) for part in location.parts]
+        return SplitMatrix(parts, location.conversion.row_order.argsort())
 
     def read(self, tensor: TensorSpec) -> torch.Tensor:
-        if len(tensor.shape) == 2:
-            return self.linear_method(tensor).load().dequantize()
-        location, (size,) = self._locate(tensor), tensor.shape
-        vector = self._vector(location.stored_name).narrow(0, location.first_row, size)
-        if location.permuted:
-            vector = vector[_row_order(size, self.config["head_dim"]).argsort()]
-        # Gemma's norms scale by one plus their weight, and the file holds that sum.
-        return vector - 1 if self.config["model_type"] == "gemma3_text" else vector
+        if method := self.linear_method(tensor):
+            return method.load().dequantize()
+        shape, parts, conversion, per_head = self._locate(tensor)
+        if per_head:
+            keys, values = (self._stored.values(part.stored_name).view(part.stored_shape) for part in parts)
+            return torch.cat((keys.transpose(1, 2), values), dim=1).view(shape)
+        (part,) = parts
+        rows = self._stored.values(part.stored_name).view(-1, *shape[1:]).narrow(0, part.first_row, part.rows)
+        if conversion.row_order is not None:
+            rows = rows[conversion.row_order.argsort()]
+        return conversion.restore(rows) if conversion.restore else rows
 
     def shard_for(self, tensor: TensorSpec) -> str:
-        return self.files.shard_of(self._locate(tensor).stored_name)
+        return self.files.shard_of(self._locate(tensor).parts[0].stored_name)
 
     @property
     def shards(self) -> list[str]:
@@ -136,14 +160,10 @@ class GgufSource(WeightSource):
             )
         return location
 
-    def _vector(self, name: str) -> torch.Tensor:
-        stored = PackedWeight.from_buffer(self.files.tensors[name].format, self.files.buffer(name), rows=1)
-        return stored.dequantize()[0]
-
     def _rope_factors(self, name: str, length: int) -> list[float]:
         require_tensor(self.files.tensors, name, (length,))
         self._rope_tensors.add(name)
-        factors: list[float] = self._vector(name).tolist()
+        factors: list[float] = self._stored.values(name).tolist()
         if not all(0 < factor < math.inf for factor in factors):
             raise UnsupportedError(f"its tensor {name} holds a factor that is not a positive number")
         return factors
@@ -154,9 +174,3 @@ class GgufSource(WeightSource):
             yield
         except UnsupportedError as error:
             raise StartupError(f"cannot run {self.name}: {error}") from error
-
-
-@functools.cache
-def _row_order(rows: int, head_dim: int) -> torch.Tensor:
-    """The file interleaves the two halves of each head."""
-    return torch.arange(rows, dtype=torch.int32).view(-1, 2, head_dim // 2).transpose(1, 2).flatten()

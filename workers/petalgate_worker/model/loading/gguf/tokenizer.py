@@ -34,7 +34,7 @@ _FIM_TEXTS = {
 }
 _FIM_ENDS = ("fim_pad", "fim_rep", "fim_sep")
 _OLD_FIM_KEYS = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
-_DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2, "unknown": 0}, "gpt2": {"bos": 11, "eos": 11}}
+_DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2, "unknown": 0}, "gpt2": {"bos": 11, "eos": 11}, "gemma4": {}}
 _TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
 
@@ -62,7 +62,7 @@ def check_tokenizer(values: Mapping[str, Any]) -> None:
     keys = Metadata(values, "tokenizer.ggml.")
     kind = keys.get("model", str)
     if kind not in _DEFAULT_IDS:
-        raise UnsupportedError(f"its tokenizer is {kind!r:.60}, and only gpt2 and llama are known")
+        raise UnsupportedError(f"its tokenizer is {kind!r:.60}, and only gemma4, gpt2 and llama are known")
     if kind == "gpt2" and (name := keys.get("pre", str, "default")) not in PRE_TOKENIZERS:
         raise UnsupportedError(
             f"its pre-tokenizer is {name!r:.60}, which is not known, so its token ids would be wrong"
@@ -71,7 +71,7 @@ def check_tokenizer(values: Mapping[str, Any]) -> None:
         raise keys.unsupported("metaspace.prepend_scheme")
     if keys.raw("suppress_tokens", []) != []:
         raise keys.unsupported("suppress_tokens")
-    for key in ("tokens", *(["merges"] if kind == "gpt2" else [])):
+    for key in ("tokens", *([] if kind == "llama" else ["merges"])):
         if key not in keys:
             raise UnsupportedError(f"it lacks the key tokenizer.ggml.{key}")
 
@@ -91,6 +91,8 @@ def build_tokenizer(values: Mapping[str, Any], vocab_size: int) -> GgufTokenizer
 
     if kind == "llama":
         backend, add_bos = _sentencepiece(keys, vocabulary, types), True
+    elif kind == "gemma4":
+        backend, add_bos = _with_byte_fallback(keys, vocabulary, _merges(keys, vocabulary), False), True
     else:
         backend, add_bos = _byte_level(keys, vocabulary)
     model_name = Metadata(values).get("general.name", str, "")
@@ -158,15 +160,18 @@ def _added_tokens(tokens: list[str], types: list[int], model_name: str) -> list[
     ]
 
 
+def _merges(keys: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    halves = (merge.partition(" ") for merge in keys.array("merges", (str,)))
+    # Some files list merges of pieces that are not in their vocabulary, which `tokenizers` refuses.
+    return [(a, b) for a, _, b in halves if a in vocabulary and b in vocabulary and a + b in vocabulary]
+
+
 def _byte_level(keys: Metadata, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
     """The tokenizer, and whether it adds a BOS token by default."""
     if "pre" not in keys:
         _log.warning("the GGUF file names no pre-tokenizer, which may harm its replies; convert it again")
     rule = PRE_TOKENIZERS[keys.get("pre", str, "default")]
-    halves = (merge.partition(" ") for merge in keys.array("merges", (str,)))
-    # Some files list merges of pieces that are not in their vocabulary, which `tokenizers` refuses.
-    merges = [(a, b) for a, _, b in halves if a in vocabulary and b in vocabulary and a + b in vocabulary]
-    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule.ignore_merges))
+    backend = Tokenizer(models.BPE(vocabulary, _merges(keys, vocabulary), ignore_merges=rule.ignore_merges))
     steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     # A byte with no token is dropped, and its neighbours must not merge across it.
@@ -174,6 +179,8 @@ def _byte_level(keys: Metadata, vocabulary: dict[str, int]) -> tuple[Tokenizer, 
         steps.append(pre_tokenizers.Split(Regex(f"[{re.escape(''.join(missing))}]"), "removed"))
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.decoder = decoders.ByteLevel()
+    if keys.get("normalizer.nfc", bool, False):
+        backend.normalizer = normalizers.NFC()
     return backend, rule.add_bos
 
 
@@ -192,10 +199,17 @@ def _sentencepiece(keys: Metadata, vocabulary: dict[str, int], types: list[int])
         for cut in range(len(text) - 1, 0, -1)
         if text[:cut] in vocabulary and text[cut:] in vocabulary
     ]
+    return _with_byte_fallback(keys, vocabulary, merges, True)
+
+
+def _with_byte_fallback(
+    keys: Metadata, vocabulary: dict[str, int], merges: list[tuple[str, str]], prefix_by_default: bool
+) -> Tokenizer:
+    """BPE over the characters of the whole text, in which a character without a token is spelled in bytes."""
     backend = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     encoding = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if keys.get("add_space_prefix", bool, True):
+    if keys.get("add_space_prefix", bool, prefix_by_default):
         encoding.insert(0, normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", 1, 0))
     backend.normalizer = normalizers.Sequence(encoding)
