@@ -157,6 +157,16 @@ def test_the_parts_of_a_split_matrix_keep_their_own_types(converted, tmp_path):
     torch.testing.assert_close(torch.cat(products, -1)[..., index], expected.T, atol=0.005, rtol=0)
 
 
+def test_a_matrix_may_lie_in_two_files_of_a_split_model(converted, tmp_path):
+    metadata, tensors = read_raw(converted["deepseek_v3"].file)
+    tensors = {"blk.1.attn_k_b.weight": None} | tensors
+    tensors["blk.1.attn_v_b.weight"] = tensors.pop("blk.1.attn_v_b.weight")
+    write_raw(tmp_path / "m.gguf", metadata, tensors, split_max_tensors=len(tensors) - 1)
+    source = open_source(str(tmp_path / "m-00001-of-00002.gguf"))
+    spec = TensorSpec("model.layers.1.self_attn.kv_b_proj.weight", torch.Size((160, 32)), {})
+    assert source.shards_for(spec) == {"blk.1", "blk.1-2"}
+
+
 @pytest.mark.parametrize(
     ("case", "stored_name", "rows", "kind", "place"),
     [("gpt_oss", "ffn_up_exps", 96, "MXFP4", 3), ("qwen3_5_moe-fused", "ffn_gate_up_exps", 32, "F32", 7)],

@@ -13,10 +13,10 @@ from petalgate_common.errors import StartupError
 from petalgate_common.model_store.store import Manifest
 from petalgate_worker.model.block_formats import PackedWeight
 from petalgate_worker.model.loading.gguf.config.registry import read_config
-from petalgate_worker.model.loading.gguf.conversions import Conversion
 from petalgate_worker.model.loading.gguf.files import GgufFiles
 from petalgate_worker.model.loading.gguf.metadata import UnsupportedError
 from petalgate_worker.model.loading.gguf.split_matrix import SplitMatrix
+from petalgate_worker.model.loading.gguf.stored_form import StoredForm
 from petalgate_worker.model.loading.gguf.tensor_names import Location, Part, TensorNames, require_tensor
 from petalgate_worker.model.loading.gguf.tokenizer import GgufTokenizer, build_tokenizer, check_tokenizer
 from petalgate_worker.model.loading.source import LinearMethod, TensorSpec, WeightSource
@@ -53,8 +53,8 @@ class GgufMatrix(LinearMethod):
 
     mapped = True
 
-    def __init__(self, stored: _StoredTensors, part: Part, conversion: Conversion) -> None:
-        self._stored, self._part, self._conversion = stored, part, conversion
+    def __init__(self, stored: _StoredTensors, part: Part, form: StoredForm) -> None:
+        self._stored, self._part, self._form = stored, part, form
         self._format = stored.files.tensors[part.stored_name].format
         self.stored_name = f"{part.stored_name}:{part.first_row}"
         self.memory_bytes = part.rows * self._format.row_bytes(part.stored_shape[-1])
@@ -64,10 +64,10 @@ class GgufMatrix(LinearMethod):
         return {self._stored.files.shard_of(self._part.stored_name)}
 
     def load(self) -> PackedWeight:
-        part, conversion = self._part, self._conversion
+        part, form = self._part, self._form
         # A view of the whole tensor, so that its experts can be stacked without a copy.
         data = self._stored.packed(part.stored_name).data[part.first_row : part.first_row + part.rows]
-        return PackedWeight(self._format, data, conversion.row_order, conversion.column_order)
+        return PackedWeight(self._format, data, form.row_order, form.column_order)
 
 
 class GgufSource(WeightSource):
@@ -111,26 +111,29 @@ class GgufSource(WeightSource):
         if len(location.shape) != 2 or location.per_head:
             return None
         if len(location.parts) == 1:
-            return GgufMatrix(self._stored, location.parts[0], location.conversion)
-        assert location.conversion.row_order is not None
-        parts = [GgufMatrix(self._stored, part, Conversion()) for part in location.parts]
-        return SplitMatrix(parts, location.conversion.row_order.argsort())
+            return GgufMatrix(self._stored, location.parts[0], location.form)
+        assert location.form.row_order is not None
+        parts = [GgufMatrix(self._stored, part, StoredForm()) for part in location.parts]
+        return SplitMatrix(parts, location.form.row_order.argsort())
 
     def read(self, tensor: TensorSpec) -> torch.Tensor:
         if method := self.linear_method(tensor):
             return method.load().dequantize()
-        shape, parts, conversion, per_head = self._locate(tensor)
+        shape, parts, form, per_head = self._locate(tensor)
         if per_head:
             keys, values = (self._stored.values(part.stored_name).view(part.stored_shape) for part in parts)
             return torch.cat((keys.transpose(1, 2), values), dim=1).view(shape)
         (part,) = parts
         rows = self._stored.values(part.stored_name).view(-1, *shape[1:]).narrow(0, part.first_row, part.rows)
-        if conversion.row_order is not None:
-            rows = rows[conversion.row_order.argsort()]
-        return conversion.restore(rows) if conversion.restore else rows
+        if form.row_order is not None:
+            rows = rows[form.row_order.argsort()]
+        return form.restore(rows) if form.restore else rows
 
     def shard_for(self, tensor: TensorSpec) -> str:
         return self.files.shard_of(self._locate(tensor).parts[0].stored_name)
+
+    def shards_for(self, tensor: TensorSpec) -> set[str]:
+        return {self.files.shard_of(part.stored_name) for part in self._locate(tensor).parts}
 
     @property
     def shards(self) -> list[str]:

@@ -14,9 +14,9 @@ import torch
 import transformers
 
 from petalgate_worker.model.loading.gguf.config.shared import Config
-from petalgate_worker.model.loading.gguf.conversions import Conversion, conversion_of, qkvz_order
 from petalgate_worker.model.loading.gguf.header import TensorInfo
 from petalgate_worker.model.loading.gguf.metadata import UnsupportedError
+from petalgate_worker.model.loading.gguf.stored_form import StoredForm, qkvz_order, stored_form
 
 Shape = tuple[int, ...]
 
@@ -62,7 +62,7 @@ class Location(NamedTuple):
     # As transformers has it.
     shape: Shape
     parts: tuple[Part, ...]
-    conversion: Conversion = Conversion()
+    form: StoredForm = StoredForm()
     # Latent attention's kv_b_proj as two parts: [heads, rank, key size] and [heads, value size, rank].
     per_head: bool = False
 
@@ -90,7 +90,7 @@ class TensorNames:
                     f"it has the tensor {name}, which could change the model's output and is not supported"
                 )
         # Only now are the sizes known to be no larger than the file.
-        self._locations = {name: self._converted(name, each) for name, each in found.items()}
+        self._locations = {name: self._with_form(name, each) for name, each in found.items()}
 
     def locate(self, name: str) -> Location | None:
         if not (expert := _EXPERT.fullmatch(name)):
@@ -147,10 +147,10 @@ class TensorNames:
             part = Part(f"{block}ffn_{kind}_exps.{suffix}", (count, *one), one[0], expert_stride=one[0])
             yield f"{stacked[1]}.{kind}_proj.{suffix}", Location(one, (part,))
 
-    def _converted(self, name: str, location: Location) -> Location:
+    def _with_form(self, name: str, location: Location) -> Location:
         if len(location.parts) > 1 and not location.per_head:
-            return location._replace(conversion=Conversion(row_order=qkvz_order(self._config)))
-        return location._replace(conversion=conversion_of(name, location.shape[0], self._config))
+            return location._replace(form=StoredForm(row_order=qkvz_order(self._config)))
+        return location._replace(form=stored_form(name, location.shape[0], self._config))
 
 
 def require_tensor(tensors: Mapping[str, TensorInfo], name: str, shape: Shape) -> None:

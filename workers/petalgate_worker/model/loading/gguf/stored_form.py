@@ -16,7 +16,7 @@ _QWEN3_5 = ("qwen3_5_text", "qwen3_5_moe_text")
 _SHIFTED_NORMS = ("gemma3_text", "qwen3_next", *_QWEN3_5)
 
 
-class Conversion(NamedTuple):
+class StoredForm(NamedTuple):
     # As in `PackedWeight`. A vector's rows are its items.
     row_order: torch.Tensor | None = None
     column_order: torch.Tensor | None = None
@@ -24,10 +24,10 @@ class Conversion(NamedTuple):
     restore: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
-def conversion_of(name: str, rows: int, config: Config) -> Conversion:
-    kind, found = config["model_type"], Conversion()
+def stored_form(name: str, rows: int, config: Config) -> StoredForm:
+    kind, found = config["model_type"], StoredForm()
     if kind in _PERMUTED and re.search(r"\.[qk]_proj\.", name):
-        found = Conversion(row_order=_transposed(rows // config["head_dim"], 2, config["head_dim"] // 2, 1))
+        found = StoredForm(row_order=_transposed(rows // config["head_dim"], 2, config["head_dim"] // 2, 1))
     elif kind in _QWEN3_5 and ".linear_attn." in name:
         found = _value_heads(name.partition(".linear_attn.")[2].removesuffix(".weight"), config)
     if name.endswith(".A_log"):
@@ -45,17 +45,17 @@ def qkvz_order(config: Config) -> torch.Tensor:
     return torch.cat([part.flatten() for part in rows.split([key_rows] * 2 + [value_rows] * 2, dim=1)])
 
 
-def _value_heads(part: str, config: Config) -> Conversion:
+def _value_heads(part: str, config: Config) -> StoredForm:
     """transformers has the value heads of one key head side by side. The file cycles through the key heads."""
     heads, size = config["linear_num_key_heads"], config["linear_value_head_dim"]
     repeats = config["linear_num_value_heads"] // heads
     if repeats == 1 or part == "norm":
-        return Conversion()
+        return StoredForm()
     if part == "out_proj":
-        return Conversion(column_order=_transposed(1, heads, repeats, size))
+        return StoredForm(column_order=_transposed(1, heads, repeats, size))
     if part in ("in_proj_qkv", "conv1d"):
-        return Conversion(_transposed(1, heads, repeats, size, 2 * heads * config["linear_key_head_dim"]))
-    return Conversion(_transposed(1, heads, repeats, size if part == "in_proj_z" else 1))
+        return StoredForm(_transposed(1, heads, repeats, size, 2 * heads * config["linear_key_head_dim"]))
+    return StoredForm(_transposed(1, heads, repeats, size if part == "in_proj_z" else 1))
 
 
 @functools.cache
