@@ -33,10 +33,17 @@ _PROBE_MESSAGES: list[Any] = [
     {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
     {"role": "tool", "tool_call_id": _PROBE_CALL["id"], "content": "r"},
 ]
+_PLAIN_CHAT = [{"role": role, "content": "q"} for role in ("system", "user", "assistant", "user")]
+# A tag, but not one of reasoning, which a template may look for in what the assistant wrote.
+_TURN_DELIMITER = re.compile(r"(?!.*think)(<.+>|\[.+\])", re.IGNORECASE)
 
 
 class Tokenizer:
-    """Encodes on the gRPC service's threads. Control tokens are the special tokens and the markers."""
+    """Encodes on the gRPC service's threads, and gives only ids that the model has.
+
+    Control tokens are the special tokens, the markers, the template's turn delimiters, and the added tokens that
+    the model lacks. In a chat message they are plain text.
+    """
 
     def __init__(self, checkpoint: WeightSource, vocab_size: int, chat_template: str | None = None) -> None:
         checkpoint.fetch_tokenizer()
@@ -56,22 +63,22 @@ class Tokenizer:
         beyond = {index: token for index, token in added.items() if index >= vocab_size}
         added = {index: token for index, token in added.items() if index < vocab_size}
         self.markers = {token.content: index for index, token in added.items() if token.content in _MARKERS}
-        special = {index: token for index, token in added.items() if token.special} | beyond
-        self._controls = special | {index: added[index] for index in self.markers.values()}
+        special = {index: token for index, token in added.items() if token.special}
+        reserved = special | beyond | self._turn_delimiters(added)
+        self._controls = reserved | {index: added[index] for index in self.markers.values()}
         self._control_pattern = _any_of(self._controls.values())
-        self._special_pattern = _any_of(special.values())
+        self._reserved_pattern = _any_of(reserved.values())
         self._nonce = secrets.token_hex(12)
 
         self.token_bytes = token_bytes(self._backend, vocab_size)
         # The number of ids that the model or the tokenizer knows.
         self.id_count = max(vocab_size, self._backend.get_vocab_size(False), max(beyond, default=0) + 1)
         # Special tokens add nothing to a reply's text, unless they are markers.
-        silent = special.keys() - self.markers.values() - beyond.keys()
+        silent = special.keys() - self.markers.values()
         self.text_bytes = [b"" if index in silent else piece for index, piece in enumerate(self.token_bytes)]
         self.silent_ids = {special[index].content: index for index in silent}
         self._longest_token = max(map(len, self.token_bytes))
-        eos = checkpoint.generation_config().get("eos_token_id", checkpoint.config.get("eos_token_id"))
-        eos = [*(eos if isinstance(eos, list) else [eos]), self._templates.eos_token_id]
+        eos = [*_configured_eos_ids(checkpoint), self._templates.eos_token_id]
         self.eos_ids = frozenset(index for index in eos if index is not None and 0 <= index < vocab_size)
 
     def encode(self, text: str, max_tokens: int | None = None, *, bare: bool = False) -> list[int]:
@@ -90,19 +97,12 @@ class Tokenizer:
             )
         escaped: list[str] = []
         # Templates look for </think> in what the assistant wrote, so its markers are not escaped.
-        control, special = self._control_pattern, self._special_pattern
+        control, reserved = self._control_pattern, self._reserved_pattern
         messages = [
-            self._escape(m, special if m.get("role") == "assistant" else control, escaped) for m in messages
+            self._escape(m, reserved if m.get("role") == "assistant" else control, escaped) for m in messages
         ]
         variables = self._escape(variables or {}, control, escaped)
-        try:
-            text = self._render(messages, variables)
-        except Exception as error:
-            try:
-                text = self._render(alternate_roles(messages), variables)
-            except Exception:
-                reason = f"the model's chat template refuses these messages: {error}"
-                raise InvalidRequestError(reason) from error
+        text = self._render_chat(messages, variables)
         start = getattr(self._templates, "chat_start", "")
         text = start + text.removeprefix(start)
         if not escaped:
@@ -133,6 +133,25 @@ class Tokenizer:
             if "probe_tool" in text and re.search(pattern, text):
                 return call_format
         return pb.CALL_FORMAT_UNSPECIFIED
+
+    def _turn_delimiters(self, added: dict[int, AddedToken]) -> dict[int, AddedToken]:
+        """The added tokens that the template puts around turns. DeepSeek does not mark its own as special."""
+        try:
+            # The generation prompt can open reasoning under another name, as Gemma 4's does.
+            text = self._render_chat(_PLAIN_CHAT, {"add_generation_prompt": False})
+        except InvalidRequestError:
+            return {}
+        return {i: t for i, t in added.items() if t.content in text and _TURN_DELIMITER.fullmatch(t.content)}
+
+    def _render_chat(self, messages: list[Any], variables: dict[str, Any]) -> str:
+        try:
+            return self._render(messages, variables)
+        except Exception as error:
+            try:
+                return self._render(alternate_roles(messages), variables)
+            except Exception:
+                reason = f"the model's chat template refuses these messages: {error}"
+                raise InvalidRequestError(reason) from error
 
     def _render(self, messages: list[Any], variables: dict[str, Any]) -> str:
         # Not `apply_chat_template`, whose own arguments, `chat_template` among them, a client could then set.
@@ -189,6 +208,14 @@ class Tokenizer:
         }
         backend.add_tokens(list(aliases.values()))
         return backend, {backend.token_to_id(alias.content): index for index, alias in aliases.items()}
+
+
+def _configured_eos_ids(checkpoint: WeightSource) -> list[int]:
+    """From the first config that has any. Qwen3.5 names its end token only in `text_config`."""
+    for config in (checkpoint.generation_config(), checkpoint.config, checkpoint.config.get("text_config")):
+        if (eos := (config or {}).get("eos_token_id")) is not None:
+            return eos if isinstance(eos, list) else [eos]
+    return []
 
 
 def _any_of(tokens: Iterable[Any]) -> re.Pattern[str]:
