@@ -188,7 +188,9 @@ CASES = {
             **_HEADS,
             "num_local_experts": 6,
             "num_experts_per_tok": 2,
+            # The converter reads the first of these, and transformers 5.17 only the second.
             "rotary_dim": 16,
+            "partial_rotary_factor": 0.5,
             "scoring_func": "sigmoid",
         },
     ),
