@@ -19,7 +19,7 @@ CONTROLS = ["<s>", "<|im_end|>", "<|im_start|>"]
 BOS, EOS, IM_START = range(3)
 VOCAB_SIZE = 320
 CONTEXT_LENGTH = 4096
-STOCK_ONLY = ("bloom", "falcon")
+STOCK_TYPES = ("bloom", "falcon")
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -72,7 +72,7 @@ class Zoo:
                 saved = model.transformer if family == "bloom" else model
                 saved.save_pretrained(draft, max_shard_size=shard_size)
                 make_tokenizer(**(tokenizer or {})).save_pretrained(draft)
-                if family in STOCK_ONLY:
+                if family in STOCK_TYPES:
                     _backdate_tokenizer(draft)
                 draft.rename(folder)
         return folder
@@ -107,10 +107,12 @@ def _random_model(family, seed, overrides):
         "eos_token_id": EOS,
         "pad_token_id": None,
     }
-    if family in STOCK_ONLY:
+    if family in (*STOCK_TYPES, "gpt2"):
         del shape["intermediate_size"], shape["num_key_value_heads"], shape["head_dim"]
     if family == "bloom":
         del shape["max_position_embeddings"]
+    if family == "nemotron_h":
+        del shape["num_hidden_layers"]
     shape |= overrides
     if family == "gemma3":
         eyes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -121,10 +123,14 @@ def _random_model(family, seed, overrides):
         # They start as ones and zeros, which would hide one that was never loaded.
         if "norm" in name or "ln_" in name or "bias" in name:
             parameter.data += 0.1 * torch.randn_like(parameter)
+    if family == "gemma4_text":
+        model.model.norm.weight.data *= -0.3
+        for layer in model.model.layers:
+            layer.layer_scalar += 0.1 * torch.randn(1)
     if family == "bloom":
         # Else its tied head would answer every token with that same token.
         model.transformer.word_embeddings_layernorm.weight.data *= -0.3
-    if family.startswith("gemma3"):
+    if family.startswith(("gemma2", "gemma3")):
         # Likewise. Its norms scale by one plus the weight.
         model.get_decoder().norm.weight.data -= 2
     return model

@@ -18,10 +18,8 @@ def import_worker():
 
     import transformers
 
-    from petalgate_worker.model.families import FAMILIES
-
     # transformers imports each of these at its first use.
-    for kind in FAMILIES:
+    for kind in ("llama", "gemma3", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"):
         assert transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]]
     assert transformers.AutoTokenizer
 

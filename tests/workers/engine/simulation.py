@@ -4,12 +4,12 @@ A slot of the KV cache holds the token that was written to it, and the model's n
 hop reads back. So a reply is right only if every fork, rewind and replay has left the right tokens in the cache.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 
 from petalgate_worker.engine.scheduling.batcher import SequenceState
 from petalgate_worker.engine.scheduling.scheduler import Scheduler, SchedulerConfig
-from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS, KVCacheManager
 from petalgate_worker.model.rows import Outcome
+from tests.support.simulated_cache import LAYOUTS, SimulatedCache
 
 MAX_ACTIVE, STEP_TOKENS, RECOVERY_SECONDS = 3, 16, 1000
 _WRONG_TOKEN = -1
@@ -30,10 +30,10 @@ def continued(tokens, length):
 class Hop:
     max_step_tokens = STEP_TOKENS
 
-    def __init__(self, pages=6):
+    def __init__(self, pages, layout):
         self.alive, self.draining, self.rewinds = True, False, True
-        self.manager = KVCacheManager(pages)
-        self.memory = defaultdict(lambda: [None] * PAGE_TOKENS)
+        self.cache = SimulatedCache(pages, layout)
+        self.manager = self.cache.manager
         self.released = set()
         self.queue = deque()
 
@@ -44,27 +44,31 @@ class Hop:
         self.manager.release(0, sequences)
 
     def run(self, rows, chunks):
-        """Each row's outcome, and all the tokens that it attends to."""
+        """Each row's answer, and all the tokens that it attends to."""
         assert self.released.isdisjoint(row.sequence for row in rows), "a released sequence came back"
-        admission = self.manager.admit([(0, row) for row in rows], range(1))
-        self.memory.update({target: list(self.memory[source]) for source, target in admission.copies})
-        contexts = [None] * len(rows)
-        for index, pages in admission.pages.items():
-            for position, token in enumerate(chunks[index], rows[index].start):
-                self.memory[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = token
-            cached = [token for page in pages for token in self.memory[page]]
-            contexts[index] = cached[: rows[index].start + rows[index].length]
-        return [answer.outcome for answer in admission.answers], contexts
+        return self.cache.run([(0, row) for row in rows], chunks)
 
 
 class Swarm:
     """Two spans with two replicas each, their router, and the engine's part of a step."""
 
-    def __init__(self, depth=1, pages=6, drafting=False, cache_tokens=100, kv_reset_lengths=()):
+    def __init__(
+        self, depth=1, pages=6, drafting=False, cache_tokens=100, kv_reset_lengths=(), layouts=("full",) * 2
+    ):
         self.drafting = drafting
-        self.hops = [Hop(pages) for _ in range(4)]
+        self.layouts = [LAYOUTS[name] for name in layouts for _ in range(2)]
+        self.pages = [pages + 4 * bool(each.window) + each.state_bytes for each in self.layouts]
+        self.hops = list(map(Hop, self.pages, self.layouts))
         self.given_up = {}
-        config = SchedulerConfig(MAX_ACTIVE, 32, depth, RECOVERY_SECONDS, cache_tokens, kv_reset_lengths)
+        config = SchedulerConfig(
+            MAX_ACTIVE,
+            32,
+            depth,
+            RECOVERY_SECONDS,
+            cache_tokens,
+            kv_reset_lengths,
+            needs_snapshots=any(each.needs_snapshots for each in self.layouts),
+        )
         self.scheduler = Scheduler(self, config, self.given_up.__setitem__)
         self.now = 0.0
         self.all_hops = list(self.hops)
@@ -113,8 +117,8 @@ class Swarm:
         chunks = [[next(token_ids) for _ in range(row.length)] for row in step.rows]
         remaining = [index for index, outcome in enumerate(outcomes) if outcome is Outcome.DONE]
         results = hop.run([step.rows[index] for index in remaining], [chunks[index] for index in remaining])
-        for index, outcome, context in zip(remaining, *results, strict=True):
-            outcomes[index] = outcome
+        for index, answer, context in zip(remaining, *results, strict=True):
+            outcomes[index], step.nearest[index] = answer
             if hop is step.route[-1] and context and (sequence := step.sequence(index)):
                 self._sample(sequence, context, step.rows[index].outputs)
         if hop is step.route[-1]:
@@ -131,7 +135,7 @@ class Swarm:
         if length == sequence.limit:
             self.remove(sequence)
             self.finished.append(sequence)
-        elif outputs and self.drafting and length + 2 < sequence.limit:
+        elif outputs and self.drafting and sequence.speculates and length + 2 < sequence.limit:
             sequence.draft = [self.expected[sequence][length], _WRONG_TOKEN]
 
     def turn(self):
@@ -158,5 +162,5 @@ class Swarm:
 
     def restart(self, index):
         self.hops[index].alive = False
-        self.hops[index] = Hop()
+        self.hops[index] = Hop(self.pages[index], self.layouts[index])
         self.all_hops.append(self.hops[index])

@@ -6,13 +6,19 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from petalgate_worker.engine.scheduling.scheduler import MAX_ROUTE_FAILURES
+from tests.support.simulated_cache import LAYOUTS
 from tests.workers.engine.simulation import MAX_ACTIVE, RECOVERY_SECONDS, Swarm
 
 
 class Schedule(RuleBasedStateMachine):
-    @initialize(depth=st.integers(1, 3), drafting=st.booleans())
-    def start(self, depth, drafting):
-        self.swarm = Swarm(depth, drafting=drafting)
+    @initialize(
+        depth=st.integers(1, 3),
+        drafting=st.booleans(),
+        layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 2),
+        pages=st.sampled_from([6, 30]),
+    )
+    def start(self, depth, drafting, layouts, pages):
+        self.swarm = Swarm(depth, pages, drafting, layouts=layouts)
 
     @rule(prompt=st.integers(1, 60), reply=st.integers(1, 30), differs_at=st.none() | st.integers(0, 40))
     def arrive(self, prompt, reply, differs_at):
@@ -60,13 +66,13 @@ class Schedule(RuleBasedStateMachine):
                 swarm.restart(index)
         swarm.turn()
         swarm.run_to_end()
-        assert not any(hop.manager.used_pages for hop in swarm.hops), "KV leaked"
+        assert not any(hop.manager.used_bytes for hop in swarm.hops), "KV leaked"
         indexed = {entry.id for entry in swarm.scheduler._prefix_cache._evictable.values()}
         assert {key[1] for hop in swarm.hops for key in hop.manager._evictable} <= indexed, "a prefix leaked"
 
 
 TestSchedule = Schedule.TestCase
-TestSchedule.settings = settings(max_examples=100, stateful_step_count=40)
+TestSchedule.settings = settings(max_examples=150, stateful_step_count=40)
 
 
 def one_route(**options):
@@ -304,3 +310,19 @@ def test_drafts_crowd_out_no_row_and_go_only_to_hops_that_rewind(rewinds, length
     swarm.turn()
     swarm.hops[0].max_step_tokens = 5
     assert [row.length for row in swarm.turn()[0].rows] == lengths
+
+
+@pytest.mark.parametrize(
+    "layouts", [("recurrent", "recurrent"), ("full", "recurrent"), ("window", "both")], ids=str
+)
+def test_a_fork_without_a_snapshot_takes_the_nearest_and_leaves_one_for_the_next(layouts):
+    swarm = one_route(pages=200, cache_tokens=10_000, layouts=layouts)
+
+    def cached_tokens(prompt, differs_at=None):
+        sequence = swarm.add(prompt, 40, differs_at=differs_at)
+        swarm.run_to_end()
+        return sequence.cached_tokens
+
+    # The first turn, the second, the second again, and three prompts that share 90 tokens or so with those.
+    assert [cached_tokens(200), cached_tokens(300), cached_tokens(300)] == [0, 239, 292]
+    assert [cached_tokens(150, differs_at) for differs_at in (90, 91, 89)] == [0, 82, 82]

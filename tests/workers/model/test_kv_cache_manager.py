@@ -1,24 +1,28 @@
 """The KV accounting, against a model in which every slot holds the token that was written to it."""
 
 import itertools
+from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS, KVCacheManager
+from petalgate_worker.model.kv_cache.allocation import MAX_SNAPSHOTS, PROMPT_END_MARGIN, SNAPSHOT_INTERVAL
+from petalgate_worker.model.kv_cache.manager import FRAGMENTATION, PAGE_TOKENS, KVCacheManager
+from petalgate_worker.model.kv_cache.spec import CacheLayout
 from petalgate_worker.model.rows import Outcome, Row
+from tests.support.simulated_cache import LAYOUTS, SimulatedCache
 
-CAPACITY = 10
 SPAN = range(2)
 keys = st.tuples(st.integers(0, 1), st.integers(0, 3))
 
 
 class Pages(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.manager = KVCacheManager(CAPACITY)
-        self.memory = [[None] * PAGE_TOKENS for _ in range(CAPACITY)]
+    @initialize(layout=st.sampled_from(list(LAYOUTS.values())), capacity=st.sampled_from([10, 30]))
+    def start(self, layout, capacity):
+        self.cache = SimulatedCache(capacity, layout._replace(step_tokens=50))
+        self.manager = self.cache.manager
         self.contents = {}
         self.fresh = itertools.count()
 
@@ -26,41 +30,38 @@ class Pages(RuleBasedStateMachine):
     def entries(self):
         return self.manager._running | self.manager._evictable
 
-    def read(self, key):
-        entry = self.entries[key]
-        return [token for page in entry.pages for token in self.memory[page]][: entry.length]
-
     @rule(data=st.data(), chosen=st.lists(keys, min_size=1, max_size=4, unique=True))
     def step(self, data, chosen):
         rows, sources = [], []
         for owner, sequence in chosen:
             parent = data.draw(st.none() | st.integers(0, 3))
-            source = self.contents.get((owner, sequence if parent is None else parent), [])
-            start = data.draw(st.just(len(source)) | st.integers(0, len(source) + 1))
-            length, reserve = data.draw(st.sampled_from([1, 5, 20, 50])), data.draw(st.sampled_from([0, 70]))
+            key = (owner, sequence if parent is None else parent)
+            source, entry = self.contents.get(key, []), self.entries.get(key)
+            kept = [len(source), *entry.snapshots, *entry.states] if entry else [0]
+            start = data.draw(st.sampled_from(kept) | st.integers(0, len(source) + 1))
+            length = data.draw(st.sampled_from([1, 5, 20, 50]))
+            # None, the row's end, a longer prompt, or a draft.
+            reserve = data.draw(st.sampled_from([0, start + length, 70, start + 1]))
             rows.append(
                 (owner, Row(sequence, start, length, 1, parent, reserve, arrived=sequence + owner / 2))
             )
             sources.append(source)
         evictable = set(self.manager._evictable)
-        admission = self.manager.admit(rows, SPAN)
+        chunks = [[next(self.fresh) for _ in range(row.length)] for _, row in rows]
+        answers, contexts = self.cache.run(rows, chunks, SPAN)
 
-        for target, page in [(target, list(self.memory[source])) for source, target in admission.copies]:
-            self.memory[target] = page
-        for index, (owner, row) in enumerate(rows):
-            answer = admission.answers[index]
+        for (owner, row), answer, source, chunk, context in zip(
+            rows, answers, sources, chunks, contexts, strict=True
+        ):
             if answer.outcome is Outcome.DONE:
-                assert row.start <= len(sources[index])
-                new = [next(self.fresh) for _ in range(row.length)]
-                for position, token in enumerate(new, row.start):
-                    self.memory[admission.pages[index][position // PAGE_TOKENS]][position % PAGE_TOKENS] = (
-                        token
-                    )
-                self.contents[owner, row.sequence] = sources[index][: row.start] + new
+                assert row.start <= len(source)
+                assert context == source[: row.start] + chunk
+                self.contents[owner, row.sequence] = context
             elif answer.outcome is Outcome.MISS:
                 assert answer.cached < row.start
             elif (owner, row.sequence) == (0, 0):
-                assert row.start + row.length > CAPACITY * PAGE_TOKENS, "the oldest sequence starved"
+                longest = self.cache.layout.tokens_within(self.manager.capacity)
+                assert max(row.start + row.length, row.reserve) > longest, "the oldest sequence starved"
         oldest = min(row.arrived for _, row in rows)
         for owner, sequence in self.contents.keys() - self.entries.keys():
             assert (owner, sequence) in evictable or sequence + owner / 2 >= oldest, (
@@ -83,28 +84,40 @@ class Pages(RuleBasedStateMachine):
         self.contents = {key: tokens for key, tokens in self.contents.items() if key[0] != owner}
 
     @invariant()
-    def every_sequence_reads_its_own_tokens(self):
-        assert {key: self.read(key) for key in self.entries} == self.contents
+    def every_sequence_keeps_its_own_tokens(self):
+        assert self.entries.keys() == self.contents.keys()
+        pages, windows, states = self.cache.pools
+        for key, entry in self.entries.items():
+            tokens = self.contents[key]
+            assert [token for page in entry.pages for token in pages[page]][: entry.length] == tokens
+            for index, page in entry.window_pages.items():
+                own = tokens[index * PAGE_TOKENS :][:PAGE_TOKENS]
+                assert windows[page][: len(own)] == own
+            assert all(states[slot] == tokens[:position] for position, slot in entry.states.items())
 
     @invariant()
-    def every_page_is_used_or_free_once(self):
-        held = {page for entry in self.entries.values() for page in entry.pages}
-        assert (
-            len({page for entry in self.manager._running.values() for page in entry.pages})
-            == self.manager.used_pages
-        )
-        pages = sorted([*held, *self.manager._free_pages])
-        assert pages == list(range(len(pages)))
-        assert len(pages) <= CAPACITY
+    def every_unit_is_used_or_free_once(self):
+        running = used = 0
+        for i, pool in enumerate(self.manager._pools):
+            assert (
+                Counter(unit for entry in self.entries.values() for unit in entry.units[i]) == pool.ref_counts
+            )
+            units = sorted([*pool.ref_counts, *pool._free])
+            assert units == list(range(len(units)))
+            running += len({unit for entry in self.manager._running.values() for unit in entry.units[i]})
+            used += len(pool.ref_counts)
+        assert running == self.manager.used_bytes
+        assert used <= self.manager.capacity
 
     def teardown(self):
-        self.manager.release(0)
-        self.manager.release(1)
-        assert self.manager.extent_pages == 0
+        if hasattr(self, "manager"):
+            self.manager.release(0)
+            self.manager.release(1)
+            assert self.manager.extents == [0, 0, 0]
 
 
 TestPages = Pages.TestCase
-TestPages.settings = settings(max_examples=100, stateful_step_count=25)
+TestPages.settings = settings(max_examples=200, stateful_step_count=25)
 
 
 def test_a_sequence_belongs_to_the_blocks_that_it_ran_on():
@@ -139,7 +152,7 @@ def test_a_sequence_that_is_admitted_to_a_step_is_not_preempted_in_it():
 def test_a_first_chunk_reserves_the_pages_of_its_whole_prompt():
     manager = KVCacheManager(4)
     manager.admit([(0, Row(1, 0, 1, 0, reserve=3 * PAGE_TOKENS))], SPAN)
-    assert manager.used_pages == 3
+    assert manager.used_bytes == 3
 
 
 def test_the_lowest_free_page_is_used_so_that_the_tensors_can_shrink():
@@ -147,4 +160,69 @@ def test_the_lowest_free_page_is_used_so_that_the_tensors_can_shrink():
     manager.admit([(0, Row(1, 0, 4 * PAGE_TOKENS, 1))], SPAN)
     manager.release(0)
     manager.admit([(0, Row(2, 0, 1, 1))], SPAN)
-    assert manager.extent_pages == 1
+    assert manager.extents[0] == 1
+
+
+def prefill(manager, sequence, length, **options):
+    for start in range(0, length, 256):
+        row = Row(sequence, start, min(256, length - start), 1, reserve=length, **options)
+        assert manager.admit([(0, row)], SPAN).answers[0].outcome is Outcome.DONE
+
+
+def decode(manager, sequence, start, end):
+    for position in range(start, end):
+        row = Row(sequence, position, 1, 1, reserve=position + 1)
+        assert manager.admit([(0, row)], SPAN).answers[0].outcome is Outcome.DONE
+
+
+def nearest(manager, sequence, position):
+    (answer,) = manager.admit([(0, Row(99, position, 1, 1, sequence))], SPAN).answers
+    manager.release(0, [99])
+    return position if answer.outcome is Outcome.DONE else answer.cached
+
+
+def test_a_window_layer_keeps_its_window_and_that_of_the_prompts_end():
+    manager = KVCacheManager(10**6, CacheLayout(0, 1, 0, window=1024))
+    prefill(manager, 1, 30_000)
+    decode(manager, 1, 30_000, 30_020)
+    assert manager.used_bytes <= 1024 // PAGE_TOKENS + 3
+    decode(manager, 1, 30_020, 32_000)
+    assert manager.used_bytes <= 2 * (1024 // PAGE_TOKENS + 2)
+    found = [nearest(manager, 1, position) for position in (32_000, 31_000, 29_999, 20_000)]
+    assert found == [32_000, 30_000 - PROMPT_END_MARGIN, 29_999, 0]
+
+
+def test_a_recurrent_state_is_kept_at_intervals_and_at_the_ends_of_the_prompt_and_the_reply():
+    manager = KVCacheManager(10**6, CacheLayout(0, 0, 1))
+    prefill(manager, 1, 5000)
+    decode(manager, 1, 5000, 5100)
+    found = [nearest(manager, 1, position) for position in (5100, 5099, 4900, 3000, 2000)]
+    assert found == [5100, 5000 - PROMPT_END_MARGIN, 2 * SNAPSHOT_INTERVAL, SNAPSHOT_INTERVAL, 0]
+    prefill(manager, 1, 50_000)
+    assert manager.used_bytes == MAX_SNAPSHOTS + 1
+
+
+def test_snapshots_go_before_any_running_sequence_does():
+    manager = KVCacheManager(3, CacheLayout(0, 0, 1))
+    prefill(manager, 1, 3000, arrived=2)
+    assert manager.used_bytes == 3
+    prefill(manager, 2, 5, arrived=1)
+    assert (manager.active()[0], nearest(manager, 1, 2999), nearest(manager, 1, 3000)) == (2, 0, 3000)
+
+
+@pytest.mark.parametrize(("capacity", "answer"), [(4, (Outcome.DONE, 4)), (2, (Outcome.MISS, 0))])
+def test_a_draft_can_be_rewound_if_its_states_had_room(capacity, answer):
+    manager = KVCacheManager(capacity, CacheLayout(0, 0, 1))
+    prefill(manager, 1, 2)
+    assert manager.admit([(0, Row(1, 2, 4, 4, reserve=3))], SPAN).answers == [(Outcome.DONE, 6)]
+    assert manager.admit([(0, Row(1, 3, 1, 1, reserve=4))], SPAN).answers == [answer]
+
+
+def test_pools_that_have_each_been_full_are_compacted_into_one_budget():
+    cache = SimulatedCache(40, LAYOUTS["recurrent"])
+    cache.run([(0, Row(i, 0, 1, 1)) for i in range(20)], [[i] for i in range(20)], SPAN)
+    cache.manager.release(0, range(19))
+    cache.run([(0, Row(20, 0, 35 * PAGE_TOKENS, 1))], [[0] * 35 * PAGE_TOKENS], SPAN)
+    assert sum(cache.manager.extents) > (1 + FRAGMENTATION) * 40
+    assert cache.run([(0, Row(19, 1, 1, 1))], [[7]], SPAN)[1] == [[19, 7]]
+    assert cache.manager.extents == [36, 0, 2]

@@ -17,7 +17,7 @@ from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.model.rows import Answer, Outcome, Row
 from petalgate_worker.model.runner import ModelRunner, StepInput
 from tests.support.families import FAMILIES, SWITCH, family_model
-from tests.support.models import STOCK_ONLY, VOCAB_SIZE, reference
+from tests.support.models import STOCK_TYPES, VOCAB_SIZE, reference
 
 
 class Model:
@@ -26,17 +26,17 @@ class Model:
         architecture = Architecture(SafetensorsSource(str(folder)))
         placement = Placement(torch.device(device), torch.float32, quantize=quantize)
         self.head = EmbeddingAndHead(architecture, placement)
-        self.runner = ModelRunner(
-            architecture, range(4), placement, kv_tokens * architecture.kv_bytes_per_token(4, torch.float32)
-        )
+        layout = architecture.cache_layout(range(4), torch.float32)
+        kv_bytes = layout.bytes_for(kv_tokens) * (100 if layout.needs_snapshots else 1)
+        self.runner = ModelRunner(architecture, range(4), placement, kv_bytes)
 
     def step(self, *rows):
         """Each row is (sequence, all its tokens, start, parent). Checks the logits of those that are done."""
         packed = [
-            Row(number, start, len(ids) - start, len(ids) - start, parent)
+            Row(number, start, len(ids) - start, len(ids) - start, parent, len(ids))
             for number, ids, start, parent in rows
         ]
-        hidden = self.head.embed([token for _, ids, start, _ in rows for token in ids[start:]])
+        hidden = self.head.embed([token for _, ids, start, _ in rows for token in ids[start:]], packed)
         ((answers, hidden),) = self.runner.run([StepInput(0, packed, hidden)], range(4))
         done = [row for row, answer in zip(rows, answers, strict=True) if answer.outcome is Outcome.DONE]
         expected = [reference(self.folder).logits(ids)[start:] for _, ids, start, _ in done]
@@ -71,7 +71,18 @@ def test_any_mix_of_decoding_prefill_rewind_and_fork(zoo, family, device):
                     parent,
                 )
             )
-        assert model.step(*rows) == [Answer(Outcome.DONE, len(ids)) for _, ids, _, _ in rows]
+        answers = model.step(*rows)
+        if model.runner.layout.needs_snapshots:
+            # A row that starts where there is no snapshot starts again from the nearest.
+            pairs = zip(rows, answers, strict=True)
+            again = [
+                (n, ids, got.cached, parent)
+                for (n, ids, _, parent), got in pairs
+                if got.outcome is Outcome.MISS
+            ]
+            retried = iter(model.step(*again) if again else ())
+            answers = [next(retried) if each.outcome is Outcome.MISS else each for each in answers]
+        assert answers == [Answer(Outcome.DONE, len(ids)) for _, ids, _, _ in rows]
         held.update({number: ids for number, ids, _, _ in rows})
 
 
@@ -118,7 +129,7 @@ def test_kv_tensors_follow_the_tokens_in_use(tiny):
     model = Model(tiny, kv_tokens=100_000)
 
     def slots():
-        return len(model.runner._kv_tensors.layers[0])
+        return len(model.runner._cache._pools[0].layers[0])
 
     kept = tokens(11)
     model.step((1, kept[:10], 0, None))
@@ -207,7 +218,7 @@ def test_the_size_of_a_mixture_counts_every_expert_as_it_is_held(zoo):
 
 
 @pytest.mark.parametrize("prefix", ["", "transformer."])
-@pytest.mark.parametrize("family", STOCK_ONLY)
+@pytest.mark.parametrize("family", STOCK_TYPES)
 def test_the_embedding_and_head_of_a_model_for_stock_servers(zoo, family, prefix, tmp_path):
     folder = zoo.get(family, family=family)
     shutil.copy(folder / "config.json", tmp_path)
@@ -226,8 +237,8 @@ def test_the_embedding_and_head_of_a_model_for_stock_servers(zoo, family, prefix
         expected = plain(torch.tensor([ids]), output_hidden_states=True)
     torch.testing.assert_close(head.embed(ids), expected.hidden_states[0][0])
     torch.testing.assert_close(head.logits(last[0]), expected.logits[0], atol=1e-4, rtol=0)
-    assert architecture.stock_only
-    with pytest.raises(
-        StartupError, match=f"cannot hold the blocks of a {family} model.*stock Petals server"
-    ):
-        architecture.block_bytes(range(1), torch.float32)
+    if family == "bloom":
+        with pytest.raises(
+            StartupError, match=r"cannot hold the blocks of a bloom model.*stock Petals server"
+        ):
+            architecture.block_bytes(range(1), torch.float32)

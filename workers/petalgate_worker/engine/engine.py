@@ -152,7 +152,8 @@ class Engine:
 
     async def _forward(self, step: Step[Sequence]) -> tuple[list[Outcome], torch.Tensor]:
         """Each row's outcome, and the output states of the DONE rows. Any other row goes no further."""
-        hidden = await self._compute(lambda: self._model.embed(step.token_ids).to(step.route[0].device))
+        device = step.route[0].device
+        hidden = await self._compute(lambda: self._model.embed(step.token_ids, step.rows).to(device))
         outcomes = [Outcome.DONE] * len(step.rows)
         for hop in step.route:
             remaining = [index for index, outcome in enumerate(outcomes) if outcome is Outcome.DONE]
@@ -164,6 +165,8 @@ class Engine:
             answers, hidden = await hop.step(rows, hidden)
             for index, answer in zip(remaining, answers, strict=True):
                 outcomes[index] = answer.outcome
+                if answer.outcome is Outcome.MISS:
+                    step.nearest[index] = answer.cached
                 if answer.outcome is Outcome.BROKEN and (sequence := step.sequence(index)):
                     sequence.excluded.add(hop)
         return outcomes, hidden
@@ -199,6 +202,7 @@ class Engine:
 
     async def _propose_drafts(self, step: Step[Sequence], outputs: _Outputs) -> None:
         decoding = {each.sequence: each for each in outputs if each.held and each.sequence.generated}
+        decoding = {sequence: each for sequence, each in decoding.items() if sequence.speculates}
         if decoding and all(hop.rewinds for hop in step.route):
             for sequence, draft in (await self._speculator.propose(list(decoding), step.cost_model)).items():
                 if decoding[sequence].held:

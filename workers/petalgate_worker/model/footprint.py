@@ -16,7 +16,8 @@ from petalgate_common.config.settings import ModelSettings
 from petalgate_common.config.values import format_size
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import KV_SHARE, Placement, require_memory, usable_bytes
-from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
+from petalgate_worker.model.kv_cache.manager import FRAGMENTATION
+from petalgate_worker.model.kv_cache.spec import PAGE_TOKENS, CacheLayout
 from petalgate_worker.model.layers.dense import has_fbgemm
 
 _log = logging.getLogger(__name__)
@@ -58,7 +59,8 @@ class Footprint:
     # What the limit must have room for, the draft model aside.
     weight_bytes: int
     kv_memory: int
-    # KV bytes for one token.
+    cache: CacheLayout
+    # The mean bytes of cache for a token of a long sequence, by which processes share memory. 0 without blocks.
     token_bytes: int
     process_bytes: int
     activation_bytes: int
@@ -91,6 +93,7 @@ class Footprint:
         tokens = settings.max_step_tokens
         step_bytes = min(tokens, _MAX_LOGIT_ROWS) * model.vocab_size * torch.float32.itemsize if worker else 0
         step_bytes += tokens * model.activations_per_token * dtype.itemsize if blocks else 0
+        cache = model.cache_layout(blocks, dtype, placement.kv_dtype, tokens)
         savings = sum(size.halving_bytes for size in parts.values())
         drafting = (
             cls.measure(draft, range(draft.num_blocks), placement, settings, worker=True) if draft else None
@@ -99,7 +102,8 @@ class Footprint:
             placement.device,
             weight_bytes=sum(size.total_bytes for size in parts.values()),
             kv_memory=(settings.kv_memory or 0) if blocks else 0,
-            token_bytes=model.kv_bytes_per_token(len(blocks), dtype, placement.kv_dtype),
+            cache=cache,
+            token_bytes=cache.token_bytes(MAX_DRAFT_KV_TOKENS) if blocks else 0,
             process_bytes=own + _IMPORT_BYTES - _SHARED_IMPORT_BYTES if on_cpu else _CUDA_CONTEXT_BYTES,
             activation_bytes=step_bytes,
             loading_bytes=max(copies, default=0),
@@ -129,7 +133,7 @@ class Footprint:
         """`caches` for the running process. Its draft model alone never makes --max-memory too small."""
         limit = self.own_limit(settings)
         if settings.max_memory and self.draft and limit >= replace(self, draft=None).needed_bytes:
-            page_bytes = PAGE_TOKENS * self.token_bytes
+            page_bytes = self.cache.bytes_for(PAGE_TOKENS) if self.token_bytes else 0
             if limit < self.needed_bytes or self.caches(limit).kv_bytes < page_bytes:
                 beyond = self.draft.weight_bytes
                 _log.warning("the draft model takes %s beyond --max-memory", format_size(beyond))
@@ -152,13 +156,14 @@ class Footprint:
         )
 
     def kv_tokens(self, limit: int) -> int:
-        if not self.token_bytes:
-            return 0
-        return self.caches(limit).kv_bytes // (PAGE_TOKENS * self.token_bytes) * PAGE_TOKENS
+        """The longest sequence that fits."""
+        return self.cache.tokens_within(self.caches(limit).kv_bytes) if self.token_bytes else 0
 
     def serving_peak_bytes(self, limit: int) -> int:
         """During a full step, with its KV caches full. Mapped weights are included."""
         kv_bytes = self.kv_tokens(limit) * self.token_bytes
+        if self.cache.needs_snapshots:
+            kv_bytes = int((1 + FRAGMENTATION) * self.caches(limit).kv_bytes)
         if self.draft:
             kv_bytes += self.caches(limit).draft_tokens * self.draft.token_bytes
         return self._idle_bytes + kv_bytes + self._step_bytes

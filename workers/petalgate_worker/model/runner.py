@@ -5,19 +5,22 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from petalgate_common.config.values import format_size
 from petalgate_common.errors import StartupError
-from petalgate_worker.model.architecture import Architecture
+from petalgate_worker.model.architecture import STEP_TOKENS, Architecture
 from petalgate_worker.model.attention import PackedStep
 from petalgate_worker.model.device import Placement, return_freed_memory
-from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS, KVCacheManager
-from petalgate_worker.model.kv_cache.store import KVCacheTensors
-from petalgate_worker.model.loading.weights import load_module
+from petalgate_worker.model.kv_cache.manager import Admission
+from petalgate_worker.model.kv_cache.span_cache import SpanCache
+from petalgate_worker.model.kv_cache.spec import PAGE_TOKENS
+from petalgate_worker.model.layers.rotary import CacheIds
+from petalgate_worker.model.loading.weights import load_module, load_shells
 from petalgate_worker.model.rows import Answer, Row
+from petalgate_worker.model.tracing.shell import Arguments, EarlyExit, call_layer
 
 _log = logging.getLogger(__name__)
 
@@ -47,14 +50,23 @@ class ModelRunner:
     Only the compute thread calls its methods. Any thread may read `occupancy` and `free_tokens`.
     """
 
-    def __init__(self, architecture: Architecture, span: range, placement: Placement, kv_bytes: int) -> None:
-        spec = architecture.cache_spec(placement.dtype, placement.kv_dtype)
-        page_bytes = PAGE_TOKENS * len(span) * spec.bytes_per_token
-        pages = kv_bytes // page_bytes
-        if not pages:
+    def __init__(
+        self,
+        architecture: Architecture,
+        span: range,
+        placement: Placement,
+        kv_bytes: int,
+        max_step_tokens: int = STEP_TOKENS,
+    ) -> None:
+        architecture.require_own_blocks()
+        self.layout = architecture.cache_layout(span, placement.dtype, placement.kv_dtype, max_step_tokens)
+        # The longest sequence that fits.
+        self.capacity_tokens = self.layout.tokens_within(kv_bytes)
+        if not self.capacity_tokens:
             raise StartupError(
                 f"too little memory: the KV cache gets {format_size(kv_bytes)} and needs at least "
-                f"{format_size(page_bytes)}; raise --kv-memory or --max-memory, or hold fewer blocks"
+                f"{format_size(self.layout.bytes_for(PAGE_TOKENS))}; raise --kv-memory or --max-memory, "
+                "or hold fewer blocks"
             )
         if architecture.packed and (placement.device.type, placement.dtype) != ("cpu", torch.float32):
             _log.warning(
@@ -65,16 +77,19 @@ class ModelRunner:
         self.span = span
         self.placement = placement
         self.hidden_size = architecture.hidden_size
-        self.capacity_tokens = pages * PAGE_TOKENS
         # Replaced whole after each change, since other threads read it.
         self.occupancy = Occupancy(Counter(), 0)
+        self._trace, self._layers_of = architecture.trace, architecture.layers
         self._layers = {
             index: load_module(architecture, name, placement)
-            for index, name in zip(span, architecture.block_names(span), strict=True)
+            for index, name in zip(architecture.layers(span), architecture.block_names(span), strict=True)
         }
-        self._rotary = architecture.rotary(placement.device)
-        self._kv_manager = KVCacheManager(pages)
-        self._kv_tensors = KVCacheTensors(spec, len(span), pages, placement.device)
+        (self._shell,) = load_shells(architecture, placement, ())
+        self._ids = CacheIds(architecture.kv_reset_lengths)
+        specs = architecture.cache_specs(span, placement.dtype, placement.kv_dtype)
+        # With full attention alone, what is less than a page is of no use.
+        capacity = kv_bytes if self.layout.needs_snapshots else self.layout.bytes_for(self.capacity_tokens)
+        self._cache = SpanCache(specs, self.layout, capacity, placement.device)
         # Converting and quantising the weights frees more than is kept.
         return_freed_memory()
 
@@ -85,12 +100,9 @@ class ModelRunner:
     @torch.inference_mode()
     def run(self, inputs: Sequence[StepInput], span: range) -> list[StepResult]:
         """Runs the steps as one batch through `span`, which may be any part of this runner's."""
-        rows = [(step.owner, self._rotary.with_cache_ids(row)) for step in inputs for row in step.rows]
-        admission = self._kv_manager.admit(rows, span)
+        rows = [(step.owner, self._ids.with_cache_ids(row)) for step in inputs for row in step.rows]
+        admission = self._cache.admit(rows, span)
         self._update_occupancy()
-        self._kv_tensors.grow(self._kv_manager.extent_pages)
-        if admission.copies:
-            self._kv_tensors.copy(admission.copies)
 
         hidden = torch.cat([step.hidden.to(self.placement.device, self.placement.dtype) for step in inputs])
         done = [index in admission.pages for index in range(len(rows))]
@@ -99,9 +111,7 @@ class ModelRunner:
         hidden = _last_states(hidden, kept)
         running = [row for _, row in itertools.compress(rows, done)]
         if running:
-            pages = [admission.pages[index] for index in sorted(admission.pages)]
-            cache = dict(zip(self.span, self._kv_tensors.layers, strict=True))
-            hidden = self._forward(hidden, PackedStep(running, pages, cache, self.placement), running, span)
+            hidden = self._forward(hidden, self._packed_step(self._cache, admission, running), span)
             hidden = _last_states(hidden, [(row.length, row.outputs) for row in running])
 
         answers, outcomes = iter(admission.answers), iter(done)
@@ -115,9 +125,8 @@ class ModelRunner:
     def release(
         self, owner: int, sequences: Iterable[int] | None = None, evictable: Iterable[int] = ()
     ) -> None:
-        self._kv_manager.mark_evictable(owner, self._rotary.cache_ids(evictable))
-        self._kv_manager.release(owner, None if sequences is None else self._rotary.cache_ids(sequences))
-        self._kv_tensors.shrink(self._kv_manager.extent_pages)
+        freed = None if sequences is None else self._ids.cache_ids(sequences)
+        self._cache.release(owner, freed, self._ids.cache_ids(evictable))
         self._update_occupancy()
         if not self.occupancy.active:
             return_freed_memory()
@@ -125,33 +134,55 @@ class ModelRunner:
     def close(self) -> None:
         """Frees the memory now, whoever still refers to this object."""
         self._layers.clear()
-        self._kv_tensors.layers.clear()
+        self._cache.close()
 
     @torch.inference_mode()
     def time_one_token(self) -> float:
         """Seconds for one token through all the blocks. Leaves the cache alone."""
+        scratch, row = self._cache.scratch(), Row(0, 0, 1, 1)
+        admission = scratch.admit([(0, row)], self.span)
+        hidden = torch.ones(1, self.hidden_size, dtype=self.placement.dtype, device=self.placement.device)
         started = time.perf_counter()
-        sample = self._kv_tensors.layers[0]
-        scratch = sample.new_zeros(PAGE_TOKENS, *sample.shape[1:])
-        rows = [Row(0, 0, 1, 1)]
-        step = PackedStep(rows, [[0]], dict.fromkeys(self.span, scratch), self.placement)
-        hidden = sample.new_ones(1, self.hidden_size, dtype=self.placement.dtype)
-        self._forward(hidden, step, rows, self.span).cpu()
+        self._forward(hidden, self._packed_step(scratch, admission, [row]), self.span).cpu()
         return time.perf_counter() - started
 
-    def _forward(
-        self, hidden: torch.Tensor, step: PackedStep, rows: Sequence[Row], span: range
-    ) -> torch.Tensor:
-        hidden = hidden[None]
-        tables = self._rotary.tables(hidden, step.positions, rows, span)
-        for index in span:
-            if self.placement.cores:
-                self.placement.cores.take()
-            hidden = self._layers[index].forward(hidden, position_embeddings=tables[index], packed_step=step)
-        return hidden[0]
+    def _packed_step(self, cache: SpanCache, admission: Admission, rows: Sequence[Row]) -> PackedStep:
+        pages, tensors, hybrid = cache.for_step(admission)
+        return PackedStep(rows, pages, tensors, self.placement, hybrid)
+
+    def _forward(self, states: torch.Tensor, step: PackedStep, span: range) -> torch.Tensor:
+        """The model's own forward pass, in which the layers before the span do nothing, and which ends after it."""
+        trace, own, cores = self._trace, self._layers_of(span), self.placement.cores
+
+        def run_layer(index: int, arguments: Arguments) -> Any:
+            layer = trace.layers[index]
+            if index < own.start:
+                return layer.skip(arguments)
+            if index == own.stop:
+                raise EarlyExit(arguments[layer.hidden_key])
+            if index == own.start:
+                arguments[layer.hidden_key] = trace.segments[0].read(states)
+            for key, segment in layer.inputs.items():
+                arguments[key] = segment.read(states)
+            if cores:
+                cores.take()
+            step.layer = index
+            result = call_layer(self._layers[index], arguments)
+            if index + 1 == len(trace.layers):
+                raise EarlyExit(result[0] if layer.outputs else result)
+            return result
+
+        positions = step.positions[None]
+        with step.activate():
+            hidden = self._shell.decode(torch.zeros_like(positions), positions, run_layer)
+        hidden = hidden.reshape(step.tokens, -1).to(states.dtype)
+        return torch.cat((hidden, states[:, hidden.shape[1] :]), 1) if trace.segments[1:] else hidden
 
     def _update_occupancy(self) -> None:
-        self.occupancy = Occupancy(self._kv_manager.active(), self._kv_manager.used_pages * PAGE_TOKENS)
+        manager = self._cache.manager
+        self.occupancy = Occupancy(
+            manager.active(), manager.used_bytes * self.capacity_tokens // manager.capacity
+        )
 
 
 def _last_states(hidden: torch.Tensor, rows: list[tuple[int, int]]) -> torch.Tensor:

@@ -66,7 +66,6 @@ class Announcer:
 
     def claim(self, span: range, placement: Placement) -> None:
         """Says that the span is being loaded, so that other nodes choose around it."""
-        architecture = self._architecture
         self._runner = None
         info = ServerInfo(
             ServerState.JOINING,
@@ -80,10 +79,8 @@ class Announcer:
             block_uids(self._prefix, span),
             self._peer.dht,
             info,
-            ModelInfo(num_blocks=architecture.num_blocks),
-            block_config=SimpleNamespace(
-                hidden_size=architecture.kv_heads * architecture.head_dim, num_key_value_groups=1
-            ),
+            ModelInfo(num_blocks=self._architecture.num_blocks),
+            block_config=SimpleNamespace(hidden_size=1, num_key_value_groups=1),
             memory_cache=self,
             update_period=self._period_seconds,
             expiration=4 * self._period_seconds,
@@ -106,11 +103,10 @@ class Announcer:
 
     @property
     def bytes_left(self) -> int:
-        """What Petals' thread reads of its `memory_cache`."""
+        """Petals' thread divides this by a token's bytes, as `block_config` gives them, to get the tokens left."""
         if not (runner := self._runner):
             return 0
-        types = runner.placement.dtype, runner.placement.kv_dtype
-        return runner.free_tokens * self._architecture.kv_bytes_per_token(len(runner.span), *types)
+        return 2 * runner.free_tokens * len(runner.span) * runner.placement.dtype.itemsize
 
     async def wait_until_needed_elsewhere(self, gap_seconds: float) -> None:
         covered_at = time.monotonic()

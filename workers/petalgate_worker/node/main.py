@@ -127,7 +127,8 @@ class _Node:
         await self.shutdown.drain(lambda: bool(runner.occupancy.active), self.settings.grace)
 
     def _load(self, span: range) -> tuple[ModelRunner, dict[str, str]]:
-        runner = ModelRunner(self.architecture, span, self.placement, self.kv_bytes(span))
+        step_tokens = self.settings.max_step_tokens
+        runner = ModelRunner(self.architecture, span, self.placement, self.kv_bytes(span), step_tokens)
         # The first step pays for choosing kernels, and must not count towards the speed.
         runner.time_one_token()
         return runner, self.architecture.checkpoint.digests(self.architecture.block_shards(span))

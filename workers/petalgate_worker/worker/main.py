@@ -83,7 +83,7 @@ async def _open_model(
 
     opening: contextlib.AbstractAsyncContextManager[Router]
     if settings.local:
-        runner = await compute(ModelRunner, architecture, span, placement, kv_bytes)
+        runner = await compute(ModelRunner, architecture, span, placement, kv_bytes, settings.max_step_tokens)
         opening = contextlib.nullcontext(LocalRouter(runner, compute, settings.max_step_tokens))
     else:
         # Imported here, so that --local runs where hivemind is not installed.
@@ -99,6 +99,7 @@ async def _open_model(
             settings.recovery_timeout,
             settings.prefix_cache,
             architecture.kv_reset_lengths,
+            needs_snapshots=architecture.needs_snapshots,
         )
         speculator = Speculator(settings.speculate, draft_model, compute)
         engine = Engine(embedding_and_head, tokenizer, router, compute, config, speculator)
@@ -127,7 +128,9 @@ async def _open_model(
 
 
 def _open_architecture(model: str, revision: str | None = None, folder: Path | None = None) -> Architecture:
-    return Architecture(open_source(model, revision, folder))
+    architecture = Architecture(open_source(model, revision, folder))
+    architecture.require_supported()
+    return architecture
 
 
 async def _drain(models: ModelManager, shutdown: Shutdown, grace_seconds: float) -> None:

@@ -41,7 +41,3 @@ def extend(self: object, sequence: SequenceState, token: int) -> None:
 
 def ends_bytes(self: Architecture, dtype: torch.dtype) -> int:
     return self.embedding_and_head_size(dtype).total_bytes
-
-
-def spellings(self: Architecture, tensor: str, rows: int) -> dict[str, tuple[int, slice] | None]:
-    return dict(self.tensor(tensor, torch.Size([rows])).stored_names)

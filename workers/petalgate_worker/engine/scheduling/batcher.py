@@ -13,6 +13,8 @@ _PREFILL_SLOWDOWN = 2.9
 _MIN_CHUNK_TOKENS = 16
 # Such prompts are not chunked: that would delay their own first token by more than it spares the others.
 _SHORT_PROMPT_TOKENS = 64
+# A shared prefix is worth a snapshot if it lies this far past the one before.
+_MIN_SNAPSHOT_GAIN_TOKENS = 32
 
 
 @dataclass(eq=False)
@@ -34,6 +36,10 @@ class SequenceState:
     # Hops on which its hidden states became NaN.
     excluded: set[Hop] = field(default_factory=set, init=False)
     started: bool = field(default=False, init=False)
+    # By the id of a cache entry: the nearest position at which a node said that it can be forked.
+    fork_limits: dict[int, int] = field(default_factory=dict, init=False)
+    # False once it has missed on a node, which may have had no room for the states that rewinding a draft needs.
+    speculates: bool = field(default=True, init=False)
     # Routes lost since its last token.
     route_failures: int = field(default=0, init=False)
     unroutable_since: float | None = field(default=None, init=False)
@@ -61,6 +67,8 @@ class KVAllocation(Generic[S]):
     # False if the sequence has been preempted before.
     first: bool
     parent: CacheEntry | None = None
+    # The length of a prefix that it shares with another sequence, but could not fork for want of a snapshot.
+    branch: int = 0
     # The number of tokens sent to the hops.
     sent: int = 0
     # The number of its rows in steps that are not complete.
@@ -86,6 +94,8 @@ class Step(Generic[S]):
     rows: list[Row] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     allocations: list[KVAllocation[S]] = field(default_factory=list)
+    # By the index of a row that missed: the nearest position from which the hop could have run it.
+    nearest: dict[int, int] = field(default_factory=dict)
 
     def sequence(self, index: int) -> S | None:
         """The sequence of a row, unless its allocation has been freed."""
@@ -140,6 +150,10 @@ class RouteBatcher(Generic[S]):
         parent, length = cache.match(sequence.tokens, sequence.first_output, self.route, sequence.salt)
         if parent and any(row.start < length or row.parent for row in step.rows if row.sequence == parent.id):
             return False
+        if parent and (limit := sequence.fork_limits.get(parent.id, length)) < length:
+            same_side = not any(length <= reset < len(sequence.tokens) for reset in cache.kv_reset_lengths)
+            allocation.branch = length if same_side and length - limit >= _MIN_SNAPSHOT_GAIN_TOKENS else 0
+            parent, length = parent if limit else None, limit
         allocation.parent, allocation.sent = parent, length
         if allocation.first:
             sequence.cached_tokens = length
@@ -148,6 +162,9 @@ class RouteBatcher(Generic[S]):
     def _add_row(self, step: Step[S], allocation: KVAllocation[S], room: int) -> None:
         sequence, entry, start = allocation.sequence, allocation.entry, allocation.sent
         length = len(sequence.tokens)
+        # A node takes a snapshot near the end of a prompt, so a shared prefix is first sent as a prompt of its own.
+        reserve = allocation.branch if start < allocation.branch else length
+        room = min(room, reserve - start) if reserve < length else room
         for reset_length in self._prefix_cache.kv_reset_lengths:
             if length <= reset_length:
                 # A draft token past it would invalidate the row's KV.
@@ -159,7 +176,7 @@ class RouteBatcher(Generic[S]):
         allocation.in_flight += 1
         allocation.awaiting = allocation.sent >= length
         outputs = max(allocation.sent - max(start, sequence.first_output), 0)
-        row = Row(entry.id, start, len(chunk), outputs, parent, length, sequence.arrived, sequence.limit)
+        row = Row(entry.id, start, len(chunk), outputs, parent, reserve, sequence.arrived, sequence.limit)
         step.rows.append(row)
         step.token_ids.extend(chunk)
         step.allocations.append(allocation)

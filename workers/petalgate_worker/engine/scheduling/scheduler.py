@@ -9,7 +9,7 @@ import itertools
 import random
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic
 
 from petalgate_worker.engine.route import Route, Router
@@ -35,6 +35,8 @@ class SchedulerConfig:
     prefix_cache_tokens: int = 0
     # See `Architecture.kv_reset_lengths`.
     kv_reset_lengths: tuple[int, ...] = ()
+    # See `CacheLayout.needs_snapshots`.
+    needs_snapshots: bool = field(default=False, kw_only=True)
 
 
 class Scheduler(Generic[S]):
@@ -97,7 +99,9 @@ class Scheduler(Generic[S]):
     def complete(self, step: Step[S], outcomes: list[Outcome], now: float) -> None:
         """Call it after the step's tokens have been appended to their sequences."""
         step.end()
-        for allocation, row, outcome in zip(step.allocations, step.rows, outcomes, strict=True):
+        for index, (allocation, row, outcome) in enumerate(
+            zip(step.allocations, step.rows, outcomes, strict=True)
+        ):
             if outcome is Outcome.DONE:
                 # Rewinds over the rejected draft tokens.
                 if allocation.awaiting and not allocation.in_flight:
@@ -109,12 +113,10 @@ class Scheduler(Generic[S]):
                 continue
             self._preempt(allocation)
             if outcome is Outcome.MISS and row.parent is not None and allocation.parent:
-                # A node has evicted the prefix that the row was to fork.
-                if allocation.first:
-                    allocation.sequence.cached_tokens = 0
-                if self._prefix_cache.remove(allocation.parent):
-                    self._evicted.append(allocation.parent)
+                self._retry_fork(allocation, allocation.parent, step.nearest.get(index, 0))
             else:
+                if outcome is Outcome.MISS and self._config.needs_snapshots:
+                    allocation.sequence.speculates = False
                 # A node is short of KV memory, perhaps through another worker, so no event says when to retry.
                 self._paused_until = now + _RETRY_SECONDS * random.uniform(1, 2)
 
@@ -128,6 +130,16 @@ class Scheduler(Generic[S]):
                 allocation.sequence.route_failures += 1
                 if allocation.sequence.route_failures >= MAX_ROUTE_FAILURES:
                     self._drop(allocation.sequence, unroutable=False)
+
+    def _retry_fork(self, allocation: KVAllocation[S], parent: CacheEntry, nearest: int) -> None:
+        """A node has no snapshot where the row was to fork its parent, or has evicted that."""
+        sequence = allocation.sequence
+        if allocation.first:
+            sequence.cached_tokens = 0
+        if self._config.needs_snapshots:
+            sequence.fork_limits[parent.id], sequence.started = nearest, not allocation.first
+        elif self._prefix_cache.remove(parent):
+            self._evicted.append(parent)
 
     def _preempt_if_route_is_ending(self, batcher: RouteBatcher[S]) -> None:
         if _healthy(batcher.route):

@@ -13,6 +13,7 @@ from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.footprint import MAX_DRAFT_KV_TOKENS
+from petalgate_worker.model.kv_cache.spec import PAGE_TOKENS
 from petalgate_worker.model.rows import Outcome, Row
 from petalgate_worker.model.runner import ModelRunner, StepInput
 from petalgate_worker.tokenization.tokenizer import Tokenizer
@@ -47,8 +48,9 @@ class DraftModel:
         self._vocab_size = min(len(own), len(target))
         self._padding = len(target) - self._vocab_size
         self._model = EmbeddingAndHead(architecture, placement)
-        bytes_per_token = architecture.kv_bytes_per_token(len(blocks), placement.dtype, placement.kv_dtype)
-        self._runner = ModelRunner(architecture, blocks, placement, kv_tokens * bytes_per_token)
+        layout = architecture.cache_layout(blocks, placement.dtype, placement.kv_dtype, _CHUNK_TOKENS)
+        kv_bytes = max(kv_tokens * layout.token_bytes(MAX_DRAFT_KV_TOKENS), layout.bytes_for(PAGE_TOKENS))
+        self._runner = ModelRunner(architecture, blocks, placement, kv_bytes, _CHUNK_TOKENS)
         lengths = (architecture.context_length, *architecture.kv_reset_lengths)
         self._max_length = min(self._runner.capacity_tokens, *lengths)
         self._sampler = Sampler(len(target), placement.device)
@@ -101,9 +103,13 @@ class DraftModel:
         for sequence, tokens in inputs.items():
             cache = self._caches[sequence]
             start = cache.length + len(cache.draft)
-            rows.append(Row(cache.id, start, len(tokens), outputs, arrived=sequence.arrived))
+            # `reserve` tells the cache where the draft begins, so that it can be rewound to there.
+            rows.append(
+                Row(cache.id, start, len(tokens), outputs, None, len(sequence.tokens), sequence.arrived)
+            )
         ids = [token if token < self._vocab_size else 0 for tokens in inputs.values() for token in tokens]
-        answers, hidden = self._runner.run([StepInput(0, rows, self._model.embed(ids))], self._runner.span)[0]
+        step = StepInput(0, rows, self._model.embed(ids, rows))
+        answers, hidden = self._runner.run([step], self._runner.span)[0]
         done = [each for each, answer in zip(inputs, answers, strict=True) if answer.outcome is Outcome.DONE]
         for sequence in inputs.keys() - done:
             self.release(sequence)

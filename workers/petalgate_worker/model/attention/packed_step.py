@@ -1,27 +1,32 @@
-"""Attention over a packed step, registered with transformers so that its own layers call it."""
+"""The context of a real step: many sequences' tokens in one tensor, with their pages and states."""
 
+import functools
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from torch.nn.functional import pad
 
-from petalgate_worker.model.attention.backend import AttentionBackend, AttentionMetadata, Tables
+from petalgate_worker.model.attention.backend import AttentionBackend, AttentionMetadata, Scores, Tables
 from petalgate_worker.model.attention.cpu_backend import CpuBackend, library_for
 from petalgate_worker.model.attention.torch_backend import TorchBackend
 from petalgate_worker.model.device import Placement
+from petalgate_worker.model.forward_context import ForwardContext, Scan
+from petalgate_worker.model.kv_cache.span_cache import HybridCache
 from petalgate_worker.model.kv_cache.spec import KVCacheSpec
+from petalgate_worker.model.recurrent import RecurrentBackend, recurrent_backend
 from petalgate_worker.model.rows import Row
 
-ATTENTION_NAME = "petalgate"
 # malloc would put a buffer this large in a new place at each step, and keep the memory of the old one.
 _MAPPED_FROM_BYTES = 4 * 2**20
+_FULL_ATTENTION = HybridCache({}, (), (), {})
 
 
-class PackedStep:
-    """A step's metadata, back end and scratch buffers. The runner builds it once, and passes it to every layer."""
+class PackedStep(ForwardContext):
+    """A step's metadata, back ends and scratch buffers. The runner builds it once, for all its layers."""
 
     def __init__(
         self,
@@ -29,17 +34,18 @@ class PackedStep:
         pages: Sequence[list[int]],
         cache: dict[int, Tensor],
         placement: Placement,
+        hybrid: HybridCache = _FULL_ATTENTION,
     ) -> None:
-        metadata = AttentionMetadata(rows, pages)
-        self.positions = torch.from_numpy(metadata.positions).to(placement.device, non_blocking=True)
-        self.tokens = len(metadata.positions)
-        self._cache = cache
+        """`cache` has the keys and values of each layer. Without `hybrid`, all layers keep every token."""
+        self._metadata = AttentionMetadata(rows, pages)
+        self.rows = rows
+        self.positions = torch.from_numpy(self._metadata.positions).to(placement.device, non_blocking=True)
+        self.tokens = len(self._metadata.positions)
+        self._cache, self._placement, self._hybrid = cache, placement, hybrid
         self._buffers: dict[tuple[tuple[int, ...], int], tuple[list[Tensor], list[int]]] = {}
-        spec = KVCacheSpec.of(next(iter(cache.values())))
-        library = library_for(spec, placement)
-        self._backend: AttentionBackend = (
-            CpuBackend(library, metadata, spec) if library else TorchBackend(metadata, spec, placement)
-        )
+        self._backends: dict[KVCacheSpec, AttentionBackend] = {}
+        # How much of each layer's state its convolutions and scans have taken so far.
+        self._state_offsets: dict[int, int] = {}
 
     def buffers(self, sizes: tuple[int, ...], room: int) -> tuple[list[Tensor], list[int]]:
         """A float32 [1, tokens, size] on the CPU for each size, and their addresses. All layers reuse them.
@@ -57,8 +63,56 @@ class PackedStep:
     def attend(
         self, layer: int, projected: Tensor, tables: Tables | None, scale: float | None, window: int | None
     ) -> Tensor:
-        """See `AttentionBackend.attend`."""
-        return self._backend.attend(self._cache[layer], projected, tables, scale, window)
+        """See `AttentionBackend.attend`. `window` counts only for a layer that has no cache spec."""
+        spec = self._spec(layer, window)
+        scores = Scores(spec.head_dim**-0.5 if scale is None else scale)
+        return self._backend(spec).attend(self._cache[layer], projected, tables, scores)
+
+    def attend_heads(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor | None, options: Mapping[str, Any]
+    ) -> Tensor:
+        spec = self._spec(layer, options.get("sliding_window"))
+        parts = [part.transpose(1, 2) for part in (query, key, value) if part is not None]
+        # Where keys and values differ in width, the narrower are padded with zeros.
+        padded = [pad(part, (0, lack)) if (lack := spec.head_dim - part.shape[3]) else part for part in parts]
+        projected = torch.cat(padded, 2).flatten(2).contiguous().to(self._placement.dtype)
+        scale = options.get("scaling") or query.shape[3] ** -0.5
+        scores = Scores(scale, options.get("softcap"), options.get("s_aux"))
+        attended = self._backend(spec).attend(self._cache[layer], projected, None, scores)
+        return attended.unflatten(2, (-1, spec.head_dim))[..., : parts[-1].shape[3]].contiguous()
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
+        channels, width = weight.shape
+        return self._recurrent.convolve(self._next_states((width - 1) * channels), x, weight, bias, silu=silu)
+
+    def scan(self, scan: Scan) -> Tensor:
+        return self._recurrent.scan(self._next_states(scan.state_size), scan)
+
+    def _spec(self, layer: int, window: int | None) -> KVCacheSpec:
+        return self._hybrid.specs.get(layer) or replace(KVCacheSpec.of(self._cache[layer]), window=window)
+
+    def _backend(self, spec: KVCacheSpec) -> AttentionBackend:
+        if not (backend := self._backends.get(spec)):
+            metadata = self._metadata
+            if spec.window and (tables := self._hybrid.window_pages):
+                metadata = AttentionMetadata(self.rows, [t.pages for t in tables], [t.first for t in tables])
+            library = library_for(spec, self._placement)
+            backend = self._backends[spec] = (
+                CpuBackend(library, metadata, spec)
+                if library
+                else TorchBackend(metadata, spec, self._placement)
+            )
+        return backend
+
+    @functools.cached_property
+    def _recurrent(self) -> RecurrentBackend:
+        return recurrent_backend(self.rows, self._hybrid.state_slots, self._placement.device)
+
+    def _next_states(self, size: int) -> Tensor:
+        assert self.layer is not None
+        start = self._state_offsets.get(self.layer, 0)
+        self._state_offsets[self.layer] = start + size
+        return self._hybrid.states[self.layer].narrow(1, start, size)
 
 
 def _empty_floats(count: int) -> Tensor:
@@ -66,22 +120,3 @@ def _empty_floats(count: int) -> Tensor:
     if size < _MAPPED_FROM_BYTES:
         return torch.empty(count, dtype=torch.float32)
     return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.float32)
-
-
-def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    packed_step: PackedStep,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    **_: object,
-) -> tuple[Tensor, None]:
-    projected = torch.cat([part.transpose(1, 2) for part in (query, key, value)], 2).flatten(2).contiguous()
-    return packed_step.attend(module.layer_idx, projected, None, scaling, sliding_window), None
-
-
-AttentionInterface.register(ATTENTION_NAME, _attention)

@@ -16,7 +16,7 @@ _SOURCES = Path(__file__).with_name("csrc")
 _BUILD_SECONDS = 300
 _FLAGS = ("-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-fPIC", "-shared")
 _EXPLICIT = ("-O2", "-ffp-contract=off", "-fno-strict-aliasing")
-_OWN_FLAGS = {"elementwise": ("-O3",), "attention": _EXPLICIT, "matmul": _EXPLICIT}
+_OWN_FLAGS = {"elementwise": ("-O3",), "attention": _EXPLICIT, "matmul": _EXPLICIT, "recurrent": _EXPLICIT}
 
 
 class InstructionSet(NamedTuple):
@@ -38,7 +38,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _EXTENSIONS = {
     "x86_64": [
         _x86("avx512-vnni", (*_AVX512, "avx512_vnni"), "matmul"),
-        _x86("avx512", _AVX512, "matmul", "attention"),
+        _x86("avx512", _AVX512, "matmul", "attention", "recurrent"),
         _x86("avx2", _AVX2, *_OWN_FLAGS),
     ],
     "aarch64": [InstructionSet("neon-dotprod", ("asimddp",), ("-march=armv8.2-a+dotprod",), ("matmul",))],

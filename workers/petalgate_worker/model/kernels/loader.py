@@ -25,10 +25,25 @@ _SIGNATURES: dict[str, dict[str, list[type | None]]] = {
         "gelu_gate": [None, *[_POINTER] * 2, _COUNT, _COUNT],
         "spread": [None, *[_POINTER] * 3, *[_COUNT] * 3],
     },
-    "attention": {"attend": [None, *[_POINTER] * 7, *[_COUNT] * 6, _REAL]},
+    "attention": {"attend": [None, *[_POINTER] * 8, _COUNT]},
+    "recurrent": {
+        "convolve": [None, *[_POINTER] * 2, _COUNT, _POINTER, _COUNT, *[_POINTER] * 3, *[_COUNT] * 3],
+        "scan": [None, *[_POINTER] * 2, _COUNT, *[_POINTER] * 2],
+    },
     "matmul": {
         "find_format": [_POINTER, ctypes.c_char_p],
         "matmul": [ctypes.c_int, _POINTER, _COUNT, _POINTER, _COUNT, _POINTER, _POINTER, _COUNT, _COUNT],
+        "grouped_matmul": [
+            ctypes.c_int,
+            _POINTER,
+            _COUNT,
+            _COUNT,
+            _POINTER,
+            _COUNT,
+            *[_POINTER] * 3,
+            _COUNT,
+            _COUNT,
+        ],
     },
 }
 
@@ -52,6 +67,10 @@ def load_checked(source: str, purpose: str, check: Check, tolerance: float) -> c
         )
     _log.warning("%s will be slower, since no CPU kernel serves it", purpose)
     return None
+
+
+def address_of(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def runnable(source: str) -> list[build.Library]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from petalgate_worker.model.block_formats import BlockFormat, PackedWeight
-from petalgate_worker.model.kernels.loader import load, load_checked, runnable
+from petalgate_worker.model.kernels.loader import address_of, load, load_checked, runnable
 
 _log = logging.getLogger(__name__)
 
@@ -26,19 +26,15 @@ class _CMatrix(ctypes.Structure):
     ]
 
 
-class Matmul:
-    """x @ some matrices side by side, plus a bias. It keeps their tensors alive, and any thread may call it."""
+class _Matrices:
+    """Describes matrices and a bias to the kernels, and keeps their tensors alive."""
 
     def __init__(
-        self, library: ctypes.CDLL, matrices: Sequence[PackedWeight], bias: torch.Tensor | None = None
+        self, library: ctypes.CDLL, matrices: Sequence[PackedWeight], bias: torch.Tensor | None
     ) -> None:
-        self.rows, self.columns = sum(matrix.shape[0] for matrix in matrices), matrices[0].shape[1]
-        self._bias = None if bias is None else bias.float().contiguous()
-        # Keeps alive the tensors whose addresses the structures hold.
-        self._tensors: list[torch.Tensor | None] = []
+        self._tensors = [None if bias is None else bias.float().contiguous()]
         self._structures = (_CMatrix * len(matrices))(*(self._describe(library, each) for each in matrices))
-        structures, bias_address = ctypes.addressof(self._structures), _address(self._bias)
-        self._call = functools.partial(library.matmul, structures, len(matrices), bias_address, self.columns)
+        self.address, self.bias_address = ctypes.addressof(self._structures), address_of(self._tensors[0])
 
     def _describe(self, library: ctypes.CDLL, matrix: PackedWeight) -> _CMatrix:
         block, orders = matrix.format, (matrix.row_order, matrix.column_order)
@@ -46,7 +42,20 @@ class Matmul:
         tensors += [None if order is None else order.int().contiguous() for order in orders]
         self._tensors += tensors
         sizes = *matrix.data.shape, block.block_size, block.block_bytes
-        return _CMatrix(library.find_format(block.name.encode()), *map(_address, tensors), *sizes)
+        return _CMatrix(library.find_format(block.name.encode()), *map(address_of, tensors), *sizes)
+
+
+class Matmul:
+    """x @ some matrices side by side, plus a bias. Any thread may call it."""
+
+    def __init__(
+        self, library: ctypes.CDLL, matrices: Sequence[PackedWeight], bias: torch.Tensor | None = None
+    ) -> None:
+        self.rows, self.columns = sum(matrix.shape[0] for matrix in matrices), matrices[0].shape[1]
+        self._matrices = held = _Matrices(library, matrices, bias)
+        self._call = functools.partial(
+            library.matmul, held.address, len(matrices), held.bias_address, self.columns
+        )
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         *leading, columns = x.shape
@@ -63,21 +72,68 @@ class Matmul:
             raise MemoryError("no memory for the activations of a matrix product")
 
 
+class GroupedMatmul:
+    """A `Matmul` for each expert, all in one call, which sorts the inputs by expert. Any thread may call it."""
+
+    def __init__(
+        self,
+        library: ctypes.CDLL,
+        experts: Sequence[Sequence[PackedWeight]],
+        biases: torch.Tensor | None = None,
+    ) -> None:
+        """`biases` is [experts, rows]."""
+        self.rows, self.columns = sum(matrix.shape[0] for matrix in experts[0]), experts[0][0].shape[1]
+        self._matrices = held = _Matrices(library, [matrix for each in experts for matrix in each], biases)
+        sizes = len(experts[0]), len(experts)
+        self._call = functools.partial(
+            library.grouped_matmul, held.address, *sizes, held.bias_address, self.columns
+        )
+
+    def __call__(self, x: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        """Gives a row for each entry of `chosen`. Equally many consecutive entries take each row of `x`."""
+        dense, chosen = x.float().contiguous(), chosen.long().contiguous()
+        inputs, rows = chosen.numel(), dense.numel() // self.columns
+        if x.shape[-1] != self.columns or not inputs or inputs % rows:
+            raise ValueError(
+                f"{inputs} experts of {self.columns} columns cannot multiply {list(x.shape)} values"
+            )
+        result = dense.new_empty(inputs, self.rows)
+        self.run(dense.data_ptr(), chosen.data_ptr(), result.data_ptr(), inputs, inputs // rows)
+        return result if x.dtype == torch.float32 else result.to(x.dtype)
+
+    def run(self, x: int, chosen: int, out: int, inputs: int, repeats: int) -> None:
+        """Takes the addresses of dense arrays: float32, int64 and float32."""
+        if (status := self._call(x, chosen, out, inputs, repeats)) < 0:
+            raise IndexError("a router chose an expert that does not exist")
+        if not status:
+            raise MemoryError("no memory for the activations of a matrix product")
+
+
 def matmul_for(matrices: Sequence[PackedWeight], bias: torch.Tensor | None = None) -> Matmul | None:
     """None unless one library serves all these matrices."""
+    library = _shared_library(matrices)
+    return Matmul(library, matrices, bias) if library else None
+
+
+def grouped_matmul_for(
+    experts: Sequence[Sequence[PackedWeight]], biases: torch.Tensor | None = None
+) -> GroupedMatmul | None:
+    """None unless all the experts have the same formats, and one library serves those."""
+    alike = len({tuple((matrix.format, matrix.shape) for matrix in each) for each in experts}) == 1
+    library = _shared_library(experts[0]) if alike else None
+    return GroupedMatmul(library, experts, biases) if library else None
+
+
+def _shared_library(matrices: Sequence[PackedWeight]) -> ctypes.CDLL | None:
     if not all(matrix.data.is_cpu and _fits(matrix) for matrix in matrices):
         return None
     library, *others = {_library_for(matrix.format) for matrix in matrices}
-    return Matmul(library, matrices, bias) if library and not others else None
+    return None if others else library
 
 
 def _fits(matrix: PackedWeight) -> bool:
     size = matrix.format.block_size
     return not (matrix.data.shape[1] % _READ_BYTES if size == 1 else size % _RUN)
-
-
-def _address(tensor: torch.Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
 
 
 @functools.cache
@@ -111,6 +167,14 @@ def random_case(block_format: BlockFormat, library: ctypes.CDLL) -> tuple[torch.
     fast = (100 * scales).repeat(_CHECK_TOKENS, 1)
     product = Matmul(library, [PackedWeight(block_format, data), ordered], 200 * scales)
     product.run(x.data_ptr(), fast.data_ptr(), _CHECK_TOKENS, add=True)
+    # As two experts. The second has the rows in reverse.
+    chosen = torch.arange(_CHECK_TOKENS) % 2
+    grouped = GroupedMatmul(library, [[PackedWeight(block_format, each)] for each in (data, data.flip(0))])(
+        x, chosen
+    )
+    grouped[1::2] = grouped[1::2].flip(1)
+    fast, plain = torch.cat((fast, grouped), 1), torch.cat((plain, x @ weights.T), 1)
+    scales = torch.cat((scales, scales[:_CHECK_ROWS]))
     return fast / scales, plain / scales
 
 

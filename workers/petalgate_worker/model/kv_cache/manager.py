@@ -1,24 +1,21 @@
-"""Accounting for the KV cache: which pages each sequence holds. No tensors and no I/O."""
+"""Accounting for the cache: which pages and states each sequence holds. No tensors and no I/O."""
 
-import heapq
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from petalgate_worker.model.kv_cache.allocation import Allocation, StateSlots, WindowPages, new_snapshots
+from petalgate_worker.model.kv_cache.pool import UnitPool
+from petalgate_worker.model.kv_cache.spec import PAGE_TOKENS, CacheLayout
 from petalgate_worker.model.rows import Answer, Outcome, Row
 
-PAGE_TOKENS = 16
+__all__ = ["PAGE_TOKENS", "Admission", "KVCacheManager"]
+
+# Free units between those in use may take this share of the budget, beyond it.
+FRAGMENTATION = 0.1
 
 # An owner is one worker's stream; sequence ids mean nothing across owners.
 _Key = tuple[int, int]
-
-
-@dataclass(slots=True)
-class _Allocation:
-    pages: list[int]
-    length: int
-    span: range
-    arrived: float
 
 
 @dataclass
@@ -30,50 +27,61 @@ class Admission:
     pages: dict[int, list[int]] = field(default_factory=dict)
     # Copy-on-write, as (from, to). The runner reads all sources before it writes a target, and then runs the step.
     copies: list[tuple[int, int]] = field(default_factory=list)
+    # The same two, where the span has window layers or recurrent layers.
+    window_pages: dict[int, WindowPages] = field(default_factory=dict)
+    window_copies: list[tuple[int, int]] = field(default_factory=list)
+    states: dict[int, StateSlots] = field(default_factory=dict)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
 
 
 class KVCacheManager:
-    """Allocates the pages of a span's KV cache. Its `ModelRunner` calls it, on the compute thread.
+    """Allocates a span's cache, within `capacity` bytes. Its `SpanCache` calls it, on the compute thread.
 
-    A fork shares its parent's pages by reference count. A finished sequence may stay as *evictable*, to be forked
-    until its pages are needed.
+    A fork shares its parent's units by reference count. A finished sequence may stay as *evictable*, to be forked
+    until its units are needed. With the default layout a page takes one byte, so `capacity` counts pages.
     """
 
-    def __init__(self, capacity_pages: int) -> None:
-        self.capacity_pages = capacity_pages
-        self._running: dict[_Key, _Allocation] = {}
+    def __init__(self, capacity: int, layout: CacheLayout | None = None) -> None:
+        self.capacity = capacity
+        self._layout = layout or CacheLayout()
+        self._pools = [UnitPool(size) for size in self._layout.unit_bytes]
+        self._running: dict[_Key, Allocation] = {}
         # Least recently used first.
-        self._evictable: dict[_Key, _Allocation] = {}
-        self._ref_counts: dict[int, int] = {}
-        # Lowest first, so that the pages in use stay near the start and the tensors can shrink.
-        self._free_pages: list[int] = []
+        self._evictable: dict[_Key, Allocation] = {}
         # For the sequences of the step being admitted: the tokens that a fork can read before that step has run.
         self._written_tokens: dict[_Key, int] = {}
 
     @property
-    def used_pages(self) -> int:
-        """The pages of running sequences. Those of evictable ones count as free."""
+    def used_bytes(self) -> int:
+        """What running sequences hold. That of evictable ones counts as free."""
         if not self._evictable:
-            return len(self._ref_counts)
-        return len({page for entry in self._running.values() for page in entry.pages})
+            return self.capacity - self._free_bytes
+        running = [entry.units for entry in self._running.values()]
+        pools = enumerate(self._pools)
+        return sum(pool.unit_bytes * len(set().union(*(units[i] for units in running))) for i, pool in pools)
 
     @property
-    def extent_pages(self) -> int:
-        """How many pages the tensors must have."""
-        return max(self._ref_counts, default=-1) + 1
+    def extents(self) -> list[int]:
+        """How many units the tensors of each pool must have."""
+        return [pool.extent for pool in self._pools]
 
     def active(self) -> Counter[int]:
         """The number of sequences of each owner."""
         return Counter(owner for owner, _ in self._running)
 
     def admit(self, rows: Sequence[tuple[int, Row]], span: range) -> Admission:
-        """Finds pages for the (owner, row) pairs of one step. A sequence has at most one row in it."""
+        """Finds room for the (owner, row) pairs of one step. A sequence has at most one row in it."""
         admission = Admission([Answer(Outcome.FULL, 0)] * len(rows))
         for index in sorted(range(len(rows)), key=lambda i: rows[i][1].arrived):
             owner, row = rows[index]
-            answer = admission.answers[index] = self._admit(owner, row, span, admission.copies)
+            answer = admission.answers[index] = self._admit(owner, row, span, admission)
             if answer.outcome is Outcome.DONE:
-                admission.pages[index] = self._running[owner, row.sequence].pages
+                entry = self._running[owner, row.sequence]
+                admission.pages[index] = entry.pages
+                if self._layout.window:
+                    admission.window_pages[index] = entry.window_table(row)
+                if self._layout.state_bytes:
+                    admission.states[index] = entry.state_slots(row)
         self._written_tokens.clear()
         return admission
 
@@ -89,7 +97,22 @@ class KVCacheManager:
             if entry := self._running.pop((owner, sequence), None):
                 self._evictable[owner, sequence] = entry
 
-    def _admit(self, owner: int, row: Row, span: range, copies: list[tuple[int, int]]) -> Answer:
+    def compact(self) -> list[dict[int, int]]:
+        """Between steps: the units that move in each pool, if the pools' gaps take too much of the shared budget."""
+        if not self._layout.needs_snapshots:
+            return []
+        if sum(pool.extent * pool.unit_bytes for pool in self._pools) <= (1 + FRAGMENTATION) * self.capacity:
+            return []
+        moves = [pool.compact() for pool in self._pools]
+        for entry in (*self._running.values(), *self._evictable.values()):
+            entry.renumber(*moves)
+        return moves
+
+    @property
+    def _free_bytes(self) -> int:
+        return self.capacity - sum(len(pool.ref_counts) * pool.unit_bytes for pool in self._pools)
+
+    def _admit(self, owner: int, row: Row, span: range, admission: Admission) -> Answer:
         key = (owner, row.sequence)
         source_key = key if row.parent is None else (owner, row.parent)
         # An evictable sequence runs again with a row of its own, and becomes the most recently used if forked.
@@ -97,74 +120,143 @@ class KVCacheManager:
             (self._running if source_key == key else self._evictable)[source_key] = source
         source = source or self._running.get(source_key)
         if source is None or source.span != span:
-            source = _Allocation([], 0, span, row.arrived)
-        cached = self._written_tokens.get(source_key, source.length)
-        if row.start > cached:
-            return Answer(Outcome.MISS, cached)
-
-        whole, partial = divmod(row.start, PAGE_TOKENS)
-        end = row.start + row.length
-        wanted = -(-max(end, row.reserve) // PAGE_TOKENS)
-        tail = source.pages[whole:wanted]
-        in_place = source_key == key and all(self._ref_counts[page] == 1 for page in tail)
-        if in_place and len(source.pages) == wanted:
-            source.length = end
+            source = Allocation(self._layout, span, row.arrived)
+        nearest = source.nearest(min(row.start, self._written_tokens.get(source_key, source.length)))
+        if nearest < row.start:
+            return Answer(Outcome.MISS, nearest)
+        if source_key == key and self._extend(source, row):
             self._written_tokens[key] = row.start
-            return Answer(Outcome.DONE, end)
-
-        pages = source.pages[: wanted if in_place else whole]
-        for page in pages:
-            self._ref_counts[page] += 1
-        self._free_sequence(key)
-        if not self._make_room(wanted - len(pages), row.arrived):
-            self._unreference(pages)
+        elif not self._reallocate(key, source, row, admission):
             return Answer(Outcome.FULL, 0)
-        pages += [self._allocate() for _ in range(wanted - len(pages))]
-        if partial and not in_place:
-            copies.append((tail[0], pages[whole]))
-        self._running[key] = _Allocation(pages, end, span, row.arrived)
+        return Answer(Outcome.DONE, row.start + row.length)
+
+    def _extend(self, entry: Allocation, row: Row) -> bool:
+        """Most rows of decoding: they write to units that the sequence already holds alone."""
+        end, whole = row.start + row.length, row.start // PAGE_TOKENS
+        pages, window_pages, states = (pool.ref_counts for pool in self._pools)
+        if len(entry.pages) != _page_count(row) or any(pages[page] > 1 for page in entry.pages[whole:]):
+            return False
+        if self._layout.needs_snapshots:
+            plain = row.start == entry.length and row.reserve == end and not new_snapshots(row, self._layout)
+            if not plain or whole != (end - 1) // PAGE_TOKENS or not row.start % PAGE_TOKENS:
+                return False
+            if self._layout.window and window_pages[entry.window_pages[whole]] > 1:
+                return False
+            if self._layout.state_bytes:
+                if (
+                    entry.states.keys() - entry.snapshots != {row.start}
+                    or states[entry.states[row.start]] > 1
+                ):
+                    return False
+                entry.states[end] = entry.states.pop(row.start)
+        entry.length = end
+        return True
+
+    def _reallocate(self, key: _Key, source: Allocation, row: Row, admission: Admission) -> bool:
+        """Gives the sequence a new allocation, which continues `source`. Without room, it is left with none."""
+        own, (whole, partial) = self._running.get(key) is source, divmod(row.start, PAGE_TOKENS)
+        entry = source.continued(row)
+        for pool, units in zip(self._pools, entry.units, strict=True):
+            pool.retain(units)
+        # The row continues these three units. Each is taken over if no other sequence or snapshot holds it.
+        page = source.pages[whole] if partial else None
+        window_page = source.window_pages.get(whole) if partial else None
+        state = source.states.get(row.start)
+        taken = [
+            own and unit is not None and pool.ref_counts[unit] == 1
+            for pool, unit in zip(self._pools, (page, window_page, state), strict=True)
+        ]
+        for pool, unit, take in zip(self._pools, (page, window_page, state), taken, strict=True):
+            pool.retain([unit] if take and unit is not None else [])
+        if taken[0] and page is not None:
+            entry.pages.append(page)
+        if taken[1] and window_page is not None:
+            entry.window_pages[whole] = window_page
+        if taken[2] and state is not None:
+            entry.states[entry.length] = state
+        self._free_sequence(key)
+
+        # Without room for its draft's states, a sequence runs on and misses if the draft is rejected.
+        fitting = next(
+            (each for each in (row, row._replace(reserve=0)) if self._make_room(entry, row, each)), None
+        )
+        if fitting is None:
+            self._release_units(entry.units)
+            return False
+        pages, window_pages, states = _lacking(entry, row, fitting)
+        entry.pages += [self._pools[0].allocate() for _ in pages]
+        entry.window_pages.update({index: self._pools[1].allocate() for index in window_pages})
+        entry.states.update({position: self._pools[2].allocate() for position in states})
+        if page is not None and not taken[0]:
+            admission.copies.append((page, entry.pages[whole]))
+        if window_page is not None and not taken[1]:
+            admission.window_copies.append((window_page, entry.window_pages[whole]))
+        if state is not None and not taken[2]:
+            admission.state_copies.append((state, entry.states[entry.length]))
+        self._running[key] = entry
         # A later row of this step may fork the old tokens if they stay in place, only their whole pages after a
         # copy-on-write, and nothing of a new fork.
-        self._written_tokens[key] = row.start if in_place else whole * PAGE_TOKENS if source_key == key else 0
-        return Answer(Outcome.DONE, end)
+        in_place = taken[0] and (taken[1] or window_page is None)
+        self._written_tokens[key] = 0 if not own else row.start if in_place else whole * PAGE_TOKENS
+        return True
 
-    def _make_room(self, pages: int, arrived: float) -> bool:
-        """Evicts finished sequences, then preempts later arrivals of any owner, so the oldest can always finish."""
-        while self._evictable and pages > self.capacity_pages - len(self._ref_counts):
+    def _make_room(self, entry: Allocation, row: Row, draft_row: Row) -> bool:
+        """Evicts finished sequences, drops snapshots, then preempts later arrivals of any owner.
+
+        So the oldest sequence can always finish.
+        """
+
+        def shortfall() -> int:
+            lacking = zip(self._pools, _lacking(entry, row, draft_row), strict=True)
+            return sum(pool.unit_bytes * len(units) for pool, units in lacking) - self._free_bytes
+
+        while self._evictable and shortfall() > 0:
             self._free_sequence(next(iter(self._evictable)))
-        needed = pages - (self.capacity_pages - len(self._ref_counts))
-        if needed <= 0:
+        if shortfall() <= 0:
             return True
-        later = [
-            key
-            for key, entry in self._running.items()
-            if entry.arrived > arrived and key not in self._written_tokens
-        ]
-        later.sort(key=lambda key: -self._running[key].arrived)
-        dropped: Counter[int] = Counter()
-        for count, key in enumerate(later, 1):
-            for page in self._running[key].pages:
-                dropped[page] += 1
-                needed -= dropped[page] == self._ref_counts[page]
-            if needed <= 0:
-                for victim in later[:count]:
-                    self._free_sequence(victim)
-                return True
-        return False
+        idle = [key for key in self._running if key not in self._written_tokens]
+        idle.sort(key=lambda key: -self._running[key].arrived)
+        for holder in (*(self._running[key] for key in idle), entry):
+            if holder.snapshots and shortfall() > 0:
+                self._release_units(holder.drop_snapshots())
+        return self._preempt([key for key in idle if self._running[key].arrived > row.arrived], shortfall())
 
-    def _allocate(self) -> int:
-        # With no freed page, the pages in use are exactly the first ones.
-        page = heapq.heappop(self._free_pages) if self._free_pages else len(self._ref_counts)
-        self._ref_counts[page] = 1
-        return page
+    def _preempt(self, candidates: list[_Key], needed_bytes: int) -> bool:
+        """Frees the fewest of the first candidates that give this much, or none."""
+        dropped: Counter[tuple[int, int]] = Counter()
+        count = 0
+        while needed_bytes > 0 and count < len(candidates):
+            for i, (pool, units) in enumerate(
+                zip(self._pools, self._running[candidates[count]].units, strict=True)
+            ):
+                for unit in units:
+                    dropped[i, unit] += 1
+                    needed_bytes -= pool.unit_bytes * (dropped[i, unit] == pool.ref_counts[unit])
+            count += 1
+        if needed_bytes > 0:
+            return False
+        for victim in candidates[:count]:
+            self._free_sequence(victim)
+        return True
 
     def _free_sequence(self, key: _Key) -> None:
         if entry := self._running.pop(key, None) or self._evictable.pop(key, None):
-            self._unreference(entry.pages)
+            self._release_units(entry.units)
 
-    def _unreference(self, pages: list[int]) -> None:
-        for page in pages:
-            self._ref_counts[page] -= 1
-            if not self._ref_counts[page]:
-                del self._ref_counts[page]
-                heapq.heappush(self._free_pages, page)
+    def _release_units(self, units: Iterable[Iterable[int]]) -> None:
+        for pool, each in zip(self._pools, units, strict=True):
+            pool.release(each)
+
+
+def _page_count(row: Row) -> int:
+    return -(-max(row.start + row.length, row.reserve) // PAGE_TOKENS)
+
+
+def _lacking(entry: Allocation, row: Row, draft_row: Row) -> tuple[range, list[int], list[int]]:
+    """What a row still has to allocate: pages and window pages by their index, and states by their position."""
+    whole = row.start // PAGE_TOKENS
+    return (
+        range(len(entry.pages), _page_count(row)),
+        sorted(index for index in entry.kept_window_pages() - entry.window_pages.keys() if index >= whole),
+        sorted(at for at in entry.kept_states(draft_row) - entry.states.keys() if at > row.start),
+    )

@@ -1,55 +1,62 @@
-"""The tensors behind the KV pages. They grow and shrink with the pages in use."""
+"""The tensors behind one pool of the cache. They grow and shrink with the units in use."""
 
 import math
 import mmap
+from collections.abc import Sequence
 
 import torch
 
-from petalgate_worker.model.kv_cache.manager import PAGE_TOKENS
-from petalgate_worker.model.kv_cache.spec import KVCacheSpec
-
-_MIN_PAGES = 16
+_MIN_ROWS = 256
 
 
-class KVCacheTensors:
-    """Owns one tensor for each layer of a span. Its `ModelRunner` calls it, on the compute thread."""
+class PoolTensors:
+    """Owns one tensor for each layer that uses the pool. Its `SpanCache` calls it, on the compute thread.
 
-    def __init__(self, spec: KVCacheSpec, layers: int, max_pages: int, device: torch.device) -> None:
-        self._max_pages = max_pages
-        self._device = device
-        self._pages = 0
-        # Each is [slots, *token_shape], with PAGE_TOKENS slots to a page. The attention back end lays out a page.
-        self.layers = [torch.empty(0, *spec.token_shape, device=device, dtype=spec.dtype)] * layers
+    A *unit* is `unit_rows` rows of every tensor: a page of tokens, or one sequence's state.
+    """
+
+    def __init__(self, empty_layers: Sequence[torch.Tensor], unit_rows: int, max_units: int) -> None:
+        self.layers = list(empty_layers)
+        self.units = 0
+        # Growing stops here, unless more units are in use.
+        self.max_units = max_units
+        self._unit_rows = unit_rows
+        self._min_units = _MIN_ROWS // unit_rows if unit_rows > 1 else 2
 
     def grow(self, pages: int) -> None:
-        if pages > self._pages:
-            self._resize(pages)
+        if pages > self.units:
+            self.resize(self._with_spare(pages))
 
     def shrink(self, pages: int) -> None:
-        if self._pages > 4 * max(pages, _MIN_PAGES):
-            self._resize(pages)
+        if self.units > 4 * max(pages, self._min_units):
+            self.resize(self._with_spare(pages))
 
     def copy(self, pairs: list[tuple[int, int]]) -> None:
-        sources, targets = torch.tensor(pairs, device=self._device).unbind(1)
+        """Takes (from, to) pairs, and reads all sources before it writes a target."""
+        if not pairs or not self.layers:
+            return
+        sources, targets = torch.tensor(pairs, device=self.layers[0].device).unbind(1)
         for layer in self.layers:
-            pages = layer.view(self._pages, -1)
-            pages.index_copy_(0, targets, pages.index_select(0, sources))
+            units = layer.view(self.units, -1)
+            units.index_copy_(0, targets, units.index_select(0, sources))
 
-    def _resize(self, pages: int) -> None:
-        size = min(max(pages * 3 // 2, _MIN_PAGES), self._max_pages)
-        kept = min(size, self._pages) * PAGE_TOKENS
+    def resize(self, units: int) -> None:
+        kept = min(units, self.units) * self._unit_rows
         # Layer by layer, so that only one layer exists twice.
         for index, old in enumerate(self.layers):
-            self.layers[index] = _empty_like(old, size * PAGE_TOKENS)
+            self.layers[index] = _empty_like(old, units * self._unit_rows)
             self.layers[index][:kept] = old[:kept]
-        self._pages = size
-        if self._device.type == "cuda":
+        self.units = units
+        if self.layers and self.layers[0].is_cuda:
             torch.cuda.empty_cache()
 
+    def _with_spare(self, units: int) -> int:
+        return max(min(max(units * 3 // 2, self._min_units), self.max_units), units)
 
-def _empty_like(layer: torch.Tensor, slots: int) -> torch.Tensor:
-    shape = (slots, *layer.shape[1:])
-    if layer.device.type != "cpu":
+
+def _empty_like(layer: torch.Tensor, rows: int) -> torch.Tensor:
+    shape = (rows, *layer.shape[1:])
+    if layer.device.type != "cpu" or not rows:
         return layer.new_empty(shape)
     # malloc would keep the memory of every outgrown layer; a mapping goes back to the system.
     memory = mmap.mmap(-1, math.prod(shape) * layer.element_size(), flags=mmap.MAP_PRIVATE)

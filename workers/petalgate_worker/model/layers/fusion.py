@@ -13,16 +13,22 @@ import torch
 from torch import nn
 
 from petalgate_worker.model.attention import PackedStep, Tables
+from petalgate_worker.model.forward_context import ACTIVE
 from petalgate_worker.model.kernels.elementwise import elementwise_kernels
 from petalgate_worker.model.layers.packed import PackedLinear
 
 LinearFactory = Callable[[nn.Linear], nn.Module]
 
 _PLAIN_ATTENTION = {"LlamaAttention", "MistralAttention", "MixtralAttention", "Qwen2Attention"}
-_PLAIN_MLP = {"LlamaMLP", "MistralMLP", "Olmo2MLP", "Qwen2MLP", "Qwen3MLP", "Qwen3MoeMLP", "Gemma3MLP"}
-_PLAIN_NORM = {
-    f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe")
-}
+_LLAMA_LIKE = (
+    *("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe"),
+    *("DeepseekV3", "Glm4Moe", "Glm4MoeLite", "Llama4Text"),
+)
+_QWEN_HYBRIDS = ("Qwen3Next", "Qwen3_5", "Qwen3_5Moe")
+_PLAIN_MLP = {f"{family}MLP" for family in (*_LLAMA_LIKE, *_QWEN_HYBRIDS, "Olmo2", "Gemma3", "Gemma4Text")}
+_PLAIN_NORM = {f"{family}RMSNorm" for family in (*_LLAMA_LIKE, "Mixtral", "Phi3", "GptOss", "MiniMaxM2")}
+# They scale by one plus the weight.
+_ZERO_CENTERED_NORM = {f"{family}RMSNorm" for family in _QWEN_HYBRIDS}
 # Activations, and their kernels in elementwise.c.
 _SILU_GATES = dict.fromkeys(("SiLU", "SiLUActivation"), "silu_gate")
 _GATES = _SILU_GATES | dict.fromkeys(("GELUTanh", "PytorchGELUTanh", "NewGELUActivation"), "gelu_gate")
@@ -39,11 +45,29 @@ def fuse(module: nn.Module, make_linear: LinearFactory) -> nn.Module:
         return _Mlp(module, make_linear, "gate_proj", "up_proj")
     if kind == "Phi3MLP" and isinstance(module.gate_up_proj, PackedLinear):
         return _Mlp(module, make_linear, "gate_up_proj")
-    if kind in _PLAIN_NORM:
-        return _Norm(module)
-    for name in list(module._modules):
-        setattr(module, name, fuse(getattr(module, name), make_linear))
+    if kind in _PLAIN_NORM or kind in _ZERO_CENTERED_NORM:
+        return RmsNorm(module)
+    for name, child in list(module.named_children()):
+        setattr(module, name, fuse(child, make_linear))
     return module
+
+
+def gated_activation(activation: nn.Module, *, packed: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+    """From [gate, up] side by side to activation(gate) * up."""
+    # torch's last bits depend on the batch. That matters only before a packed product, which rounds them.
+    kernel = (_GATES if packed else _SILU_GATES).get(type(activation).__name__)
+
+    def apply(expanded: torch.Tensor) -> torch.Tensor:
+        if kernel and (kernels := elementwise_kernels(expanded)):
+            *leading, size = expanded.shape
+            gated = expanded.new_empty(*leading, size // 2)
+            getattr(kernels, kernel)(expanded.data_ptr(), gated.data_ptr(), math.prod(leading), size // 2)
+        else:
+            gate, up = expanded.chunk(2, -1)
+            gated = activation.forward(gate).mul_(up)
+        return gated
+
+    return apply
 
 
 def attention_window(attention: Any) -> int | None:
@@ -57,14 +81,18 @@ class _Attention(nn.Module):
     def __init__(self, plain: Any, make_linear: LinearFactory) -> None:
         super().__init__()
         self._layer, self._scale, self._window = plain.layer_idx, plain.scaling, attention_window(plain)
-        self._project = _join(make_linear, plain, "q_proj", "k_proj", "v_proj").forward
-        self._mix = _join(make_linear, plain, "o_proj").forward
+        self._project = join_linears(make_linear, plain, "q_proj", "k_proj", "v_proj").forward
+        self._mix = join_linears(make_linear, plain, "o_proj").forward
 
     def forward(
-        self, hidden_states: torch.Tensor, position_embeddings: Tables, packed_step: PackedStep, **_: object
+        self,
+        hidden_states: torch.Tensor,
+        position_embeddings: Tables,
+        packed_step: PackedStep | None = None,
+        **_: object,
     ) -> tuple[torch.Tensor, None]:
-        projected = self._project(hidden_states)
-        attended = packed_step.attend(self._layer, projected, position_embeddings, self._scale, self._window)
+        projected, step = self._project(hidden_states), packed_step or ACTIVE.get()
+        attended = step.attend(self._layer, projected, position_embeddings, self._scale, self._window)
         return self._mix(attended), None
 
     __call__ = forward
@@ -74,39 +102,32 @@ class _Mlp(nn.Module):
     def __init__(self, plain: Any, make_linear: LinearFactory, *expanding: str) -> None:
         super().__init__()
         activation = getattr(plain, "act_fn", None) or plain.activation_fn
-        self._activate = activation.forward
-        expand = _join(make_linear, plain, *expanding)
+        expand = join_linears(make_linear, plain, *expanding)
         self._expand = expand.forward
-        # torch's last bits depend on the batch. That matters only before a packed product, which rounds them.
-        gates = _GATES if isinstance(expand, PackedLinear) else _SILU_GATES
-        self._gate = gates.get(type(activation).__name__)
-        self._contract = _join(make_linear, plain, "down_proj").forward
+        self._activate = gated_activation(activation, packed=isinstance(expand, PackedLinear))
+        self._contract = join_linears(make_linear, plain, "down_proj").forward
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        expanded = self._expand(hidden)
-        if self._gate and (kernels := elementwise_kernels(expanded)):
-            *leading, size = expanded.shape
-            gated = expanded.new_empty(*leading, size // 2)
-            getattr(kernels, self._gate)(expanded.data_ptr(), gated.data_ptr(), math.prod(leading), size // 2)
-        else:
-            gate, up = expanded.chunk(2, -1)
-            gated = self._activate(gate).mul_(up)
-        result: torch.Tensor = self._contract(gated)
+        result: torch.Tensor = self._contract(self._activate(self._expand(hidden)))
         return result
 
     __call__ = forward
 
 
-class _Norm(nn.Module):
+class RmsNorm(nn.Module):
     def __init__(self, plain: Any) -> None:
         super().__init__()
-        self._weight, self._epsilon = plain.weight.data, plain.variance_epsilon
+        self._weight = plain.weight.data
+        if type(plain).__name__ in _ZERO_CENTERED_NORM:
+            self._weight = self._weight.float() + 1
+        self._epsilon = plain.variance_epsilon if hasattr(plain, "variance_epsilon") else plain.eps
         self._size = len(self._weight)
         self._kernels = elementwise_kernels(self._weight)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        if not self._kernels:
-            return torch.rms_norm(hidden, [self._size], self._weight, self._epsilon)
+        if not self._kernels or hidden.dtype != torch.float32:
+            wide = hidden.to(self._weight.dtype)
+            return torch.rms_norm(wide, [self._size], self._weight, self._epsilon).to(hidden.dtype)
         hidden = hidden.contiguous()
         result = torch.empty_like(hidden)
         pointers = hidden.data_ptr(), self._weight.data_ptr(), result.data_ptr()
@@ -116,7 +137,7 @@ class _Norm(nn.Module):
     __call__ = forward
 
 
-def _join(make_linear: LinearFactory, owner: nn.Module, *names: str) -> nn.Module:
+def join_linears(make_linear: LinearFactory, owner: nn.Module, *names: str) -> nn.Module:
     """These projections as one. They leave their owner, so that their memory is freed as soon as it can be."""
     parts: list[Any] = [owner._modules.pop(name) for name in names]
     if isinstance(parts[0], PackedLinear):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from petalgate_worker.model.attention import PackedStep, Tables
+from petalgate_worker.model.forward_context import ACTIVE
 from petalgate_worker.model.kernels.elementwise import elementwise_kernels
 from petalgate_worker.model.kernels.matmul import Matmul
 from petalgate_worker.model.layers.fusion import attention_window
@@ -65,9 +66,14 @@ class _NativeLayer(nn.Module):
         self._norm_addresses = [norm.data_ptr() for norm in self._norms[:2]]
 
     def forward(
-        self, hidden: torch.Tensor, position_embeddings: Tables, packed_step: PackedStep
+        self,
+        hidden: torch.Tensor,
+        position_embeddings: Tables,
+        packed_step: PackedStep | None = None,
+        **_: object,
     ) -> torch.Tensor:
         """`hidden` is a dense [1, tokens, hidden_size], and becomes the result."""
+        packed_step = packed_step or ACTIVE.get()
         kernels, (qkv, output, gate_up, down) = self._kernels, self._products
         (layer, scale, window), (size, qkv_rows, gate_up_rows, width) = self._attention, self._sizes
         states, tokens = hidden.data_ptr(), packed_step.tokens

@@ -1,5 +1,6 @@
-"""Linear and embedding modules whose weights stay in their block format."""
+"""Products and embeddings with weights that stay in their block format."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from petalgate_worker.model.block_formats import FLOAT_FORMATS, PackedWeight
+from petalgate_worker.model.device import Placement
 from petalgate_worker.model.kernels.matmul import matmul_for
 
 # `plain_product` dequantises this many weights at a time.
@@ -56,11 +58,51 @@ def _float_product(matrix: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return fast(x) if fast else nn.functional.linear(x, matrix.to(x.dtype))
 
 
-class PackedEmbedding(nn.Module):
-    def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.weight, self._dtype = weight, dtype
+class ReorderedLinear(nn.Module):
+    """A product whose results a file keeps in another order, across matrices."""
 
-    def forward(self, token_ids: torch.Tensor) -> torch.Tensor:
-        rows = replace(self.weight, data=self.weight.data.index_select(0, token_ids))
-        return rows.dequantize().to(self._dtype)
+    def __init__(self, product: PackedLinear, index: torch.Tensor) -> None:
+        super().__init__()
+        self.product, self.index = product, index
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.product.forward(x).index_select(-1, self.index)
+
+
+class OpaqueMatrix:
+    """Stands in for the `weight` of any module that uses it only in `F.linear` and `F.embedding`, as routers do.
+
+    Without `packed` the matrix is not in this process, and both give zeros.
+    """
+
+    def __init__(self, shape: torch.Size, placement: Placement, packed: PackedWeight | None = None) -> None:
+        self.shape, self.dtype, self.device = shape, placement.dtype, placement.device
+        self._packed = packed
+        self._zero = torch.zeros((), dtype=self.dtype, device=self.device)
+
+    @functools.cached_property
+    def _product(self) -> PackedLinear:
+        return PackedLinear([self._packed] if self._packed else [])
+
+    def to(self, *_: object, **__: object) -> Self:
+        return self
+
+    type = float = to
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        x, self, *rest = args
+        if function is nn.functional.embedding:
+            return self._embed(x)
+        if function is not nn.functional.linear:
+            return NotImplemented
+        if not self._packed:
+            return self._zero.expand(*x.shape[:-1], self.shape[0])
+        bias = rest[0] if rest else (kwargs or {}).get("bias")
+        return self._product.forward(x) if bias is None else self._product.forward(x).add_(bias)
+
+    def _embed(self, token_ids: torch.Tensor) -> torch.Tensor:
+        if not self._packed:
+            return self._zero.new_zeros(*token_ids.shape, self.shape[1])
+        rows = replace(self._packed, data=self._packed.data.index_select(0, token_ids.flatten()))
+        return rows.dequantize().to(self.dtype).view(*token_ids.shape, -1)

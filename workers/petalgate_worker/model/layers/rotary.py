@@ -9,8 +9,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from petalgate_worker.model.attention import Tables
+from petalgate_worker.model.forward_context import ACTIVE
 from petalgate_worker.model.rows import Row
 
 
@@ -19,43 +21,60 @@ def kv_reset_lengths(config: Any) -> tuple[int, ...]:
     return (rope["original_max_position_embeddings"],) if rope.get("rope_type") == "longrope" else ()
 
 
-class Rotary:
-    """Owns transformers' rotary module. A `ModelRunner` asks it for each step's tables, on the compute thread."""
+def unsupported_scaling(config: Any) -> str | None:
+    """`dynamic` makes a new table for every length, so a cached key would depend on how its prompt was cut."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for table in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
+        kind = str(table.get("rope_type"))
+        if "dynamic" in kind or (kind == "longrope" and table is not rope):
+            return kind
+    return None
 
-    def __init__(self, module: Any, config: Any) -> None:
-        self._module = module
-        # A GGUF file stores Llama 3's scaling as one divisor per frequency.
-        if divisors := getattr(config, "rope_frequency_divisors", None):
-            module.inv_freq = module.inv_freq / module.inv_freq.new_tensor(divisors)
-        self._max_short = min(kv_reset_lengths(config), default=None)
-        # Gemma 3 has a table for each type of layer.
-        kinds = getattr(config, "layer_types", None) or ()
-        self._layer_types = [kind for kind in kinds if kind in config.rope_parameters]
+
+def adapt_rotary(module: Any, config: Any) -> nn.Module:
+    """Takes transformers' rotary module, with its buffers."""
+    # A GGUF file stores Llama 3's scaling as one divisor per frequency.
+    if divisors := getattr(config, "rope_frequency_divisors", None):
+        module.inv_freq = module.inv_freq / module.inv_freq.new_tensor(divisors)
+    lengths = kv_reset_lengths(config)
+    return LongRope(module, CacheIds(lengths)) if lengths else module
+
+
+class CacheIds:
+    """The ids under which the cache knows sequences."""
+
+    def __init__(self, reset_lengths: tuple[int, ...]) -> None:
+        self.max_short = min(reset_lengths, default=None)
 
     def with_cache_ids(self, row: Row) -> Row:
-        """The row with the ids that the KV cache knows it and its parent by."""
-        if not self._is_long(row):
+        if not self.is_long(row):
             return row
         return row._replace(sequence=~row.sequence, parent=None if row.parent is None else ~row.parent)
 
     def cache_ids(self, sequences: Iterable[int]) -> list[int]:
-        return [each for id_ in sequences for each in ((id_, ~id_) if self._max_short else (id_,))]
+        return [each for id_ in sequences for each in ((id_, ~id_) if self.max_short else (id_,))]
 
-    def tables(
-        self, hidden: torch.Tensor, positions: torch.Tensor, rows: Sequence[Row], blocks: range
-    ) -> dict[int, Tables]:
-        if self._layer_types:
-            by_type = {kind: self._module(hidden, positions[None], kind) for kind in set(self._layer_types)}
-            return {index: by_type[self._layer_types[index]] for index in blocks}
-        if not self._max_short or not any(map(self._is_long, rows)):
-            return dict.fromkeys(blocks, self._module(hidden, positions[None]))
-        # The module picks its table by the highest position that it is shown.
-        first = self._module(hidden, positions.clamp(max=self._max_short - 1)[None])
-        second = self._module(hidden, torch.cat((positions, positions.new_tensor([self._max_short])))[None])
-        long = torch.tensor([[self._is_long(row)] for row in rows for _ in range(row.length)])
-        cos, sin = (torch.where(long.to(a.device), b[:, :-1], a) for a, b in zip(first, second, strict=True))
-        return dict.fromkeys(blocks, (cos, sin))
-
-    def _is_long(self, row: Row) -> bool:
+    def is_long(self, row: Row) -> bool:
         # `reserve` is the whole sequence's length, which the first chunks of a prompt do not show.
-        return self._max_short is not None and max(row.reserve, row.start + row.length) > self._max_short
+        return self.max_short is not None and max(row.reserve, row.start + row.length) > self.max_short
+
+
+class LongRope(nn.Module):
+    """Gives each row the table of its own length."""
+
+    def __init__(self, plain: nn.Module, ids: CacheIds) -> None:
+        super().__init__()
+        self._plain, self._ids = plain, ids
+
+    def forward(self, hidden: Tensor, position_ids: Tensor, rows: Sequence[Row] | None = None) -> Tables:
+        # The embedding and the head run outside any step, and have no use for the tables.
+        rows, switch = rows or getattr(ACTIVE.get(None), "rows", ()), self._ids.max_short
+        assert switch
+        # transformers' module picks its table by the highest position that it is shown.
+        first: Tables = self._plain(hidden, position_ids.clamp(max=switch - 1))
+        if not any(map(self._ids.is_long, rows)):
+            return first
+        second = self._plain(hidden, nn.functional.pad(position_ids, (0, 1), value=switch))
+        long = torch.tensor([[self._ids.is_long(row)] for row in rows for _ in range(row.length)])
+        cos, sin = (torch.where(long.to(a.device), b[:, :-1], a) for a, b in zip(first, second, strict=True))
+        return cos, sin

@@ -3,6 +3,7 @@
 // A tile of the matrix is unpacked once, with one row in each lane, and multiplied with every token. For integer
 // formats the activations are rounded to 8 bits, with a scale for each 32 columns. Integer sums are exact and float
 // sums run in column order, so a token's result has the same bits in any batch and with any number of threads.
+#include <omp.h>
 #include <stdlib.h>
 
 #include "unpack.h"
@@ -210,9 +211,11 @@ INLINE int64_t tile_columns(const Matrix *matrix) {
   return matrix->format->kind == FLOATS ? FLOAT_COLUMNS : CODE_COLUMNS;
 }
 
-// The results of LANES rows, or of the last few, which are first copied to `padding`.
+// The results of LANES rows, or of the last few, which are first copied to `padding`. Token t's go to row t of
+// `outputs`, or to row `targets[t]`.
 static void multiply_rows(const Matrix *matrix, int64_t first_row, int64_t columns, const Activations *x, int tokens,
-                          const float *bias, float *out, int64_t out_stride, int add, uint8_t *padding) {
+                          const float *bias, float *outputs, int64_t out_stride, const int32_t *targets, int add,
+                          uint8_t *padding) {
   int64_t rows = MIN(LANES, matrix->rows - first_row), width = tile_columns(matrix);
   Source source = {matrix->data + first_row * matrix->row_bytes, matrix->row_bytes, matrix->block_size,
                    matrix->block_bytes, matrix->table, 0, 0};
@@ -232,7 +235,8 @@ static void multiply_rows(const Matrix *matrix, int64_t first_row, int64_t colum
     matrix->format->unpack(&source, &tile);
     matrix->format->multiply(&tile, source.columns, x, tokens, sums);
   }
-  for (int t = 0; t < tokens; t++, out += out_stride) {
+  for (int t = 0; t < tokens; t++) {
+    float *out = outputs + (targets ? targets[t] : t) * out_stride;
     if (rows == LANES && !matrix->row_order) {
       floats result = bias ? sums[t] + LOAD(floats, bias + first_row) : sums[t];
       store(out + first_row, add ? LOAD(floats, out + first_row) + result : result);
@@ -246,20 +250,34 @@ static void multiply_rows(const Matrix *matrix, int64_t first_row, int64_t colum
   }
 }
 
+INLINE int64_t tile_count(const Matrix *matrix, int64_t columns) {
+  return (columns + tile_columns(matrix) - 1) / tile_columns(matrix);
+}
+
+INLINE void prepare(const Matrix *matrix, const float *token, int64_t columns, int64_t tile, Activations *out) {
+  int64_t first = tile * tile_columns(matrix), count = MIN(tile_columns(matrix), columns - first);
+  float ordered[CODE_COLUMNS];
+  for (int i = 0; matrix->column_order && i < count; i++) ordered[i] = token[matrix->column_order[first + i]];
+  const float *values = matrix->column_order ? ordered : token + first;
+  if (matrix->format->kind == FLOATS) memcpy(out->x, values, count * sizeof *values);
+  else round_activations(values, count, out);
+}
+
 // Every thread calls it. `out` is [tiles, tokens].
 static void prepare_all(const Matrix *matrix, const float *x, int64_t columns, int tokens, Activations *out) {
-  int64_t width = tile_columns(matrix), tiles = (columns + width - 1) / width;
+  int64_t tiles = tile_count(matrix, columns);
 #pragma omp for collapse(2)
   for (int t = 0; t < tokens; t++)
-    for (int64_t tile = 0; tile < tiles; tile++) {
-      const float *token = x + t * columns;
-      int64_t first = tile * width, count = MIN(width, columns - first);
-      float ordered[CODE_COLUMNS];
-      for (int i = 0; matrix->column_order && i < count; i++) ordered[i] = token[matrix->column_order[first + i]];
-      const float *values = matrix->column_order ? ordered : token + first;
-      if (matrix->format->kind == FLOATS) memcpy(out[tile * tokens + t].x, values, count * sizeof *values);
-      else round_activations(values, count, out + tile * tokens + t);
-    }
+    for (int64_t tile = 0; tile < tiles; tile++) prepare(matrix, x + t * columns, columns, tile, out + tile * tokens + t);
+}
+
+// Whether two matrices of one input take the same prepared activations.
+INLINE int prepared_alike(const Matrix *a, const Matrix *b) {
+  return tile_columns(a) == tile_columns(b) && a->column_order == b->column_order;
+}
+
+INLINE int64_t chunk_tokens(int64_t tiles) {
+  return MAX(32, MIN(ACTIVATION_BYTES / (tiles * (int64_t)sizeof(Activations)) / 16 * 16, MAX_TOKENS));
 }
 
 // out = x @ the matrices, side by side, + bias; or with `add`, out += that. The bias may be NULL.
@@ -268,12 +286,10 @@ int matmul(const Matrix *matrices, int64_t count, const float *bias, int64_t col
            int64_t tokens, int64_t add) {
   int64_t all_rows = 0, tiles = 1, padding_bytes = 0;
   for (const Matrix *matrix = matrices; matrix < matrices + count; matrix++) {
-    int64_t own = (columns + tile_columns(matrix) - 1) / tile_columns(matrix);
-    all_rows += matrix->rows, tiles = own > tiles ? own : tiles;
+    all_rows += matrix->rows, tiles = MAX(tiles, tile_count(matrix, columns));
     padding_bytes += matrix->rows % LANES ? LANES * matrix->row_bytes : 0;
   }
-  int64_t chunk = ACTIVATION_BYTES / (tiles * sizeof(Activations)) / 16 * 16;
-  chunk = MIN(tokens, chunk < 32 ? 32 : MIN(chunk, MAX_TOKENS));
+  int64_t chunk = MIN(tokens, chunk_tokens(tiles));
   Activations *prepared = malloc(chunk * tiles * sizeof *prepared + padding_bytes + 1);
   if (!prepared) return 0;
 #pragma omp parallel if (all_rows * columns * tokens > PARALLEL_FROM)
@@ -281,8 +297,7 @@ int matmul(const Matrix *matrices, int64_t count, const float *bias, int64_t col
     int64_t offset = 0, some = MIN(chunk, tokens - token);
     uint8_t *padding = (uint8_t *)(prepared + chunk * tiles);
     for (const Matrix *matrix = matrices; matrix < matrices + count; offset += matrix++->rows) {
-      if (matrix == matrices || tile_columns(matrix) != tile_columns(matrix - 1) ||
-          matrix->column_order != matrix[-1].column_order) {
+      if (matrix == matrices || !prepared_alike(matrix, matrix - 1)) {
         if (token || matrix != matrices) {
 #pragma omp barrier
         }
@@ -291,10 +306,72 @@ int matmul(const Matrix *matrices, int64_t count, const float *bias, int64_t col
 #pragma omp for schedule(guided, 2) nowait
       for (int64_t row = 0; row < matrix->rows; row += LANES)
         multiply_rows(matrix, row, columns, prepared, some, bias ? bias + offset : NULL,
-                      out + token * all_rows + offset, all_rows, add, padding);
+                      out + token * all_rows + offset, all_rows, NULL, add, padding);
       padding += matrix->rows % LANES ? LANES * matrix->row_bytes : 0;
     }
   }
   free(prepared);
   return 1;
+}
+
+// Some inputs of one expert, and which of that many parts of its rows are multiplied with them.
+typedef struct { int32_t expert, first, inputs, part, parts; } Task;
+
+// A thread takes a whole expert if there are enough of them. Otherwise their rows are cut to make this many tasks.
+#define TASKS_PER_THREAD 4
+
+// Sorts the inputs by expert into `order`, and gives the number of tasks. `ends` has a zero for each expert, and one.
+static int64_t plan_tasks(const int64_t *chosen, int64_t inputs, int64_t experts, int64_t chunk, int64_t wanted,
+                          int32_t *ends, int32_t *order, Task *tasks) {
+  int64_t chunks = 0, count = 0;
+  for (int64_t i = 0; i < inputs; i++) ends[chosen[i] + 1]++;
+  for (int64_t e = 1; e <= experts; e++) chunks += (ends[e] + chunk - 1) / chunk, ends[e] += ends[e - 1];
+  for (int64_t i = 0; i < inputs; i++) order[ends[chosen[i]]++] = i;
+  for (int32_t e = 0, parts = (wanted + chunks - 1) / chunks; e < experts; e++)
+    for (int32_t first = e ? ends[e - 1] : 0; first < ends[e]; first += chunk)
+      for (int32_t part = 0; part < parts; part++)
+        tasks[count++] = (Task){e, first, MIN(chunk, ends[e] - first), part, parts};
+  return count;
+}
+
+// out[i] = x[i / repeats] @ the matrices of expert chosen[i], side by side, + its bias. Each expert has `count`
+// matrices, like the first expert's in all but their data. Only those that were chosen are read.
+// Gives 0 if there is no memory to work in, and -1 if there is no such expert.
+int grouped_matmul(const Matrix *matrices, int64_t count, int64_t experts, const float *biases, int64_t columns,
+                   const float *x, const int64_t *chosen, float *out, int64_t inputs, int64_t repeats) {
+  for (int64_t i = 0; i < inputs; i++)
+    if (chosen[i] < 0 || chosen[i] >= experts) return -1;
+  int64_t all_rows = 0, tiles = 1, padding_bytes = 0;
+  for (const Matrix *matrix = matrices; matrix < matrices + count; matrix++) {
+    all_rows += matrix->rows, tiles = MAX(tiles, tile_count(matrix, columns));
+    padding_bytes = MAX(padding_bytes, LANES * matrix->row_bytes);
+  }
+  int64_t threads = all_rows * columns * inputs > PARALLEL_FROM ? omp_get_max_threads() : 1;
+  int64_t chunk = MIN(inputs, chunk_tokens(tiles)), wanted = threads > 1 ? TASKS_PER_THREAD * threads : 1;
+  int64_t thread_bytes = (chunk * tiles * sizeof(Activations) + padding_bytes) / CACHE_LINE * CACHE_LINE + CACHE_LINE;
+  int32_t *ends = calloc(experts + 1 + inputs, sizeof *ends);
+  Task *tasks = malloc((inputs + wanted) * sizeof *tasks);
+  uint8_t *scratch = malloc(threads * thread_bytes);
+  int allocated = ends && tasks && scratch;
+  int32_t *order = allocated ? ends + experts + 1 : NULL;
+  int64_t total = allocated ? plan_tasks(chosen, inputs, experts, chunk, wanted, ends, order, tasks) : 0;
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (const Task *task = tasks; task < tasks + total; task++) {
+    Activations *prepared = (Activations *)(scratch + omp_get_thread_num() * thread_bytes);
+    const Matrix *own = matrices + task->expert * count;
+    int64_t offset = 0;
+    for (const Matrix *matrix = own; matrix < own + count; offset += matrix++->rows) {
+      for (int t = 0; t < task->inputs && (matrix == own || !prepared_alike(matrix, matrix - 1)); t++)
+        for (int64_t tile = 0; tile < tile_count(matrix, columns); tile++)
+          prepare(matrix, x + order[task->first + t] / repeats * columns, columns, tile,
+                  prepared + tile * task->inputs + t);
+      int64_t row_tiles = (matrix->rows + LANES - 1) / LANES;
+      for (int64_t i = row_tiles * task->part / task->parts; i < row_tiles * (task->part + 1) / task->parts; i++)
+        multiply_rows(matrix, i * LANES, columns, prepared, task->inputs,
+                      biases ? biases + task->expert * all_rows + offset : NULL, out + offset, all_rows,
+                      order + task->first, 0, (uint8_t *)(prepared + chunk * tiles));
+    }
+  }
+  free(ends), free(tasks), free(scratch);
+  return allocated;
 }

@@ -30,6 +30,7 @@
 #define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 #define VECTOR(type, count) type __attribute__((vector_size(sizeof(type) * (count))))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CACHE_LINE 64
 
 typedef VECTOR(float, LANES) floats;
@@ -57,6 +58,17 @@ INLINE floats fused(floats a, floats b, floats c) {
 #else
   return a * b + c;
 #endif
+}
+
+// exp(x) for x <= 0, within an ulp. A NaN stays NaN. Below -60 it gives 0, since subnormal products would be slow.
+INLINE floats exp_or_zero(floats x) {
+  ints tiny = x < -60.0f;
+  x = blend(tiny, splat(0), x);
+  floats whole = fused(x, splat(1.44269504f), splat(12582912.0f)), n = whole - 12582912.0f;
+  floats r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x)), series = splat(1 / 5040.0f);
+  const float terms[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
+  EACH(i, 7) series = fused(series, r, splat(terms[i]));
+  return blend(tiny, splat(0), series * (floats)(((words)whole + 127) << 23));
 }
 
 // The float16 in the low half of each lane.
