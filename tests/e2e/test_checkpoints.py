@@ -169,6 +169,6 @@ def test_weights_that_cannot_be_read_are_named(folder):
     save_file(tensors, path)
     with pytest.raises(StartupError, match=r"lacks the tensor lm_head\.weight"):
         load()
-    path.rename(folder / "pytorch_model.bin")
-    with pytest.raises(StartupError, match=r"has no model\.safetensors.*such as \.bin"):
+    path.rename(folder / "tf_model.h5")
+    with pytest.raises(StartupError, match=r"has no model\.safetensors.*only safetensors, pytorch_model"):
         load()

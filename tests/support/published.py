@@ -110,6 +110,7 @@ CONFIGS = {
     "qwen3_vl": _multimodal(_QWEN3_VL),
     "qwen3_vl_moe": _multimodal(_QWEN3_VL | _ROUTED | {"num_experts": EXPERTS}),
     "glm4v": _multimodal(_COMMON | _image_rope(2, 1, 1, partial_rotary_factor=0.5)),
+    "glm4v_moe": _multimodal(_HEADS | _GROUPED | _image_rope(2, 1, 1, partial_rotary_factor=0.5)),
     "gpt2": {"vocab_size": VOCAB_SIZE, "n_embd": 64, "n_layer": LAYERS, "n_head": 4, "eos_token_id": EOS},
     "granitemoe": _COMMON | {"num_local_experts": EXPERTS},
     "olmo_hybrid": _COMMON | {key: value for key, value in _DELTA_NET.items() if key.startswith("linear")},

@@ -165,8 +165,9 @@ def test_a_repository_without_a_config_is_found_to_hold_gguf(hub, tiny):
 @pytest.fixture
 def plain(hub):
     (folder := hub.root / "plain").mkdir(parents=True)
-    for name in ("config.json", "tokenizer.json", "chat_template.jinja", "model.safetensors.index.json"):
+    for name in ("config.json", "tokenizer.json", "chat_template.jinja"):
         (folder / name).write_text("{}")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"norm": "model.safetensors"}}')
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 2]}))
     return folder
 

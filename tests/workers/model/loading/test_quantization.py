@@ -204,7 +204,7 @@ def test_keys_that_do_not_change_the_weights_are_accepted_wherever_the_config_is
         (NF4 | {"load_in_4bit": False, "load_in_8bit": True}, '"load_in_8bit": true'),
         (FP8 | {"fmt": "e5m2"}, '"fmt": "e5m2"'),
         (FP8 | {"weight_block_size": [16, 16]}, r'"weight_block_size\.1": 16'),
-        (FP8 | {"expert_dtype": "fp4"}, '"expert_dtype": "fp4"'),
+        (FP8 | {"expert_dtype": "int4"}, '"expert_dtype": "int4"'),
         (INT4 | {"format": "nvfp4-pack-quantized"}, '"format": "nvfp4-pack-quantized"'),
         (
             INT4 | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}},

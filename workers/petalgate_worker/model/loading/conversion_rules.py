@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
@@ -42,37 +43,37 @@ class ConversionRules:
         self._model, self._wanted = model, wanted
         rules = get_model_conversion_mapping(model)
         stored_type = stored_config["model_type"]
-        self.is_part = stored_type != model.config.model_type and (
-            "text_config" in stored_config or "vision_config" in stored_config
-        )
-        if self.is_part:
+        has_parts = bool(transformers.CONFIG_MAPPING[stored_type].sub_configs)
+        self._is_part = has_parts and stored_type != model.config.model_type
+        if self._is_part:
             rules = [*(get_checkpoint_conversion_mapping(stored_type) or ()), *rules]
         self._renames = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         paths = {module: path for path, module in model.named_modules()}
-        self.base = f"{paths[model.base_model]}.".lstrip(".")
-        if not self.base and any(name.startswith("model.") for name in wanted):
-            self.base = "model."
-        self._children = {name.partition(".")[0] for name in wanted}
-        self._grandchildren = {
-            name.removeprefix(self.base).partition(".")[0] for name in wanted
-        } - self._children
+        self._base = f"{paths[model.base_model]}.".lstrip(".")
+        # Llama 4's text model states the prefix that it has inside the multimodal one.
+        if not self._base and any(name.startswith("model.") for name in wanted):
+            self._base = "model."
+        inner = [name.removeprefix(self._base) for name in wanted if name.startswith(self._base)]
+        self._base_children = set(map(_first_step, inner))
+        # The modules outside the base model.
+        self._heads = {_first_step(name) for name in wanted if not name.startswith(self._base)}
         # The prefix that stands for `base` in the renamed names.
-        self._prefix = self.base
+        self._prefix = self._base
 
     def find_text_model(self, stored: Collection[str]) -> None:
         """In a multimodal checkpoint, it is under the prefix that has most of its tensors."""
-        if not self.is_part:
+        if not self._is_part:
             return
         names = {self._rename(name) for name in stored}
-        inner = [name.removeprefix(self.base) for name in self._wanted if name.startswith(self.base)]
+        inner = [name.removeprefix(self._base) for name in self._wanted if name.startswith(self._base)]
         # The first is the embedding, and the last the final norm.
         ends = (inner[0], inner[-1])
         prefixes = {name.removesuffix(end) for name in names for end in ends if name.endswith(f".{end}")}
         self._prefix = max(
             sorted(prefixes),
             key=lambda prefix: sum(prefix + end in names for end in inner),
-            default=self.base,
+            default=self._base,
         )
 
     def target(self, stored: str) -> Target:
@@ -92,8 +93,8 @@ class ConversionRules:
     def likely_names(self, name: str) -> list[str]:
         """What a checkpoint whose names are not known yet may call it, to match with the lists in config.json."""
         names = [name]
-        if self.is_part and name.startswith(self.base):
-            names += [prefix + name.removeprefix(self.base) for prefix in _USUAL_PREFIXES]
+        if self._is_part and name.startswith(self._base):
+            names += [prefix + name.removeprefix(self._base) for prefix in _USUAL_PREFIXES]
         return names
 
     def convert(self, inputs: Mapping[str, Target], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
@@ -111,22 +112,32 @@ class ConversionRules:
         return name
 
     def _in_model(self, name: str) -> str:
-        if self._prefix != self.base:
-            if name.startswith(self._prefix) and (inner := name.removeprefix(self._prefix)):
-                return inner if inner in self._wanted else self.base + inner
-            # The head lies beside the text model, or beside a module above it.
-            steps = self._prefix.split(".")
-            for count in range(len(steps)):
-                head = name.removeprefix("".join(f"{step}." for step in steps[:count]))
-                if not head.startswith(self.base) and head.partition(".")[0] in self._children:
-                    return head
-            return OUTSIDE + name
+        if self._prefix != self._base:
+            return self._from_multimodal(name)
         if name in self._wanted:
             return name
-        # A base model is saved without its prefix.
-        bare = name.removeprefix(f"{self._model.base_model_prefix}.")
-        known = (each for each in (self.base + name, bare) if each in self._wanted)
-        return next(known, self.base + name if name.partition(".")[0] in self._grandchildren else name)
+        if (bare := name.removeprefix(f"{self._model.base_model_prefix}.")) in self._wanted:
+            return bare
+        if _first_step(name.removeprefix(self._base)) in self._base_children:
+            # A base model is saved without its prefix.
+            return self._base + name.removeprefix(self._base)
+        return OUTSIDE + name if self._is_part and _first_step(name) not in self._heads else name
+
+    def _from_multimodal(self, name: str) -> str:
+        if name.startswith(self._prefix):
+            inner = name.removeprefix(self._prefix)
+            return inner if _first_step(inner) in self._heads else self._base + inner
+        # The head lies beside the text model, or beside a module above it.
+        steps = self._prefix.split(".")
+        for count in range(len(steps)):
+            head = name.removeprefix("".join(f"{step}." for step in steps[:count]))
+            if _first_step(head) in self._heads:
+                return head
+        return OUTSIDE + name
+
+
+def _first_step(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _natural_order(name: str) -> list[str]:

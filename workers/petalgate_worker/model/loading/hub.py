@@ -1,17 +1,22 @@
 """What the hub's failures mean, and Petalgate's cache of the hub's answers, for a start without it."""
 
 import contextlib
+import json
 import logging
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from petalgate_common.errors import StartupError
 from petalgate_common.model_store.hashes import SHA256
 from petalgate_common.model_store.store import FileInfo
 
 _log = logging.getLogger(__name__)
+
+# The limit of the safetensors format.
+_MAX_HEADER_BYTES = 100_000_000
 
 
 def assets_folder(repo: str) -> Path:
@@ -70,6 +75,40 @@ def hub_file_info(model: str, commit: str, name: str) -> FileInfo | None:
         cache.parent.mkdir(parents=True, exist_ok=True)
         cache.write_text(info.model_dump_json())
     return info
+
+
+def may_have(repo: str, commit: str, name: str) -> bool:
+    """False only if the hub says, or has said, that there is no such file. It downloads nothing."""
+    if is_marked_absent(repo, commit, name):
+        return False
+    if (assets_folder(repo) / commit / f"{name}.json").exists():
+        return True
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(repo, name, revision=commit))
+    except Exception as error:
+        if is_absent(error):
+            mark_absent(repo, commit, name)
+            return False
+    return True
+
+
+def hub_tensor_names(repo: str, commit: str, name: str) -> list[str] | None:
+    """From the header of a safetensors file that is not downloaded. None if the hub does not give it."""
+    url = hub.hf_hub_url(repo, name, revision=commit)
+    headers = build_hf_headers() | {"Range": f"bytes=0-{_MAX_HEADER_BYTES}"}
+    # Not the client's own reader of headers, which takes the whole file from a mirror that ignores the range.
+    with (
+        contextlib.suppress(Exception),
+        hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=10) as response,
+    ):
+        response.raise_for_status()
+        data = bytearray()
+        for chunk in response.iter_bytes():
+            data += chunk
+            end = 8 + int.from_bytes(data[:8], "little")
+            if len(data) >= min(end, _MAX_HEADER_BYTES):
+                return [key for key in json.loads(data[8:end]) if key != "__metadata__"]
+    return None
 
 
 def hub_failure(repo: str, revision: str | None, error: Exception) -> StartupError:

@@ -9,7 +9,7 @@ from torch import nn
 
 from petalgate_common.errors import StartupError
 from petalgate_worker.model.loading.conversion_rules import OUTSIDE
-from petalgate_worker.model.loading.source import WeightSource
+from petalgate_worker.model.loading.source import TensorSpec, WeightSource
 
 _log = logging.getLogger(__name__)
 
@@ -21,7 +21,9 @@ _KNOWN_EXTRAS = (
     r"(^|\.)(mtp|nextn)[._]",
     # Buffers that older versions of transformers saved.
     r"(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|_extra_state)$",
-    r"(attn|attention)\.bias$",
+    r"\.(attn|attention)\.bias$",
+    # Statistics of training and calibration.
+    r"(tokens_per_expert|num_batches_tracked|_amax)$",
     # How to round activations, keys and values.
     r"[._](input|output|activation|k|v|kv|q|prob)_(global_)?(scale|zero_point)$",
 )
@@ -31,6 +33,7 @@ _PREDICTION_LAYER_KEYS = (
     "mtp_num_hidden_layers",
     "num_mtp_modules",
 )
+_OUTER_NORM = re.compile(r"(model|transformer)\.\w*(norm|ln_)\w*\.(weight|bias)")
 _MAX_LOGGED_NAMES = 20
 
 
@@ -45,14 +48,17 @@ class LeftOverCheck:
         ]
         self._known = re.compile("|".join({*_KNOWN_EXTRAS, *(each for some in ignored for each in some)}))
         self._lists = {path: len(each) for path, each in modules.items() if isinstance(each, nn.ModuleList)}
-        self._with_weights = {path for path, each in modules.items() if list(each.parameters(recurse=False))}
+        # The number of outputs of each module that has a weight.
+        weights = {
+            path: dict(each.named_parameters(recurse=False)).get("weight") for path, each in modules.items()
+        }
+        self._widths = {path: weight.shape[:1] for path, weight in weights.items() if weight is not None}
         parts = [checkpoint.config, checkpoint.config.get("text_config") or {}]
         counts = [part.get(key) for part in parts for key in _PREDICTION_LAYER_KEYS]
         self._prediction_layers = max((count for count in counts if isinstance(count, int)), default=0)
 
     def check(self, left_over: Mapping[str, str]) -> None:
         """`left_over` gives, by each stored name, what the model would call that tensor."""
-        stored_names = set(self._checkpoint.tensor_names() or ())
         # DeepSeek's prediction layers have this projection, also where config.json no longer counts them.
         predicting = tuple(
             name.partition("eh_proj.")[0] for name in left_over.values() if ".eh_proj." in name
@@ -64,9 +70,8 @@ class LeftOverCheck:
             layer, beyond = self._layer_of(name)
             if 0 < beyond <= self._prediction_layers:
                 continue
-            # AutoGPTQ gives every linear layer a bias, which is 0 where the model has none.
-            placeholder = stored.endswith(".bias") and f"{stored.removesuffix('bias')}qweight" in stored_names
-            if not placeholder and (layer or "norm" in name or name.rpartition(".")[0] in self._with_weights):
+            in_model = layer or _OUTER_NORM.fullmatch(name) or name.rpartition(".")[0] in self._widths
+            if in_model and not self._is_zero_bias(stored, name):
                 cause = f"has no {layer}" if beyond else "has no place for it"
                 raise StartupError(
                     f"cannot run {self._checkpoint.name}: it has the tensor {stored}, but the model in its "
@@ -81,6 +86,21 @@ class LeftOverCheck:
                 ", ".join(logged[:_MAX_LOGGED_NAMES]),
                 f" and {more} more" if more > 0 else "",
             )
+
+    def _is_zero_bias(self, stored: str, name: str) -> bool:
+        """AutoGPTQ gives every linear layer a bias, which is 0 where the model has none."""
+        checkpoint = self._checkpoint
+        owner, _, leaf = name.rpartition(".")
+        if leaf != "bias":
+            return False
+        beside_gptq = f"{stored.removesuffix(leaf)}qweight" in (checkpoint.tensor_names() or ())
+        if owner not in self._widths:
+            return beside_gptq
+        bias = TensorSpec(stored, self._widths[owner], {stored: None})
+        if (checkpoint.folder / checkpoint.shard_for(bias)).is_file():
+            return not checkpoint.read(bias).any()
+        # A machine of a cluster holds only some shards, and the one that has them all has looked.
+        return beside_gptq or not checkpoint.revision
 
     def _layer_of(self, name: str) -> tuple[str, int]:
         """The layer that it is in, if any, and by how many that is past the model's last."""

@@ -1,5 +1,6 @@
-"""A safetensors model, in a folder or on the hub. A file is downloaded only when it is asked for."""
+"""A model in transformers' format, in a folder or on the hub. A file is downloaded only when it is asked for."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Collection, Iterable, Sequence
@@ -27,10 +28,15 @@ from petalgate_worker.model.loading.source import (
 from petalgate_worker.model.loading.tensor_files import TensorFiles
 
 _SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+# In transformers' order. Each may be cut into shards, with an index named after it.
+_WEIGHT_FILES = (_SINGLE_FILE, "pytorch_model.bin")
+_INDEX_SUFFIX = ".index.json"
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-# transformers reads these too, where a folder has them.
-_OLD_TOKENIZER_FILES = ("tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt")
+# Where multimodal models used to keep their template.
+_PROCESSOR_TEMPLATE = "chat_template.json"
+# transformers converts any of these where there is no tokenizer.json.
+_VOCABULARIES = ("tokenizer.model", "vocab.json", "spiece.model", "tiktoken.model", "tekken.json")
+_OLD_TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", "added_tokens.json")
 
 
 class NoConfigError(StartupError):
@@ -38,7 +44,7 @@ class NoConfigError(StartupError):
 
 
 class SafetensorsSource(WeightSource):
-    """The weight source for safetensors files. It has a `revision` exactly if they come from the hub."""
+    """The weight source for safetensors and .bin files. It has a `revision` exactly if they come from the hub."""
 
     def __init__(self, model: str, revision: str | None = None, folder: Path | None = None) -> None:
         """With a `folder`, `model` is only a name."""
@@ -54,6 +60,7 @@ class SafetensorsSource(WeightSource):
         self.folder = folder
         # A machine of a cluster holds only some shards, and has the hashes of all.
         self._manifest = read_manifest(folder)
+        self._hub_names: list[str] | None = None
         self._files = TensorFiles()
         self._shard_info = functools.cache(self._find_shard_info)
         self.config = self._parse(self.require("config.json"))
@@ -92,7 +99,7 @@ class SafetensorsSource(WeightSource):
             if self.revision and (variants := offer_repo_variants(self.name, self.revision)):
                 advice = f"it has GGUF files: {variants}"
             elif name == _SINGLE_FILE:
-                advice += "; weights in formats other than safetensors and GGUF, such as .bin, are not read"
+                advice += "; only safetensors, pytorch_model.bin and GGUF files are read"
             raise StartupError(f"{self.name} has no {name}; {advice}")
         return path
 
@@ -102,12 +109,20 @@ class SafetensorsSource(WeightSource):
 
     def fetch_tokenizer(self) -> list[str]:
         names = [name for name in _TOKENIZER_EXTRAS if self.find(name)]
-        main = self.find("tokenizer.json") or self.find("tokenizer.model") or self.require("tokenizer.json")
-        return [*names, main.name]
+        templated = "chat_template.jinja" in names or self.read_json("tokenizer_config.json").get(
+            "chat_template"
+        )
+        if not templated and self.find(_PROCESSOR_TEMPLATE):
+            names.append(_PROCESSOR_TEMPLATE)
+        if not self.find("tokenizer.json"):
+            old = [name for name in _OLD_TOKENIZER_FILES if self.find(name)]
+            if set(old) & set(_VOCABULARIES):
+                return [*names, *old]
+        return [*names, self.require("tokenizer.json").name]
 
     def shard_of(self, tensor: str, *other_spellings: str) -> str:
         if not self._index:
-            return _SINGLE_FILE
+            return self._weights_file
         for name in (tensor, *other_spellings):
             if name in self._index:
                 return self._index[name]
@@ -131,9 +146,12 @@ class SafetensorsSource(WeightSource):
     def load_tokenizer(self) -> Any:
         import transformers
 
-        return transformers.AutoTokenizer.from_pretrained(
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
             self.folder, local_files_only=True, trust_remote_code=False
         )
+        if not tokenizer.chat_template and (path := self.folder / _PROCESSOR_TEMPLATE).is_file():
+            tokenizer.chat_template = self._parse(path).get("chat_template")
+        return tokenizer
 
     def linear_method(self, matrix: TensorSpec) -> LinearMethod | None:
         return self._quantized_weights.linear_method(matrix) if self._quantized_weights else None
@@ -157,7 +175,12 @@ class SafetensorsSource(WeightSource):
         if self._index:
             return self._index.keys()
         path = self.folder / self.shards[0]
-        return self._files.names(path) if path.is_file() else None
+        return self._files.names(path) if path.is_file() else self._hub_names
+
+    def fetch_tensor_names(self) -> Collection[str] | None:
+        if self.tensor_names() is None and self.revision and self._weights_file.endswith(".safetensors"):
+            self._hub_names = hub.hub_tensor_names(self.name, self.revision, self._weights_file)
+        return self.tensor_names()
 
     def read(self, tensor: TensorSpec) -> torch.Tensor:
         path = self.require(self.shard_for(tensor))
@@ -202,11 +225,11 @@ class SafetensorsSource(WeightSource):
     def describe(self, num_blocks: int, earlier: Manifest | None) -> Manifest:
         same = earlier and self.revision and (earlier.model, earlier.revision) == (self.name, self.revision)
         known = earlier.shards if earlier and same else {}
-        texts = {"config.json", *self.fetch_tokenizer(), *([_INDEX] if self._index else [])}
+        texts = {"config.json", *self.fetch_tokenizer(), *([self._weights_file] if self._index else [])}
         optional = ["generation_config.json", *(() if self.revision else _OLD_TOKENIZER_FILES)]
         texts.update(filter(self.find, optional))
         if not self._index and not self.revision:
-            self.require(_SINGLE_FILE)
+            self.require(self._weights_file)
         return Manifest.build(
             self.name,
             revision=self.revision,
@@ -217,17 +240,43 @@ class SafetensorsSource(WeightSource):
 
     @property
     def shards(self) -> list[str]:
-        return sorted(set(self._index.values())) or [_SINGLE_FILE]
+        return sorted(set(self._index.values())) or [self._weights_file]
+
+    @cached_property
+    def _weights_file(self) -> str:
+        """The name of the one file of weights, or of the index."""
+        if chosen := self.config.get("transformers_weights"):
+            return self._in_folder(chosen, "config.json")
+        for name in _WEIGHT_FILES:
+            if (self.folder / name).is_file() or (self._manifest and name in self._manifest.shards):
+                return name
+            if self.find(name + _INDEX_SUFFIX):
+                return name + _INDEX_SUFFIX
+            if self.revision and hub.may_have(self.name, self.revision, name):
+                return name
+        return _SINGLE_FILE
 
     @cached_property
     def _index(self) -> dict[str, str]:
-        if (self.folder / _SINGLE_FILE).is_file():
+        name = self._weights_file
+        if not name.endswith(_INDEX_SUFFIX):
             return {}
-        index: dict[str, str] = self.read_json(_INDEX).get("weight_map", {})
-        for name in index.values():
-            if Path(name).name != name:
-                raise StartupError(f"{_INDEX} of {self.name} names a file outside the model's folder: {name}")
+        listed = self._parse(self.require(name)).get("weight_map")
+        if not listed or not isinstance(listed, dict):
+            raise StartupError(f"{name} of {self.name} has no weight_map; get a fresh copy of it")
+        shards = {shard: self._in_folder(shard, name) for shard in set(map(str, listed.values()))}
+        index = {tensor: shards[str(shard)] for tensor, shard in listed.items()}
+        # transformers takes only the names of the shards from an index, so a stale one goes unnoticed there.
+        paths = [self.folder / shard for shard in sorted(shards.values())]
+        if all(path.suffix == ".safetensors" and path.is_file() for path in paths):
+            with contextlib.suppress(StartupError):
+                return {tensor: path.name for path in paths for tensor in self._files.names(path)} or index
         return index
+
+    def _in_folder(self, name: object, listed_in: str) -> str:
+        if not isinstance(name, str) or len(Path(name).parts) != 1 or Path(name).name in ("", ".."):
+            raise StartupError(f"{listed_in} of {self.name} names a file outside the model's folder: {name}")
+        return Path(name).name
 
     def _find_shard_info(self, name: str) -> FileInfo | None:
         if self._manifest:

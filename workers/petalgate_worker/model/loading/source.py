@@ -137,6 +137,10 @@ class WeightSource(ABC):
         """The stored names, which transformers' rules map. None if they are not known yet, or are not of that kind."""
         return None
 
+    def fetch_tensor_names(self) -> Collection[str] | None:
+        """As `tensor_names`, after asking the hub for the header of a file that has no index."""
+        return self.tensor_names()
+
     @property
     @abstractmethod
     def shards(self) -> list[str]: ...

@@ -20,6 +20,8 @@ _EXPERT_TENSOR = re.compile(r"(.+)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 _EXPERT_INDEX = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 # The operations that do nothing but stack experts.
 _STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+# So few, as shared experts are, may all be converted for the sake of each.
+_MAX_CONVERTED_EXPERTS = 8
 
 
 class _Projection(NamedTuple):
@@ -75,6 +77,7 @@ class StoredNames:
 
         It downloads no weights. Where the names are not known without them, it takes effect once they are.
         """
+        self._checkpoint.fetch_tensor_names()
         self._check_due = True
         self._list()
 
@@ -167,28 +170,21 @@ class StoredNames:
         found = _EXPERT_TENSOR.fullmatch(name)
         if not found or not (projection := self._projections.get(f"{found[1]}.0.{found[3]}_proj.{found[4]}")):
             return None
-        stored, target = next(iter(self._sources.get(projection.stacked, {}).items()), (None, None))
-        if stored is None or target is None or "MergeModulelist" in target.operations:
+        sources = self._sources.get(projection.stacked, {})
+        if not sources or any("MergeModulelist" in target.operations for target in sources.values()):
             return None
-        part = projection.part._replace(expert=int(found[2]))
-        for operation in target.converter.operations if target.converter else ():
-            part = self._before(operation, part, projection.position, stored)
-        return {stored: part}
-
-    def _before(self, operation: Any, part: StoredPart, position: int, stored: str) -> StoredPart:
-        """Where a part of a stacked tensor lay before one of transformers' operations."""
-        kind = type(operation).__name__
-        if kind == "Transpose" and {operation.dim0 % 3, operation.dim1 % 3} == {1, 2}:
-            if operation.check_dims:
-                return part._replace(swappable=True)
-            count, rows, columns = part.shape
-            return part._replace(shape=(count, columns, rows), transposed=not part.transposed)
-        interleaves_rows = kind == "Interleave" and operation.dim == 1 + part.transposed
-        if interleaves_rows and not operation.inverse and part.rows != slice(None) and not part.rows.step:
-            return part._replace(rows=slice(position, None, 2))
-        raise self._refusal(
-            f"its experts in {stored} need transformers' {kind}, which takes all of them at once"
-        )
+        stored, target = next(iter(sources.items()))
+        in_model = projection.part._replace(expert=int(found[2]))
+        part: StoredPart | None = in_model
+        for operation in reversed(target.converter.operations) if target.converter else ():
+            part = part and _before(operation, part, projection.position)
+        if part:
+            return {stored: part}
+        if in_model.shape[0] > _MAX_CONVERTED_EXPERTS:
+            operations = " and ".join(target.operations)
+            raise self._refusal(f"its experts in {stored} need transformers' {operations}, which takes them all at once")
+        convert = functools.partial(self._convert, projection.stacked, sources)
+        return {stored: Conversion(tuple(sources), lambda tensors: in_model.select(convert(tensors)))}
 
     def _refusal(self, reason: str) -> StartupError:
         return StartupError(f"cannot run {self._checkpoint.name}: {reason}")
@@ -216,9 +212,9 @@ def _projections(path: str, module: nn.Module) -> Iterator[tuple[str, _Projectio
     first = stacks.get("gate_up_proj", stacks.get("up_proj"))
     if first is None or first.ndim != 3 or "down_proj" not in stacks:
         return
-    width = 2 if "gate_up_proj" in stacks else 1
-    # Llama 4's module does not say. Its down projection is [width, hidden], not [hidden, width].
-    transposed = getattr(module, "is_transposed", first.shape[2] == width * stacks["down_proj"].shape[1])
+    # Llama 4's module does not say. Its gate and up projections are [hidden, 2 * width].
+    wide = "gate_up_proj" in stacks and first.shape[2] == 2 * stacks["down_proj"].shape[1]
+    transposed = getattr(module, "is_transposed", wide)
     for key, stack in stacks.items():
         if not (found := re.fullmatch(r"(gate_up|gate|up|down)_proj(_bias)?", key)):
             continue
@@ -235,6 +231,20 @@ def _projections(path: str, module: nn.Module) -> Iterator[tuple[str, _Projectio
                 name,
                 _Projection(f"{path}.{key}", StoredPart(tuple(stack.shape), 0, rows, flipped), position),
             )
+
+
+def _before(operation: Any, part: StoredPart, position: int) -> StoredPart | None:
+    """Where a part of a stacked tensor lay before one of transformers' operations, if we can tell."""
+    kind = type(operation).__name__
+    if kind == "Transpose" and {operation.dim0 % 3, operation.dim1 % 3} == {1, 2}:
+        if operation.check_dims:
+            return part._replace(swappable=True)
+        count, rows, columns = part.shape
+        return part._replace(shape=(count, columns, rows), transposed=not part.transposed)
+    is_half = part.rows.stop is not None
+    if kind == "Interleave" and is_half and operation.dim == 1 + part.transposed and not operation.inverse:
+        return part._replace(rows=slice(position, None, 2))
+    return None
 
 
 def _first_expert(name: str) -> tuple[str, str | None]:

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import pickle
+import zipfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -42,14 +44,18 @@ class TensorFiles:
 
     def __init__(self) -> None:
         self._header = functools.cache(_read_header)
+        self._torch_file = functools.lru_cache(1)(_map_torch_file)
 
     def names(self, path: Path) -> Collection[str]:
-        return self._header(path).keys()
+        return (self._torch_file if path.suffix == ".bin" else self._header)(path).keys()
 
     def map(self, path: Path, name: str) -> torch.Tensor:
-        """The file is mapped anew for each tensor, so the pages that were read leave memory with it."""
-        if (entry := self._header(path).get(name)) is None:
+        """A safetensors file is mapped anew for each tensor, so the pages that were read leave memory with it."""
+        if name not in self.names(path):
             raise StartupError(f"{path} lacks the tensor {name}; get a fresh copy of the model")
+        if path.suffix == ".bin":
+            return self._torch_file(path)[name]
+        entry = self._header(path)[name]
         if entry.dtype not in _DTYPES:
             raise StartupError(f"{name} in {path} has the type {entry.dtype}, which is not supported")
         if entry.start == entry.stop:
@@ -74,6 +80,24 @@ def _read_header(path: Path) -> dict[str, _Entry]:
         name: _Entry(entry["dtype"], tuple(entry["shape"]), *(base + at for at in entry["data_offsets"]))
         for name, entry in header.items()
     }
+
+
+def _map_torch_file(path: Path) -> dict[str, torch.Tensor]:
+    """`weights_only` refuses a pickle that would run code."""
+    if not zipfile.is_zipfile(path):
+        raise StartupError(
+            f"cannot read {path}: it is damaged, or in the format of torch before 1.6, which cannot be mapped; "
+            "load the model with transformers and save it again"
+        )
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return {name: value.detach() for name, value in stored.items() if isinstance(value, torch.Tensor)}
+    except pickle.UnpicklingError as error:
+        raise StartupError(
+            f"cannot read {path}: it holds objects other than tensors, which could run code"
+        ) from error
+    except Exception as error:
+        raise _unreadable(path, error) from error
 
 
 def _unreadable(path: Path, error: Exception) -> StartupError:

@@ -27,17 +27,16 @@ class NoTextModelError(Exception):
 def text_config(whole: Any) -> Any:
     text = whole.get_text_config(decoder=True) if whole.sub_configs else whole
     own_class = _causal_class(whole)
-    if own_class and (text is whole or not _causal_class(text)) and not _takes(own_class, text):
+    if own_class and (text is whole or not (_causal_class(text) or _unlisted_class(text, own_class))):
         return whole
-    if whole.is_encoder_decoder and not own_class:
+    if whole.is_encoder_decoder:
         raise NoTextModelError(f"its type {whole.model_type} is an encoder with a decoder")
     # The head belongs to the whole model, unless transformers itself builds the text model alone.
     tied = getattr(text, "tie_word_embeddings", False)
     tied = getattr(whole, "tie_word_embeddings", tied) or (tied and _takes(own_class, text))
     if not _causal_class(text):
-        if _takes(own_class, text):
-            # Only the whole config leads to the class, which then takes the text part.
-            transformers.AutoModelForCausalLM.register(type(text), own_class, exist_ok=True)
+        if unlisted := _unlisted_class(text, own_class):
+            transformers.AutoModelForCausalLM.register(type(text), unlisted, exist_ok=True)
         else:
             text = _sibling_config(text, whole.model_type)
     text.tie_word_embeddings = bool(tied)
@@ -47,6 +46,12 @@ def text_config(whole: Any) -> Any:
 
 def _causal_class(config: Any) -> Any:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+
+
+def _unlisted_class(text: Any, own_class: Any) -> Any:
+    """A causal language model for this config that AutoModelForCausalLM does not know by it, as Mistral 4's."""
+    named = getattr(transformers, f"{type(text).__name__.removesuffix('Config')}ForCausalLM", None)
+    return next((each for each in (own_class, named) if _takes(each, text)), None)
 
 
 def _takes(model_class: Any, config: Any) -> bool:

@@ -13,6 +13,7 @@ from petalgate_worker.model.loading.quantization.config import (
     is_skipped,
 )
 from petalgate_worker.model.loading.quantization.method import Codes, RepackedMatrix
+from petalgate_worker.model.loading.quantization.mxfp4 import Fp4ExpertMatrix
 from petalgate_worker.model.loading.quantization.stored import FLOATS, StackedModule, StoredModule
 
 
@@ -26,7 +27,7 @@ class Fp8Config(QuantizationConfig):
     kv_cache_scheme: Literal["static"] | None = None
     fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     scale_fmt: Literal["float", "ue8m0"] = "float"
-    expert_dtype: Literal["fp8"] = "fp8"
+    expert_dtype: Literal["fp8", "fp4"] = "fp8"
     # Two names of one key.
     modules_to_not_convert: SkipList = []
     ignored_layers: SkipList = []
@@ -34,7 +35,9 @@ class Fp8Config(QuantizationConfig):
     def covers(self, module: StoredModule) -> bool:
         return not (module.is_head or is_skipped(module, self.modules_to_not_convert + self.ignored_layers))
 
-    def linear_method(self, module: StoredModule) -> "Fp8Matrix":
+    def linear_method(self, module: StoredModule) -> RepackedMatrix:
+        if self.expert_dtype == "fp4" and module.is_expert:
+            return Fp4ExpertMatrix(module)
         return Fp8Matrix(module, self.weight_block_size or (1, -1))
 
     def stacked_method(self, module: StackedModule) -> "StackedFp8Matrix":
@@ -46,8 +49,8 @@ class Fp8Config(QuantizationConfig):
 
 
 class Fp8Matrix(RepackedMatrix):
-    # Despite its name, the second also multiplies.
-    _SCALE_NAMES = ("weight_scale", "weight_scale_inv")
+    # Despite its name, the second also multiplies. The third is DeepSeek-V4's.
+    _SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale")
 
     def __init__(self, module: StoredModule, block: tuple[int, int]) -> None:
         """`block` is the rows and columns that share a scale. One scale for all may stand for one to a row."""

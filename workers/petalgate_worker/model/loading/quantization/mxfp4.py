@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+import torch
+
 from petalgate_worker.model.block_formats import ggml_format
 from petalgate_worker.model.loading.quantization.config import QuantizationConfig
 from petalgate_worker.model.loading.quantization.method import Codes, RepackedMatrix, unpack_codes
@@ -56,3 +58,14 @@ class StackedMxfp4Matrix(Mxfp4Matrix):
         pairs = select(self._module.map("_blocks", ["U8"], (*shape, _GROUP_SIZE // 2)))
         exponents = select(self._module.map("_scales", ["U8"], shape))
         return Codes(exponents, lambda rows: unpack_codes(pairs[rows], 4))
+
+
+class Fp4ExpertMatrix(Mxfp4Matrix):
+    """An expert of DeepSeek-V4, whose other matrices are FP8."""
+
+    _SUFFIXES = ("weight", "scale")
+
+    def _open(self) -> Codes:
+        pairs = self._module.map("weight", ["I8"], (self._rows, self._columns // 2))
+        exponents = self._module.map("scale", ["F8_E8M0", "U8"], (self._rows, self._groups))
+        return Codes(exponents.view(torch.uint8), lambda rows: unpack_codes(pairs[rows], 4))

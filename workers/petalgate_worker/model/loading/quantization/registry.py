@@ -103,6 +103,9 @@ def read_quantization(model: str, config: Mapping[str, Any]) -> QuantizationConf
             f"cannot run {model}: its {key} {found}; choose a GGUF file, an unquantised model, "
             f"or one of these methods: {', '.join(_METHODS)}"
         )
+    if method.lower() == "fp8":
+        # DeepSeek-V4 has this key at the top.
+        given = {"expert_dtype": config.get("expert_dtype")} | given
     try:
         return _METHODS[method.lower()].model_validate(given)
     except ValidationError as error:
