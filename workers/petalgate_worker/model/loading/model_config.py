@@ -14,6 +14,8 @@ from petalgate_worker.model.loading.text_model import NoTextModelError, text_con
 
 _log = logging.getLogger(__name__)
 
+# The first takes precedence.
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _LENGTH_KEYS = (
     *("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length"),
     *("max_target_positions", "context_length", "seq_length", "n_ctx"),
@@ -32,6 +34,8 @@ def unsupported_model(checkpoint: WeightSource, reason: str) -> StartupError:
 def read_config(checkpoint: WeightSource) -> Any:
     """The config from which `AutoModelForCausalLM.from_config` builds the text model. It reads no weights."""
     kind = checkpoint.config.get("model_type")
+    if kind is None:
+        raise unsupported_model(checkpoint, "its config.json has no model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise unsupported_model(
             checkpoint,
@@ -41,19 +45,13 @@ def read_config(checkpoint: WeightSource) -> Any:
     # Reading this refuses a quantisation format that we do not support.
     _ = checkpoint.quantized
     try:
-        whole = _parse(checkpoint.config)
+        whole = _parse(_with_yarn_in_text_part(checkpoint.config))
         config = text_config(whole)
     except NoTextModelError as error:
         raise unsupported_model(checkpoint, str(error)) from error
     except Exception as error:
         raise unsupported_model(checkpoint, f"its config.json is invalid ({error})") from error
-    given = [checkpoint.config.get(key) for key in ("rope_scaling", "rope_parameters")]
-    if any(map(_yarn_tables, given)) and not _yarn_tables(getattr(config, "rope_parameters", None)):
-        _log.warning(
-            "%s: transformers ignores the YaRN block at the top of its config.json; "
-            "if it has a text_config, put the block in its rope_parameters",
-            checkpoint.name,
-        )
+    _warn_of_lost_theta(checkpoint, config)
     return config
 
 
@@ -66,6 +64,31 @@ def context_length(config: Any) -> int:
         for table in _yarn_tables(getattr(config, "rope_parameters", None))
     ]
     return max([stated, *extended])
+
+
+def _with_yarn_in_text_part(given: dict[str, Any]) -> dict[str, Any]:
+    """At the top of a multimodal config, transformers fails on a YaRN block or ignores it."""
+    key = next((key for key in _ROPE_KEYS if _yarn_tables(given.get(key))), None)
+    text = given.get("text_config")
+    if key is None or not isinstance(text, dict):
+        return given
+    own = next((each for each in _ROPE_KEYS if text.get(each)), key)
+    if not _yarn_tables(text.get(own)):
+        text = text | {own: (text.get(own) or {}) | given[key] | {"rope_type": "yarn"}}
+    return {name: value for name, value in given.items() if name != key} | {"text_config": text}
+
+
+def _warn_of_lost_theta(checkpoint: WeightSource, config: Any) -> None:
+    """transformers lets `rope_scaling` replace all of `rope_parameters`, and so do we."""
+    given = (checkpoint.config.get("text_config") or checkpoint.config).get("rope_parameters")
+    stated = given.get("rope_theta") if isinstance(given, dict) else None
+    used = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
+    if stated and used and stated != used:
+        _log.warning(
+            "%s: transformers takes a rope_theta of %s, not the %s in its rope_parameters; "
+            "if you added rope_scaling to config.json, move its keys into rope_parameters",
+            *(checkpoint.name, used, stated),
+        )
 
 
 def _parse(given: dict[str, Any]) -> Any:

@@ -182,7 +182,9 @@ class StoredNames:
             return {stored: part}
         if in_model.shape[0] > _MAX_CONVERTED_EXPERTS:
             operations = " and ".join(target.operations)
-            raise self._refusal(f"its experts in {stored} need transformers' {operations}, which takes them all at once")
+            raise self._refusal(
+                f"its experts in {stored} need transformers' {operations}, which takes them all at once"
+            )
         convert = functools.partial(self._convert, projection.stacked, sources)
         return {stored: Conversion(tuple(sources), lambda tensors: in_model.select(convert(tensors)))}
 

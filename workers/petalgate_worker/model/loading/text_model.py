@@ -36,7 +36,8 @@ def text_config(whole: Any) -> Any:
     tied = getattr(whole, "tie_word_embeddings", tied) or (tied and _takes(own_class, text))
     if not _causal_class(text):
         if unlisted := _unlisted_class(text, own_class):
-            transformers.AutoModelForCausalLM.register(type(text), unlisted, exist_ok=True)
+            # In transformers 5.17, `register` ignores the library's own configs.
+            transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content[type(text)] = unlisted
         else:
             text = _sibling_config(text, whole.model_type)
     text.tie_word_embeddings = bool(tied)
