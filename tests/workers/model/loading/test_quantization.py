@@ -22,6 +22,7 @@ from tests.support.families import family_model
 from tests.support.quantized import FORMATS, Format, compressed, quantize, save, write_gptq, write_integers
 
 Q = "model.layers.0.self_attn.q_proj"
+EXPERTS = "model.layers.1.mlp.experts"
 SHAPE = torch.Size((64, 64))
 
 
@@ -33,8 +34,12 @@ def without_weights(model):
     return shutil.copytree(model, model.with_name("bare"), ignore=shutil.ignore_patterns("*.safetensors"))
 
 
+def method_of(model, name, shape):
+    return model.checkpoint.linear_method(model.tensor(name, shape)) if len(shape) == 2 else None
+
+
 def load_q(model):
-    return open_model(model).linear_method(f"{Q}.weight", SHAPE).load()
+    return method_of(open_model(model), f"{Q}.weight", SHAPE).load()
 
 
 def amend(model, **values):
@@ -69,7 +74,7 @@ def test_a_format_loads_exactly_and_knows_its_memory_and_shards(tiny, tmp_path, 
     assert model.checkpoint.quantized
     packed = 0
     for key, meant in load_file(twin / "model.safetensors").items():
-        method = model.linear_method(key, meant.shape)
+        method = method_of(model, key, meant.shape)
         if torch.equal(meant, original[key]):
             assert meant.ndim == 1 or torch.equal(method.load().dequantize(), meant)
         else:
@@ -99,9 +104,7 @@ def test_the_config_alone_gives_the_memory_of_experts_renamed_tensors_and_a_tied
 def test_a_matrix_loads_from_a_file_that_arrives_after_it_was_sized(zoo, tmp_path):
     folder, twin = quantize(family_model(zoo, "mixtral"), tmp_path, FORMATS["gptq-ordered"])
     bare = without_weights(folder)
-    method = open_model(bare).linear_method(
-        "model.layers.2.mlp.experts.3.up_proj.weight", torch.Size((96, 64))
-    )
+    method = method_of(open_model(bare), "model.layers.2.mlp.experts.3.up_proj.weight", torch.Size((96, 64)))
     with pytest.raises(StartupError, match=r"has no model\.safetensors"):
         method.load()
     shutil.copy(folder / "model.safetensors", bare)
@@ -240,8 +243,13 @@ def test_mlx_and_a_width_that_fits_no_block_are_refused_from_the_config_alone(ti
     ("change", "reason"),
     [
         ({f"{Q}.qzeros": None}, "q_proj lacks its qzeros"),
-        ({f"{Q}.lora_A.weight": "model-0.safetensors"}, "q_proj has a tensor 'lora_A.weight'"),
-        ({"model.layers.1.mlp.experts.down_proj_scales": "model-0.safetensors"}, "experts are stacked"),
+        ({f"{Q}.lora_A.weight": "model-0.safetensors"}, f"has the tensor {Q}.lora_A.weight"),
+        ({f"{Q}.weight_norm": "model-0.safetensors"}, "q_proj has a tensor 'weight_norm'"),
+        (
+            {f"{EXPERTS}.down_proj_scales": "model-0.safetensors"}
+            | {f"{EXPERTS}.0.down_proj.{suffix}": None for suffix in ("qweight", "qzeros", "scales")},
+            "experts are stacked",
+        ),
     ],
 )
 def test_missing_and_unknown_tensors_are_refused_from_the_index_alone(zoo, tmp_path, change, reason):
