@@ -171,7 +171,8 @@ class StoredNames:
         if not found or not (projection := self._projections.get(f"{found[1]}.0.{found[3]}_proj.{found[4]}")):
             return None
         sources = self._sources.get(projection.stacked, {})
-        if not sources or any("MergeModulelist" in target.operations for target in sources.values()):
+        sources = {name: each for name, each in sources.items() if "MergeModulelist" not in each.operations}
+        if not sources:
             return None
         stored, target = next(iter(sources.items()))
         in_model = projection.part._replace(expert=int(found[2]))
