@@ -14,6 +14,9 @@ from tests.support.cluster import Launcher
 BENCHMARKS = {
     "standard": "standard:run",
     "perplexity": "standard:perplexity",
+    "experts": "families:experts",
+    "hybrid": "families:hybrid",
+    "cache": "families:cache",
     "plan": "plan:run",
     "plan-safetensors": "plan:safetensors",
     "start": "start:run",
@@ -33,11 +36,14 @@ BENCHMARKS = {
 }
 
 
-# These read the host's memory, or are about the standard model's own weights.
+# These read the host's memory, or are about a model of their own.
 _STANDARD_ONLY = (
     "standard-profile",
     "standard",
     "perplexity",
+    "experts",
+    "hybrid",
+    "cache",
     "plan",
     "plan-safetensors",
     "start",

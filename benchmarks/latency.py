@@ -7,8 +7,6 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-import aiohttp
-
 from benchmarks import load
 from benchmarks.report import ROUNDS, Row, medians
 from tests.support.cluster import INSTRUMENTED, Gateway, Launcher
@@ -37,9 +35,9 @@ def long_prompts(launcher: Launcher) -> Iterator[Row]:
 async def _round(url: str) -> tuple[float, ...]:
     async with load.open_session() as session:
         first = load.prompt(1500)
-        cold = await _first_token_seconds(session, url, first)
-        warm = await _first_token_seconds(session, url, first + load.prompt(16))
-        idle = await _first_token_seconds(session, url, load.prompt(2000))
+        cold = await load.first_token_seconds(session, url, first)
+        warm = await load.first_token_seconds(session, url, first + load.prompt(16))
+        idle = await load.first_token_seconds(session, url, load.prompt(2000))
 
         reply = load.Reply()
         decoding = asyncio.create_task(
@@ -48,17 +46,12 @@ async def _round(url: str) -> tuple[float, ...]:
         while not decoding.done() and len(reply.times) < 32:
             await asyncio.wait([decoding], timeout=0.01)
         before = len(reply.times)
-        busy = await _first_token_seconds(session, url, load.prompt(2000))
+        busy = await load.first_token_seconds(session, url, load.prompt(2000))
         decoding.cancel()
         await asyncio.gather(decoding, return_exceptions=True)
     gaps = [later - earlier for earlier, later in itertools.pairwise(reply.times)]
     worst = statistics.quantiles(gaps[before - 1 :], n=100, method="inclusive")[-1]
     return cold, warm, idle, busy, statistics.median(gaps[: before - 1]), worst
-
-
-async def _first_token_seconds(session: aiohttp.ClientSession, url: str, token_ids: list[int]) -> float:
-    started = time.perf_counter()
-    return (await load.stream(session, url, load.body(token_ids, max_tokens=1))).times[0] - started
 
 
 def slow_link(launcher: Launcher) -> Iterator[Row]:

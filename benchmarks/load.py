@@ -86,6 +86,11 @@ async def stream(
     raise RuntimeError("the stream ended early")
 
 
+async def first_token_seconds(session: aiohttp.ClientSession, url: str, token_ids: list[int]) -> float:
+    started = time.perf_counter()
+    return (await stream(session, url, body(token_ids, max_tokens=1))).times[0] - started
+
+
 def tokens_per_second(url: str, clients: int, each: int, **options: object) -> float:
     async def run() -> float:
         async with open_session() as session:

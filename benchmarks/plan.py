@@ -80,7 +80,7 @@ def node(launcher: Launcher, path: str) -> Iterator[Row]:
     for process, span in zip((first, second), spans, strict=True):
         prefixes = tuple(f"blk.{block}." for block in span)
         stored = sum(int(tensor.n_bytes) for tensor in tensors if tensor.name.startswith(prefixes)) / _MIB
-        kv = _NODE_TOKENS * model.kv_bytes_per_token(len(span), torch.float32) / _MIB
+        kv = model.cache_layout(span, torch.float32).bytes_for(_NODE_TOKENS) / _MIB
         above = peak_mebibytes(process.pid) - peak_mebibytes(bare.pid) - kv
         name = f"node's peak MiB above its imports, KV aside, blocks {span.start}:{span.stop}"
         yield Row(name, above, "its tensors in the file", stored, at_most=1.15)
@@ -102,7 +102,7 @@ def _plan(model: str) -> str:
         shape.block_bytes(range(shape.num_blocks), dtype) + shape.embedding_and_head_size(dtype).total_bytes
     )
     # On a CPU, the cache gets half of what the weights leave.
-    limit = weights + 2 * _PLANNED_TOKENS * shape.kv_bytes_per_token(shape.num_blocks, dtype)
+    limit = weights + 2 * shape.cache_layout(range(shape.num_blocks), dtype).bytes_for(_PLANNED_TOKENS)
     return printed(overhead + limit // _MIB + 2)
 
 

@@ -18,7 +18,7 @@ _CLIENTS = 16
 _LONG_PROMPT = 2048
 _PERPLEXITY_CONTEXT, _PERPLEXITY_CHUNKS = 512, 4
 # Which is faster depends on the processor and on the load, so both run and the better one counts.
-_PEER_SETTINGS = {f"flash attention {state}": ["--flash-attn", state] for state in ("on", "off")}
+PEER_SETTINGS = {f"flash attention {state}": ["--flash-attn", state] for state in ("on", "off")}
 
 
 class _Server(NamedTuple):
@@ -58,7 +58,7 @@ def run(launcher: Launcher) -> Iterator[Row]:
     ) -> tuple[dict[str, float], dict[str, _Server]]:
         with Launcher(launcher.folder) as peers:
             servers = {"ours": _Server(gateway.url, {})}
-            for name, settings in _PEER_SETTINGS.items():
+            for name, settings in PEER_SETTINGS.items():
                 split = llama.rpc_servers(peers, rpc_servers) if rpc_servers else []
                 servers[name] = _Server(
                     llama.serve(peers, path, slots, context, [*settings, *split]), options
@@ -67,11 +67,11 @@ def run(launcher: Launcher) -> Iterator[Row]:
                 {name: partial(measure, server) for name, server in servers.items()}, rounds
             ), servers
 
-    yield _row("tokens/s, 1 client", compare(lambda server: server.rate(1))[0], 0.85)
+    yield best_peer_row("tokens/s, 1 client", compare(lambda server: server.rate(1))[0], 0.85)
     rates, _ = compare(lambda server: server.rate(1), rpc_servers=2)
-    yield _row("tokens/s, 1 client", rates, 1.3, "llama.cpp over two RPC servers")
+    yield best_peer_row("tokens/s, 1 client", rates, 1.3, "llama.cpp over two RPC servers")
     rates, _ = compare(lambda server: server.rate(_CLIENTS), slots=_CLIENTS)
-    yield _row(f"tokens/s, {_CLIENTS} clients", rates, 1.75)
+    yield best_peer_row(f"tokens/s, {_CLIENTS} clients", rates, 1.75)
 
     replies: dict[str, list[float]] = {}
 
@@ -82,13 +82,13 @@ def run(launcher: Launcher) -> Iterator[Row]:
         return prompt_rate
 
     rates, servers = compare(prefill, context=_LONG_PROMPT + 256, rounds=2)
-    yield _row(f"tokens/s, prefill of {_LONG_PROMPT:,} tokens", rates, 1.25)
+    yield best_peer_row(f"tokens/s, prefill of {_LONG_PROMPT:,} tokens", rates, 1.25)
     rates = {name: statistics.median(replies[server.url]) for name, server in servers.items()}
-    yield _row(f"tokens/s, 1 client after {_LONG_PROMPT:,} tokens", rates, 0.85)
+    yield best_peer_row(f"tokens/s, 1 client after {_LONG_PROMPT:,} tokens", rates, 0.85)
 
 
-def _row(measure: str, rates: dict[str, float], at_least: float, peer: str = "llama.cpp") -> Row:
-    best = max(_PEER_SETTINGS, key=rates.__getitem__)
+def best_peer_row(measure: str, rates: dict[str, float], at_least: float, peer: str = "llama.cpp") -> Row:
+    best = max(PEER_SETTINGS, key=rates.__getitem__)
     return Row(measure, rates["ours"], f"{peer}, {best},", rates[best], at_least=at_least)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from petalgate_worker.model.kernels import matmul
 from petalgate_worker.model.loading.gguf.header import parse_header
 from petalgate_worker.model.loading.gguf.tokenizer import build_tokenizer
 from petalgate_worker.model.loading.registry import open_source
@@ -17,6 +18,7 @@ from tests.converter.plain import dequantize, plain_model, read
 from tests.converter.vocabularies import TEXTS, VOCAB_SIZE
 from tests.support.gguf import read_raw, write_raw
 from tests.support.models import CHATML, EOS, reference
+from tests.support.runner import SplitModel, assert_batch_invariant
 
 PROMPT = random.Random(0).choices(range(VOCAB_SIZE), k=3 * WINDOW)
 
@@ -30,6 +32,7 @@ def forward(model, token_ids):
 RUNNERS = {
     "read": lambda file, token_ids: forward(plain_model(file, read), token_ids),
     "linear_method": lambda file, token_ids: forward(plain_model(file, dequantize), token_ids),
+    "runner": lambda file, token_ids: SplitModel(file).logits([token_ids], [WINDOW + 3, WINDOW + 4])[0],
 }
 
 
@@ -43,8 +46,19 @@ def assert_like_folder(file, folder, runner):
 
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("case", CASES)
-def test_a_file_gives_the_logits_of_its_folder(converted, case, runner):
-    assert_like_folder(converted[case].file, converted[case].folder, runner)
+def test_a_file_gives_the_logits_of_its_folder(converted, case, runner, monkeypatch):
+    folder, file = converted[case]
+    if (case, runner) == ("gpt_oss", "runner"):
+        # Its experts are always MXFP4, whose kernel rounds activations to 8 bits. The plain product does not.
+        found, expected = RUNNERS[runner](file, PROMPT), forward(reference(folder).model, PROMPT)
+        assert 0 < (found - expected).norm() < 0.03 * expected.norm()
+        monkeypatch.setattr(matmul, "_shared_library", lambda _: None)
+    assert_like_folder(file, folder, runner)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_row_depends_on_its_batch(converted, case):
+    assert_batch_invariant(converted[case].file)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -133,14 +133,11 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file(folder):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"model_type": "gpt2"}, "its type is gpt2"),
+        ({"model_type": "unheard_of"}, "its type is unheard_of"),
+        ({"model_type": "jamba", "num_experts": 2}, "gives other logits than in transformers"),
         ({"model_type": ["llama"]}, "its type is"),
         ({"model_type": "bloom"}, "cannot hold the blocks of a bloom model"),
         ({"model_type": "bloom", "quantization_config": {"quant_method": "awq"}}, "already quantised"),
-        (
-            {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"] * 2},
-            "layers differ in their window",
-        ),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "dynamic rope scaling",
@@ -150,9 +147,9 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file(folder):
         ({"hidden_act": "unheard-of"}, "config.json is invalid"),
     ],
 )
-def test_up_refuses_from_the_config_alone_and_lists_what_works(tiny, tmp_path, change, reason):
+def test_up_refuses_from_the_config_alone(tiny, tmp_path, change, reason):
     amend(shutil.copyfile(tiny / "config.json", tmp_path / "config.json"), **change)
-    with pytest.raises(StartupError, match=f"{reason}.*llama, mistral, mixtral.*bloom and falcon"):
+    with pytest.raises(StartupError, match=f"{reason}.*docs/models.md"):
         prepare(PrepareRequest(model=str(tmp_path), device="cpu"))
 
 

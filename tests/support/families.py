@@ -14,20 +14,27 @@ _GEMMA = {
 }
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
-    **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _QWEN_EXPERTS = {**_ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 32}
 _GROUPED = {**_ROUTED, "n_routed_experts": 4, "n_group": 2, "topk_group": 1}
 _LATENT = {
-    **{"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32},
-    **{"head_dim": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 24},
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 32,
+    "head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 24,
 }
 _GEMMA4 = {"family": "gemma4_text", **_SLIDING, "global_head_dim": 32, "pad_token_id": 0}
 
-# The arguments of `Zoo.get`.
-FAMILIES = {
+# The arguments of `Zoo.get`, first for the types that the release ran too.
+RELEASED_FAMILIES = {
     "llama2": {"family": "llama", "num_key_value_heads": 4, **_SENTENCEPIECE},
     "llama3": {
         "family": "llama",
@@ -68,6 +75,8 @@ FAMILIES = {
     },
     "gemma3_text": {"family": "gemma3_text", "final_logit_softcapping": 5.0, **_GEMMA, **_SENTENCEPIECE},
     "gemma3": {"family": "gemma3", "shard_size": "200KB", **_GEMMA},
+}
+FAMILIES = RELEASED_FAMILIES | {
     "qwen3_5": {"family": "qwen3_5_text", **_HYBRID},
     "qwen3_5_moe": {"family": "qwen3_5_moe_text", **_HYBRID, **_QWEN_EXPERTS},
     "qwen3_next": {"family": "qwen3_next", **_HYBRID, **_QWEN_EXPERTS},
@@ -76,14 +85,21 @@ FAMILIES = {
         **_GEMMA4,
         "num_hidden_layers": 7,
         "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 3],
-        **{"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320},
+        "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 320,
         "final_logit_softcapping": 5.0,
     },
     "gemma4-moe": {
         **_GEMMA4,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
-        **{"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
-        **{"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
     },
     "gemma2": {"family": "gemma2", "attn_logit_softcapping": 2.0, **_SLIDING},
     "gpt_oss": {"family": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, **_SLIDING},
@@ -93,14 +109,24 @@ FAMILIES = {
     "minimax_m2": {"family": "minimax_m2", "num_local_experts": 4, "num_experts_per_tok": 2},
     "llama4": {
         "family": "llama4_text",
-        **{"intermediate_size_mlp": 96, "num_local_experts": 4, "interleave_moe_layer_step": 2},
-        **{"attention_chunk_size": SLIDING_WINDOW, "floor_scale": 16, "attn_scale": 0.5},
+        "intermediate_size_mlp": 96,
+        "num_local_experts": 4,
+        "interleave_moe_layer_step": 2,
+        "attention_chunk_size": SLIDING_WINDOW,
+        "floor_scale": 16,
+        "attn_scale": 0.5,
     },
     "nemotron_h": {
         "family": "nemotron_h",
         "layers_block_type": ["mamba", "moe", "attention", "mamba"],
-        **{"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16},
-        **{**_ROUTED, "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32},
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 16,
+        **_ROUTED,
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 32,
     },
     "lfm2": {
         "family": "lfm2",

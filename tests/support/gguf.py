@@ -10,7 +10,7 @@ import torch
 import transformers
 from filelock import FileLock
 
-from tests.support.families import FAMILIES
+from tests.support.families import RELEASED_FAMILIES
 
 _ARCHITECTURES = {"gemma3_text": "gemma3", "mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
 # GGUF has no key for a window in some of Qwen2's layers, for a dense layer among experts, or for Gemma's scale.
@@ -20,7 +20,7 @@ _EXPRESSIBLE = {
     "gemma3_text": {"query_pre_attn_scalar": 16},
 }
 GGUF_FAMILIES = {
-    name: given | _EXPRESSIBLE.get(name, {}) for name, given in FAMILIES.items() if name != "gemma3"
+    name: given | _EXPRESSIBLE.get(name, {}) for name, given in RELEASED_FAMILIES.items() if name != "gemma3"
 }
 
 

@@ -41,7 +41,9 @@ class Model:
         done = [row for row, answer in zip(rows, answers, strict=True) if answer.outcome is Outcome.DONE]
         expected = [reference(self.folder).logits(ids)[start:] for _, ids, start, _ in done]
         if done:
-            torch.testing.assert_close(self.head.logits(hidden).cpu(), torch.cat(expected), atol=5e-4, rtol=0)
+            # transformers runs a recurrence in chunks, which rounds otherwise.
+            atol = 2e-3 if self.runner.layout.state_bytes else 5e-4
+            torch.testing.assert_close(self.head.logits(hidden).cpu(), torch.cat(expected), atol=atol, rtol=0)
         return answers
 
 

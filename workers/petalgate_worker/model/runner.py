@@ -11,7 +11,6 @@ import torch
 
 from petalgate_common.config.values import format_size
 from petalgate_common.errors import StartupError
-from petalgate_worker.model.architecture import STEP_TOKENS, Architecture
 from petalgate_worker.model.attention import PackedStep
 from petalgate_worker.model.device import Placement, return_freed_memory
 from petalgate_worker.model.kv_cache.manager import Admission
@@ -21,6 +20,7 @@ from petalgate_worker.model.layers.rotary import CacheIds
 from petalgate_worker.model.loading.weights import load_module, load_shells
 from petalgate_worker.model.rows import Answer, Row
 from petalgate_worker.model.tracing.shell import Arguments, EarlyExit, call_layer
+from petalgate_worker.model.tracing.traced_model import STEP_TOKENS, TracedModel
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class ModelRunner:
 
     def __init__(
         self,
-        architecture: Architecture,
+        architecture: TracedModel,
         span: range,
         placement: Placement,
         kv_bytes: int,

@@ -115,7 +115,7 @@ def rotary(self: Architecture, device: torch.device) -> Rotary:
 def _meta_model(self: Architecture) -> Any:
     attention = "eager" if self.stock_only else ATTENTION_NAME
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+        model = transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(self.config), attn_implementation=attention
         )
         unstack_experts(model.get_submodule(self.trace.layers_path), self.config)

@@ -22,7 +22,8 @@ class Experts(nn.ModuleList):
 
 
 def unstack_experts(layers: nn.ModuleList, config: Any) -> None:
-    for mixture in (layer.mlp for layer in layers if hasattr(getattr(layer, "mlp", None), "experts")):
+    mixtures: list[Any] = [layer.mlp for layer in layers if hasattr(getattr(layer, "mlp", None), "experts")]
+    for mixture in mixtures:
         count, _, width = mixture.experts.down_proj.shape
         mixture.experts = Experts(Qwen3MoeMLP(config, width) for _ in range(count))
 

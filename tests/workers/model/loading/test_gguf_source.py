@@ -102,7 +102,9 @@ def test_a_file_that_mixes_types_is_near_its_dequantised_copy(zoo, tmp_path):
 def test_matrices_lie_in_the_mapped_file_and_a_tied_head_counts_once(zoo):
     architecture = Architecture(open_source(str(as_gguf(family_folder(zoo, "mixtral"), "Q8_0"))))
     stored = np.asarray(architecture.checkpoint.files.buffer("blk.1.ffn_up_exps.weight"))
-    method = architecture.linear_method("model.layers.1.mlp.experts.3.up_proj.weight", torch.Size((96, 64)))
+    method = architecture.checkpoint.linear_method(
+        architecture.tensor("model.layers.1.mlp.experts.3.up_proj.weight", torch.Size((96, 64)))
+    )
     assert method.memory_bytes == len(stored) // 4 == 96 * 2 * 34
     assert method.load().data.data_ptr() == stored.ctypes.data + 3 * method.memory_bytes
     tied = Architecture(open_source(str(as_gguf(family_folder(zoo, "llama3"), "Q8_0"))))

@@ -79,7 +79,7 @@ class PackedStep(ForwardContext):
         scale = options.get("scaling") or query.shape[3] ** -0.5
         scores = Scores(scale, options.get("softcap"), options.get("s_aux"))
         attended = self._backend(spec).attend(self._cache[layer], projected, None, scores)
-        return attended.unflatten(2, (-1, spec.head_dim))[..., : parts[-1].shape[3]].contiguous()
+        return attended.view(1, self.tokens, -1, spec.head_dim)[..., : parts[-1].shape[3]].contiguous()
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
         channels, width = weight.shape

@@ -192,4 +192,5 @@ def _attend_eagerly(
     totals = logits.logsumexp(-1, keepdim=True)
     if scores.sinks is not None:
         totals = torch.logaddexp(totals, scores.sinks.float().view(kv_heads, sharing, 1, 1))
-    return logits.sub_(totals).exp_().to(value.dtype).flatten(2, 3) @ value
+    weights: Tensor = logits.sub_(totals).exp_()
+    return weights.to(value.dtype).flatten(2, 3) @ value

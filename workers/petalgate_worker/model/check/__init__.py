@@ -10,15 +10,15 @@ import torch
 import transformers
 from platformdirs import user_cache_path
 
-from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.check.comparison import compare_with_transformers
+from petalgate_worker.model.tracing.traced_model import TracedModel
 
 _log = logging.getLogger(__name__)
 
 _verdicts: dict[str, str | None] = {}
 
 
-def find_fault(architecture: Architecture) -> str | None:
+def find_fault(architecture: TracedModel) -> str | None:
     """Why the model cannot run. The answer is kept for this config, these libraries and this code."""
     identity = [architecture.checkpoint.config_fingerprint, torch.__version__, transformers.__version__]
     key = hashlib.sha256(json.dumps([*identity, _code_digest()]).encode()).hexdigest()

@@ -1,9 +1,12 @@
 """Runs one block of each kind of a shrunk model, with random weights, by our runner and by plain transformers."""
 
+import contextlib
 import itertools
 import json
+import logging
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,6 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.check.shrink import VOCAB_SIZE, WINDOW, shrink
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
@@ -20,6 +22,7 @@ from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.model.rows import Outcome, Row
 from petalgate_worker.model.runner import ModelRunner, StepInput
 from petalgate_worker.model.tracing.skeleton import build_meta_model, set_tensor, stored_tensors
+from petalgate_worker.model.tracing.traced_model import TracedModel
 
 # As a share of the largest logit. Float32 rounding gives about 1e-6.
 _TOLERANCE = 3e-4
@@ -29,23 +32,16 @@ _STEPS = ((WINDOW + 6, 5), (2 * WINDOW + 6, 6), (2 * WINDOW + 7, WINDOW - 1))
 _PLACEMENT = Placement(torch.device("cpu"), torch.float32)
 
 
-class _Unchecked(Architecture):
-    """Of the shrunk model, whose folder has the tensors of only some layers."""
-
-    refusal = None
-
-    def require_supported(self) -> None:
-        pass
-
-
 class _UncheckableError(Exception):
     """Plain transformers cannot run the shrunk config."""
 
 
-def compare_with_transformers(architecture: Architecture) -> str | None:
+def compare_with_transformers(architecture: TracedModel) -> str | None:
     """None if the logits are equal, and otherwise the reason to refuse the model."""
     config = json.loads(architecture.config.to_json_string(use_diff=False))
-    config.pop("quantization_config", None)
+    # These two describe the files, and plain transformers would not apply the second.
+    for key in ("quantization_config", "rope_frequency_divisors"):
+        config.pop(key, None)
     causes = []
     for keep_heads in (False, True):
         try:
@@ -70,14 +66,15 @@ def compare_with_transformers(architecture: Architecture) -> str | None:
     return f"it cannot be checked, since a small copy of it does not run in transformers ({causes[0]})"
 
 
-@torch.inference_mode()
-def _difference(real: Architecture, config: dict[str, Any], seed: int) -> float:
+@torch.inference_mode(False)
+@torch.no_grad()
+def _difference(real: TracedModel, config: dict[str, Any], seed: int) -> float:
     generator = torch.Generator().manual_seed(seed)
     sequences = [
         torch.randint(3, VOCAB_SIZE, (length,), generator=generator).tolist() for length in _STEPS[-1]
     ]
     blocks = _one_of_each_kind(real)
-    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
+    with tempfile.TemporaryDirectory() as name, _quiet():
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(config))
         try:
@@ -91,11 +88,24 @@ def _difference(real: Architecture, config: dict[str, Any], seed: int) -> float:
         except Exception as error:
             raise _UncheckableError(f"{type(error).__name__}: {error!s:.200}") from error
         save_file(weights, folder / "model.safetensors")
-        found = _packed_logits(_Unchecked(SafetensorsSource(name)), blocks, sequences)
+        found = _packed_logits(TracedModel(SafetensorsSource(name)), blocks, sequences)
     return float((found - expected).abs().max() / expected.abs().max())
 
 
-def _one_of_each_kind(architecture: Architecture) -> list[int]:
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers' advice, such as to install faster kernels, is about the reference and not about our runner."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _one_of_each_kind(architecture: TracedModel) -> list[int]:
     """The first two blocks, the last, and the first of each kind."""
 
     def kind(index: int) -> object:
@@ -119,7 +129,7 @@ def _is_switch(name: str, value: object) -> bool:
 
 
 def _fill(
-    model: Any, real: Architecture, blocks: list[int], generator: torch.Generator
+    model: Any, real: TracedModel, blocks: list[int], generator: torch.Generator
 ) -> dict[str, torch.Tensor]:
     """Gives the model random weights, and makes the layers of the other blocks do nothing."""
     layers = model.get_submodule(real.trace.layers_path)
@@ -161,7 +171,7 @@ class _Skipped(nn.Module):
         return self._state[1](dict(enumerate(args)) | kwargs)
 
 
-def _packed_logits(architecture: Architecture, blocks: list[int], sequences: list[list[int]]) -> torch.Tensor:
+def _packed_logits(architecture: TracedModel, blocks: list[int], sequences: list[list[int]]) -> torch.Tensor:
     """Each block has a runner of its own, as if on a node of its own."""
     ends = EmbeddingAndHead(architecture, _PLACEMENT)
     runners = [ModelRunner(architecture, range(block, block + 1), _PLACEMENT, 2**34) for block in blocks]

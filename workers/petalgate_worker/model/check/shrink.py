@@ -22,7 +22,7 @@ _CAPS = {
     r".*logit_softcapping|.*logits_soft_cap": 2.0,
     r"num_experts_per_tok(en)?|top_k_experts|moe_topk|moe_top_k|moe_k|top_k": 2,
 }
-_EXPERTS = re.compile(r"(moe_)?num_(local_|routed_)?experts|n_routed_experts")
+_EXPERTS = r"(moe_)?num_(local_|routed_)?experts|n_routed_experts"
 # Groups of counts that must stay multiples of one another.
 _HEAD_GROUPS = (
     r"(?!linear_).*(attention_heads|key_value_heads|kv_heads)|n_heads?|num_heads",
@@ -40,20 +40,18 @@ def shrink(config: dict[str, Any], *, keep_heads: bool = False) -> dict[str, Any
 
 
 def _cap(config: dict[str, Any]) -> dict[str, Any]:
-    result = {}
-    for key, value in config.items():
-        cap = next((cap for pattern, cap in _CAPS.items() if re.fullmatch(pattern, str(key))), None)
-        if _EXPERTS.fullmatch(str(key)):
-            groups = config.get("n_group") or config.get("num_expert_group") or 1
-            cap = max(8, 2 * groups)
+    groups = config.get("n_group") or config.get("num_expert_group") or 1
+    caps = _CAPS | {_EXPERTS: max(8, 2 * groups)}
+
+    def capped(key: str, value: Any) -> Any:
         if isinstance(value, dict):
-            value = _cap(value)
-        elif _TOKEN_ID.fullmatch(str(key)) and value is not None:
-            value = 0
-        elif cap:
-            value = _map_numbers(value, lambda number, cap=cap: min(number, type(number)(cap)))
-        result[key] = value
-    return result
+            return _cap(value)
+        if _TOKEN_ID.fullmatch(key):
+            return value and 0
+        cap = next((cap for pattern, cap in caps.items() if re.fullmatch(pattern, key)), math.inf)
+        return _map_numbers(value, lambda number: type(number)(cap) if number > cap else number)
+
+    return {key: capped(key, value) for key, value in config.items()}
 
 
 def _fewer_heads(config: dict[str, Any]) -> None:

@@ -23,6 +23,8 @@ _SIGNATURES: dict[str, dict[str, list[type | None]]] = {
         "head_norm": [None, _POINTER, _COUNT, _POINTER, *[_COUNT] * 3, _REAL],
         "silu_gate": [None, *[_POINTER] * 2, _COUNT, _COUNT],
         "gelu_gate": [None, *[_POINTER] * 2, _COUNT, _COUNT],
+        "route": [None, *[_POINTER] * 3, *[_COUNT] * 4],
+        "combine": [None, *[_POINTER] * 3, *[_COUNT] * 4],
         "spread": [None, *[_POINTER] * 3, *[_COUNT] * 3],
     },
     "attention": {"attend": [None, *[_POINTER] * 8, _COUNT]},

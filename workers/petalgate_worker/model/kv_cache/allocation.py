@@ -46,6 +46,8 @@ class Allocation:
     length: int = 0
     # The earliest position from which its next row may start, unless that is a snapshot.
     floor: int = 0
+    # Its caller gave no `reserve`, and may rewind anywhere. So it keeps all its window pages, as if snapshots.
+    keeps_all: bool = False
     snapshots: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     # By the page's index in the sequence.
@@ -70,7 +72,7 @@ class Allocation:
         layout, start = self.layout, row.start
         # A row may be followed by one that rewinds over its draft tokens, which lie past `reserve`.
         floor = max(min(start, row.reserve or start), start - _MAX_DRAFT_TOKENS)
-        after = Allocation(layout, self.span, row.arrived, start + row.length, floor)
+        after = Allocation(layout, self.span, row.arrived, start + row.length, floor, not row.reserve)
         whole = start // PAGE_TOKENS
         after.pages = self.pages[:whole]
         if layout.needs_snapshots:
@@ -83,7 +85,7 @@ class Allocation:
         return after
 
     def kept_window_pages(self) -> set[int]:
-        ranges = [self._window_before(self.floor, self.length)]
+        ranges = [self._window_before(0 if self.keeps_all else self.floor, self.length)]
         ranges += [self._window_before(at, min(at + PROMPT_END_MARGIN, self.length)) for at in self.snapshots]
         return set(itertools.chain.from_iterable(ranges))
 
@@ -96,7 +98,7 @@ class Allocation:
 
     def drop_snapshots(self) -> tuple[Iterable[int], Iterable[int], Iterable[int]]:
         """Gives the units that it no longer holds."""
-        dropped, self.snapshots = self.snapshots, []
+        dropped, self.snapshots, self.keeps_all = self.snapshots, [], False
         pages = self.window_pages.keys() - self.kept_window_pages()
         states = self.states.keys() & set(dropped) - {self.length}
         return (), [self.window_pages.pop(i) for i in pages], [self.states.pop(at) for at in states]

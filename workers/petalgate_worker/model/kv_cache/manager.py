@@ -217,7 +217,7 @@ class KVCacheManager:
         idle = [key for key in self._running if key not in self._written_tokens]
         idle.sort(key=lambda key: -self._running[key].arrived)
         for holder in (*(self._running[key] for key in idle), entry):
-            if holder.snapshots and shortfall() > 0:
+            if (holder.snapshots or holder.keeps_all) and shortfall() > 0:
                 self._release_units(holder.drop_snapshots())
         return self._preempt([key for key in idle if self._running[key].arrived > row.arrived], shortfall())
 

@@ -38,9 +38,9 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 @functools.cache
 def use_batch_invariant_activations() -> torch.library.Library:
     """Replaces torch's CPU kernels for the whole process. They stay replaced as long as the result lives."""
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
     # torch warns that a kernel is replaced.
     with warnings.catch_warnings(action="ignore"):
         for function in (_sigmoid, _silu, _gelu, _softplus):
-            library.impl(function.__name__.removeprefix("_"), function, "CPU")  # type: ignore[no-untyped-call]
+            library.impl(function.__name__.removeprefix("_"), function, "CPU")
     return library

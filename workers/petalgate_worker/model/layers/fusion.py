@@ -29,8 +29,9 @@ _PLAIN_MLP = {f"{family}MLP" for family in (*_LLAMA_LIKE, *_QWEN_HYBRIDS, "Olmo2
 _PLAIN_NORM = {f"{family}RMSNorm" for family in (*_LLAMA_LIKE, "Mixtral", "Phi3", "GptOss", "MiniMaxM2")}
 # They scale by one plus the weight.
 _ZERO_CENTERED_NORM = {f"{family}RMSNorm" for family in _QWEN_HYBRIDS}
+SILU_ACTIVATIONS = ("SiLU", "SiLUActivation")
 # Activations, and their kernels in elementwise.c.
-_SILU_GATES = dict.fromkeys(("SiLU", "SiLUActivation"), "silu_gate")
+_SILU_GATES = dict.fromkeys(SILU_ACTIVATIONS, "silu_gate")
 _GATES = _SILU_GATES | dict.fromkeys(("GELUTanh", "PytorchGELUTanh", "NewGELUActivation"), "gelu_gate")
 
 
@@ -46,7 +47,7 @@ def fuse(module: nn.Module, make_linear: LinearFactory) -> nn.Module:
     if kind == "Phi3MLP" and isinstance(module.gate_up_proj, PackedLinear):
         return _Mlp(module, make_linear, "gate_up_proj")
     if kind in _PLAIN_NORM or kind in _ZERO_CENTERED_NORM:
-        return RmsNorm(module)
+        return _Norm(module)
     for name, child in list(module.named_children()):
         setattr(module, name, fuse(child, make_linear))
     return module
@@ -81,8 +82,8 @@ class _Attention(nn.Module):
     def __init__(self, plain: Any, make_linear: LinearFactory) -> None:
         super().__init__()
         self._layer, self._scale, self._window = plain.layer_idx, plain.scaling, attention_window(plain)
-        self._project = join_linears(make_linear, plain, "q_proj", "k_proj", "v_proj").forward
-        self._mix = join_linears(make_linear, plain, "o_proj").forward
+        self._project = _join(make_linear, plain, "q_proj", "k_proj", "v_proj").forward
+        self._mix = _join(make_linear, plain, "o_proj").forward
 
     def forward(
         self,
@@ -102,10 +103,10 @@ class _Mlp(nn.Module):
     def __init__(self, plain: Any, make_linear: LinearFactory, *expanding: str) -> None:
         super().__init__()
         activation = getattr(plain, "act_fn", None) or plain.activation_fn
-        expand = join_linears(make_linear, plain, *expanding)
+        expand = _join(make_linear, plain, *expanding)
         self._expand = expand.forward
         self._activate = gated_activation(activation, packed=isinstance(expand, PackedLinear))
-        self._contract = join_linears(make_linear, plain, "down_proj").forward
+        self._contract = _join(make_linear, plain, "down_proj").forward
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         result: torch.Tensor = self._contract(self._activate(self._expand(hidden)))
@@ -114,7 +115,7 @@ class _Mlp(nn.Module):
     __call__ = forward
 
 
-class RmsNorm(nn.Module):
+class _Norm(nn.Module):
     def __init__(self, plain: Any) -> None:
         super().__init__()
         self._weight = plain.weight.data
@@ -137,7 +138,7 @@ class RmsNorm(nn.Module):
     __call__ = forward
 
 
-def join_linears(make_linear: LinearFactory, owner: nn.Module, *names: str) -> nn.Module:
+def _join(make_linear: LinearFactory, owner: nn.Module, *names: str) -> nn.Module:
     """These projections as one. They leave their owner, so that their memory is freed as soon as it can be."""
     parts: list[Any] = [owner._modules.pop(name) for name in names]
     if isinstance(parts[0], PackedLinear):

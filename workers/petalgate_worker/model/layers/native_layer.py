@@ -1,4 +1,4 @@
-"""A dense decoder layer with packed weights, as a few kernel calls on buffers that all layers of a step share.
+"""A decoder layer with packed weights, as a few kernel calls on buffers that all layers of a step share.
 
 Reading a matrix empties the processor's caches, so a torch operator between two products would start cold.
 """
@@ -14,46 +14,47 @@ from petalgate_worker.model.forward_context import ACTIVE
 from petalgate_worker.model.kernels.elementwise import elementwise_kernels
 from petalgate_worker.model.kernels.matmul import Matmul
 from petalgate_worker.model.layers.fusion import attention_window
-from petalgate_worker.model.layers.packed import PackedLinear
+from petalgate_worker.model.layers.native_moe import NativeMoe, native_moe
+from petalgate_worker.model.layers.packed import joined_kernel
 
-# Each is: norm, attention, residual, norm, gated MLP, residual. Qwen3 also normalises each query and key.
-_LAYERS = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
-_PRODUCTS = (
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    ("self_attn.o_proj",),
-    ("mlp.gate_proj", "mlp.up_proj"),
-    ("mlp.down_proj",),
-)
+# Each is: norm, attention, residual, norm, gated MLP or MoE, residual. Qwen3 also normalises each query and key.
+_LAYERS = {
+    f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
+}
+_ATTENTION = (("q_proj", "k_proj", "v_proj"), ("o_proj",))
+_MLP = (("gate_proj", "up_proj"), ("down_proj",))
 # The MLP's states are a step's largest, so it takes this many tokens at a time, as a product does anyway.
 _MLP_TOKENS = 128
 
 
 def native_layer(layer: Any) -> nn.Module | None:
-    """Takes a loaded decoder layer of transformers'. None unless the kernels can do all of it."""
+    """Takes a loaded decoder layer of transformers'. None unless the kernels can do all of it.
+
+    Its MoE block is replaced in either case, if the kernels can do that.
+    """
+    if moe := native_moe(getattr(layer, "mlp", None)):
+        layer.mlp = moe
     if type(layer).__name__ not in _LAYERS or layer.self_attn.config.hidden_act != "silu":
         return None
-    products = [_join([layer.get_submodule(name) for name in names]) for names in _PRODUCTS]
-    kernels = elementwise_kernels(layer.input_layernorm.weight)
-    return _NativeLayer(layer, kernels, *filter(None, products)) if kernels and all(products) else None
-
-
-def _join(parts: list[Any]) -> Matmul | None:
-    if not all(isinstance(part, PackedLinear) for part in parts):
+    if not moe and hasattr(layer.mlp, "experts"):
         return None
-    return PackedLinear.join(parts).kernel
+    products = [joined_kernel(layer.self_attn, names) for names in _ATTENTION]
+    products += [joined_kernel(layer.mlp, names) for names in _MLP if not moe]
+    kernels = elementwise_kernels(layer.input_layernorm.weight)
+    return _NativeLayer(layer, kernels, [*filter(None, products)], moe) if kernels and all(products) else None
 
 
 class _NativeLayer(nn.Module):
     """A whole decoder layer as calls of the C kernels."""
 
     def __init__(
-        self, layer: Any, kernels: ctypes.CDLL, qkv: Matmul, output: Matmul, gate_up: Matmul, down: Matmul
+        self, layer: Any, kernels: ctypes.CDLL, products: list[Matmul], moe: NativeMoe | None
     ) -> None:
         super().__init__()
-        attention, config = layer.self_attn, layer.self_attn.config
-        self._kernels, self._products = kernels, (qkv, output, gate_up, down)
+        attention, config, (qkv, _, *mlp) = layer.self_attn, layer.self_attn.config, products
+        self._kernels, self._products, self._run_moe = kernels, products, moe and moe.run
         self._attention = attention.layer_idx, attention.scaling, attention_window(attention)
-        self._sizes = config.hidden_size, qkv.rows, gate_up.rows, down.columns
+        self._sizes = config.hidden_size, qkv.rows, mlp[1].columns if mlp else 0
         self._epsilon = config.rms_norm_eps
         # The addresses are of tensors that this list keeps alive.
         self._norms = [norm.weight.data for norm in (layer.input_layernorm, layer.post_attention_layernorm)]
@@ -74,13 +75,11 @@ class _NativeLayer(nn.Module):
     ) -> torch.Tensor:
         """`hidden` is a dense [1, tokens, hidden_size], and becomes the result."""
         packed_step = packed_step or ACTIVE.get()
-        kernels, (qkv, output, gate_up, down) = self._kernels, self._products
-        (layer, scale, window), (size, qkv_rows, gate_up_rows, width) = self._attention, self._sizes
+        kernels, (qkv, output, *mlp) = self._kernels, self._products
+        (layer, scale, window), (size, qkv_rows, width) = self._attention, self._sizes
         states, tokens = hidden.data_ptr(), packed_step.tokens
         part = min(tokens, _MLP_TOKENS)
-        buffers, (normed, projected) = packed_step.buffers((size, qkv_rows), part * (gate_up_rows + width))
-        # Attention is done with the projections before the MLP starts.
-        expanded, gated = projected, projected + part * gate_up_rows * torch.float32.itemsize
+        buffers, (normed, projected) = packed_step.buffers((size, qkv_rows), part * 3 * width)
         kernels.rms_norm(states, self._norm_addresses[0], normed, tokens, size, self._epsilon)
         qkv.run(normed, projected, tokens)
         if self._heads:
@@ -88,6 +87,15 @@ class _NativeLayer(nn.Module):
         attended = packed_step.attend(layer, buffers[1], position_embeddings, scale, window).contiguous()
         output.run(attended.data_ptr(), states, tokens, add=True)
         kernels.rms_norm(states, self._norm_addresses[1], normed, tokens, size, self._epsilon)
+        if self._run_moe:
+            self._run_moe(normed, states, packed_step)
+            return hidden
+        # Attention is done with the projections before the MLP starts.
+        (gate_up, down), expanded, gated = (
+            mlp,
+            projected,
+            projected + part * 2 * width * torch.float32.itemsize,
+        )
         for first in range(0, tokens, part):
             count, offset = min(part, tokens - first), first * size * torch.float32.itemsize
             gate_up.run(normed + offset, expanded, count)

@@ -10,7 +10,7 @@ from torch import nn
 
 from petalgate_worker.model.block_formats import FLOAT_FORMATS, PackedWeight
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.kernels.matmul import matmul_for
+from petalgate_worker.model.kernels.matmul import Matmul, matmul_for
 
 # `plain_product` dequantises this many weights at a time.
 _TILE_WEIGHTS = 2**20
@@ -33,6 +33,12 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.kernel(x) if self.kernel else _one_by_one(self.weights, self.bias, x)
+
+
+def joined_kernel(owner: nn.Module, names: Sequence[str]) -> Matmul | None:
+    """One kernel call for these submodules, if they are all packed."""
+    parts = [owner.get_submodule(name) for name in names]
+    return PackedLinear.join(parts).kernel if all(isinstance(part, PackedLinear) for part in parts) else None
 
 
 def _one_by_one(weights: Sequence[PackedWeight], bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
@@ -77,12 +83,12 @@ class OpaqueMatrix:
 
     def __init__(self, shape: torch.Size, placement: Placement, packed: PackedWeight | None = None) -> None:
         self.shape, self.dtype, self.device = shape, placement.dtype, placement.device
-        self._packed = packed
+        self.packed = packed
         self._zero = torch.zeros((), dtype=self.dtype, device=self.device)
 
     @functools.cached_property
     def _product(self) -> PackedLinear:
-        return PackedLinear([self._packed] if self._packed else [])
+        return PackedLinear([self.packed] if self.packed else [])
 
     def to(self, *_: object, **__: object) -> Self:
         return self
@@ -96,13 +102,13 @@ class OpaqueMatrix:
             return self._embed(x)
         if function is not nn.functional.linear:
             return NotImplemented
-        if not self._packed:
+        if not self.packed:
             return self._zero.expand(*x.shape[:-1], self.shape[0])
         bias = rest[0] if rest else (kwargs or {}).get("bias")
         return self._product.forward(x) if bias is None else self._product.forward(x).add_(bias)
 
     def _embed(self, token_ids: torch.Tensor) -> torch.Tensor:
-        if not self._packed:
+        if not self.packed:
             return self._zero.new_zeros(*token_ids.shape, self.shape[1])
-        rows = replace(self._packed, data=self._packed.data.index_select(0, token_ids.flatten()))
+        rows = replace(self.packed, data=self.packed.data.index_select(0, token_ids.flatten()))
         return rows.dequantize().to(self.dtype).view(*token_ids.shape, -1)

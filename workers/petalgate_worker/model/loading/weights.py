@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from petalgate_common.errors import StartupError
-from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.attention.latent import LatentProjection
 from petalgate_worker.model.block_formats import FLOAT_FORMATS, PackedWeight
 from petalgate_worker.model.device import Placement
@@ -29,18 +28,19 @@ from petalgate_worker.model.loading.gguf.split_matrix import SplitMatrix
 from petalgate_worker.model.loading.source import LinearMethod
 from petalgate_worker.model.tracing.shell import Shell
 from petalgate_worker.model.tracing.skeleton import TransposedLinear, copy_module, set_tensor, stored_tensors
+from petalgate_worker.model.tracing.traced_model import TracedModel
 
 _KERNELS: dict[str, LinearFactory] = {"none": fastest_linear, "int8": int8_linear, "nf4": Nf4Linear}
 
 
-def load_module(architecture: Architecture, name: str, placement: Placement) -> nn.Module:
+def load_module(architecture: TracedModel, name: str, placement: Placement) -> nn.Module:
     """A layer, or any other module of the model, by its name in transformers."""
     loader = _Loader(architecture, placement, _KERNELS[placement.quantize])
     filled = loader.fill(copy_module(architecture.skeleton.get_submodule(name)), name)
     return native_layer(filled) or fuse(filled, loader.make_linear)
 
 
-def load_shells(architecture: Architecture, placement: Placement, *parts: Collection[str]) -> list[Shell]:
+def load_shells(architecture: TracedModel, placement: Placement, *parts: Collection[str]) -> list[Shell]:
     """A shell for each set of tensor names, which holds only those. A tied pair is held once."""
 
     def head_linear(linear: nn.Linear) -> nn.Module:
@@ -57,7 +57,7 @@ def load_shells(architecture: Architecture, placement: Placement, *parts: Collec
 
 
 def read_tensor(
-    architecture: Architecture, name: str, shape: torch.Size, placement: Placement
+    architecture: TracedModel, name: str, shape: torch.Size, placement: Placement
 ) -> torch.Tensor:
     stored = architecture.checkpoint.read(architecture.tensor(name, shape))
     # transformers keeps a few small tensors wide, such as the bias of DeepSeek's router.
@@ -70,7 +70,7 @@ def read_tensor(
 class _Loader:
     """Loads one module, or a few shells."""
 
-    def __init__(self, architecture: Architecture, placement: Placement, make_linear: LinearFactory) -> None:
+    def __init__(self, architecture: TracedModel, placement: Placement, make_linear: LinearFactory) -> None:
         self._architecture, self._placement, self._make_linear = architecture, placement, make_linear
         # For a shell: the names of the tensors that it holds.
         self.wanted: Collection[str] | None = None
@@ -106,7 +106,7 @@ class _Loader:
 
     def _fill_tensor(self, module: Any, key: str, name: str, empty: torch.Tensor) -> nn.Module:
         architecture, placement, shape = self._architecture, self._placement, empty.shape
-        opaque = None
+        opaque, transposed = None, isinstance(module, TransposedLinear)
         if self.wanted is not None and name not in self.wanted:
             if architecture.is_product(name, shape):
                 opaque = OpaqueMatrix(shape, placement)
@@ -114,7 +114,7 @@ class _Loader:
                 dtype = placement.dtype if empty.is_floating_point() else empty.dtype
                 zeros = torch.zeros(shape[-1:], dtype=dtype, device=placement.device)
                 set_tensor(module, key, zeros.expand(shape))
-        elif isinstance(module, TransposedLinear) and key == "weight":
+        elif transposed and key == "weight":
             set_tensor(module, key, self._read(name, torch.Size(reversed(shape))).T.contiguous())
             module.__class__ = nn.Linear
         elif not (method := architecture.linear_method(module, name, shape)):

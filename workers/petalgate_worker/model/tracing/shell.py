@@ -86,7 +86,7 @@ def find_layers(model: nn.Module) -> str | None:
 
 
 def call_layer(layer: nn.Module, arguments: Arguments) -> Any:
-    positional = []
+    positional: list[Any] = []
     while len(positional) in arguments:
         positional.append(arguments.pop(len(positional)))
-    return layer.forward(*positional, **arguments)  # type: ignore[misc]
+    return layer.forward(*positional, **arguments)  # type: ignore[arg-type]

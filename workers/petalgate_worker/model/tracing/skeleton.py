@@ -29,7 +29,7 @@ class DenseLinear(nn.Linear):
 def build_meta_model(config: Any) -> Any:
     """Untouched, on the meta device, apart from the buffers that no checkpoint holds, such as rotary frequencies."""
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+        model = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation="eager", dtype=torch.float32, trust_remote_code=False
         )
     _compute_buffers(model, model)

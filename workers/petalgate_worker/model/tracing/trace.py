@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +48,7 @@ class LayerTrace:
     experts_per_token: int = 0
 
     def cache_spec(self, dtype: torch.dtype) -> LayerCacheSpec:
-        kv = self.kv and KVCacheSpec(**vars(self.kv) | {"dtype": dtype})
+        kv = self.kv and replace(self.kv, dtype=dtype)
         return LayerCacheSpec(kv, self.kv_source, self.state_size)
 
     def result(self, hidden: Tensor) -> Any:
@@ -68,6 +68,9 @@ class Trace:
     # The names of the stored tensors that are used before the first layer, and after the last.
     embedding: set[str] = field(default_factory=set)
     head: set[str] = field(default_factory=set)
+    # Where the embedding or the head is nothing but modules applied one after another, as in most models: their paths.
+    embedding_chain: list[str] | None = None
+    head_chain: list[str] | None = None
     # The names of the matrices that are used other than in `F.linear` or `F.embedding`.
     dense: set[str] = field(default_factory=set)
     vocab_size: int = 0

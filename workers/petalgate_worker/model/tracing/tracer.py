@@ -14,6 +14,7 @@ from petalgate_worker.model.forward_context import ACTIVE, ForwardContext, Scan
 from petalgate_worker.model.kv_cache.spec import KVCacheSpec
 from petalgate_worker.model.layers.experts import StackedExperts
 from petalgate_worker.model.rows import Row
+from petalgate_worker.model.tracing.chains import ModuleCalls
 from petalgate_worker.model.tracing.masks import Window, read_window
 from petalgate_worker.model.tracing.shell import Arguments, Shell, call_layer, find_layers
 from petalgate_worker.model.tracing.skeleton import DenseLinear, stored_tensors
@@ -35,11 +36,13 @@ class TraceError(Exception):
     """Not even the embedding and the head can be told apart from the layers."""
 
 
+@torch.inference_mode(False)
 def trace_model(skeleton: Any) -> Trace:
     """Leaves the skeleton set to use our attention function."""
     if not (path := find_layers(skeleton)):
         raise TraceError("it has no list of layers")
-    tracer, shell = _Tracer(skeleton, path), Shell(skeleton, path)
+    shell = Shell(skeleton, path)
+    tracer = _Tracer(skeleton, path, ModuleCalls(shell.model))
     skeleton.config._attn_implementation = _TRACING_NAME
     try:
         with torch.no_grad(), tracer.activate(), tracer:
@@ -60,18 +63,19 @@ def trace_model(skeleton: Any) -> Trace:
 class _Tracer(ForwardContext, TorchFunctionMode):
     """Sees every torch call. A tensor depends on the weights exactly if it holds a NaN."""
 
-    def __init__(self, skeleton: Any, path: str) -> None:
+    def __init__(self, skeleton: Any, path: str, calls: ModuleCalls) -> None:
         TorchFunctionMode.__init__(self)
         self.rows, self.positions = [Row(0, 0, _TOKENS, _TOKENS)], torch.arange(_TOKENS)
         self.token_ids = torch.ones(1, _TOKENS, dtype=torch.int64)
         self.trace = Trace(path)
+        self._calls, self._last_result = calls, calls.identify(self.token_ids)
         self._reasons: dict[str, None] = {}
         self._layers = skeleton.get_submodule(path)
         self._names: dict[int, list[str]] = defaultdict(list)
         for prefix, module in skeleton.named_modules(remove_duplicate=False):
             for name, tensor in stored_tensors(module):
                 self._names[id(tensor)].append(f"{prefix}.{name}".lstrip("."))
-        # These go by a tensor's id, and keep the tensor alive. First, the layer that it comes from.
+        # These go by a tensor's id or address, and keep the tensor alive. First, the layer that it comes from.
         self._origins: dict[int, tuple[Tensor, int]] = {}
         self._windows: dict[int, tuple[Tensor, Window | None]] = {}
         self._keys: dict[int, tuple[Tensor, int]] = {}
@@ -84,6 +88,7 @@ class _Tracer(ForwardContext, TorchFunctionMode):
             raise TraceError("it runs its layers more than once, or out of order")
         if not index:
             segments.append(Segment(0, hidden.shape[2:]))
+            self.trace.embedding_chain = self._calls.chain(self._last_result, self._calls.identify(hidden))
         if hidden.shape != (1, _TOKENS, *segments[0].shape):
             raise TraceError(f"the hidden states before layer {index} are not one vector for each token")
         if self.trace.head:
@@ -106,6 +111,7 @@ class _Tracer(ForwardContext, TorchFunctionMode):
                 layer.widest = max(layer.widest, layer.experts_per_token * experts.width)
         self.layer = None
         layer.outputs = 0 if isinstance(result, Tensor) else len(result)
+        self._last_result = self._calls.identify(result[0] if layer.outputs else result)
         return result
 
     def finish(self, logits: Tensor) -> Trace:
@@ -113,6 +119,7 @@ class _Tracer(ForwardContext, TorchFunctionMode):
         if not trace.layers:
             raise TraceError("it runs none of its layers")
         trace.vocab_size = logits.shape[-1]
+        trace.head_chain = self._calls.chain(self._last_result, self._calls.identify(logits))
         if not any(layer.kv or layer.state_size for layer in trace.layers):
             self._refuse("its layers do not call transformers' attention interface")
         return trace
@@ -131,7 +138,9 @@ class _Tracer(ForwardContext, TorchFunctionMode):
             self._refuse("its attention does not have one key for each token")
         width = key.shape[3] if value is None else value.shape[3]
         traced.heads = query.shape[1]
-        traced.kv = KVCacheSpec(key.shape[1], max(key.shape[3], width), torch.float32, *window, value is None)
+        # A latent is padded to whole vectors, for the kernel.
+        dim = -(-width // 16) * 16 if value is None else max(key.shape[3], width)
+        traced.kv = KVCacheSpec(key.shape[1], dim, torch.float32, *window, value is None)
         _, source = self._keys.setdefault(id(key), (key, layer))
         if source != layer and self.trace.layers[source].kv == traced.kv:
             traced.kv_source = source
@@ -148,7 +157,7 @@ class _Tracer(ForwardContext, TorchFunctionMode):
 
     def make_mask(self, mask_function: Callable[..., Tensor]) -> Tensor:
         mask = torch.zeros(1, 1, _TOKENS, _TOKENS)
-        self._windows[id(mask)] = mask, read_window(mask_function)
+        self._windows[mask.data_ptr()] = mask, read_window(mask_function)
         return mask
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -162,7 +171,7 @@ class _Tracer(ForwardContext, TorchFunctionMode):
             result = torch.full((*args[0].shape, matrix.shape[1]), torch.nan)
         made = [each for each in _tensors(result) if not any(each is given for given in inputs)]
         # A call that makes no tensor and is not in place only asks for a shape or a type, or casts to the same type.
-        if made or getattr(function, "__name__", "").endswith("_") and not function.__name__.endswith("__"):
+        if made or (getattr(function, "__name__", "").endswith("_") and not function.__name__.endswith("__")):
             self._record_call(function, inputs, made, matrix)
         return result
 
@@ -220,9 +229,9 @@ class _Tracer(ForwardContext, TorchFunctionMode):
             layer.inputs[name] = self._inputs[id(tensor)][1]
 
     def _window(self, mask: Tensor) -> Window:
-        if id(mask) not in self._windows:
+        if mask.data_ptr() not in self._windows or mask.numel() != _TOKENS**2:
             self._refuse("its layers make attention masks of their own")
-        elif window := self._windows[id(mask)][1]:
+        elif window := self._windows[mask.data_ptr()][1]:
             return window
         else:
             self._refuse("its attention is not causal")

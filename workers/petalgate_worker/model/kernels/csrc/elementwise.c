@@ -80,6 +80,39 @@ void gelu_gate(const float *x, float *out, int64_t rows, int64_t size) {
   }
 }
 
+// For each row of `logits`, which it overwrites: the `top_k` best experts and their softmax weights. With
+// `normalize`, those add up to 1.
+void route(float *logits, int64_t *chosen, float *weights, int64_t rows, int64_t experts, int64_t top_k,
+           int64_t normalize) {
+#pragma omp parallel for if (rows * experts > PARALLEL_FROM)
+  for (int64_t row = 0; row < rows; row++) {
+    float *shares = logits + row * experts, *own = weights + row * top_k, top = shares[0], all = 0, kept = 0;
+    for (int64_t i = 0; i < experts; i++) top = shares[i] > top ? shares[i] : top;
+#pragma omp simd reduction(+ : all)
+    for (int64_t i = 0; i < experts; i++) all += shares[i] = exp_negative(shares[i] - top);
+    for (int64_t k = 0; k < top_k; k++) {
+      int64_t best = 0;
+      for (int64_t i = 1; i < experts; i++) best = shares[i] > shares[best] ? i : best;
+      chosen[row * top_k + k] = best, kept += own[k] = shares[best], shares[best] = -1;
+    }
+    // A NaN among the logits must reach the weights.
+    for (int64_t k = 0; k < top_k; k++) own[k] /= normalize ? kept + 0 * all : all;
+  }
+}
+
+// Adds `count` consecutive rows of x to each row of `out`, each times its weight, or times the sigmoid of that.
+void combine(const float *x, const float *weights, float *out, int64_t rows, int64_t count, int64_t size,
+             int64_t sigmoid) {
+#pragma omp parallel for if (rows * size > PARALLEL_FROM)
+  for (int64_t row = 0; row < rows; row++)
+    for (int64_t k = row * count; k < (row + 1) * count; k++) {
+      float small = exp_negative(-fabsf(weights[k]));
+      float weight = sigmoid ? (weights[k] < 0 ? small : 1) / (1 + small) : weights[k];
+#pragma omp simd
+      for (int64_t i = 0; i < size; i++) out[row * size + i] += weight * x[k * size + i];
+    }
+}
+
 // Rotates each group of `block` values by a Hadamard matrix, and scales each row to a peak of 1.
 void spread(const float *x, float *out, float *peaks, int64_t rows, int64_t size, int64_t block) {
 #pragma omp parallel for if (rows * size > PARALLEL_FROM)
