@@ -8,7 +8,7 @@ NEED_IP := command -v ip >/dev/null || { apt-get update -qq && apt-get install -
 NEED_CHROMIUM := { command -v "$${CHROMIUM:-chromium}" && command -v curl; } >/dev/null || \
 	{ apt-get update -qq && apt-get install -qq --no-install-recommends chromium curl >/dev/null; }
 
-.PHONY: install run lint format stubs docs bench soak test test-cuda
+.PHONY: install run lint format stubs docs matrix bench soak test test-cuda
 .PHONY: test-faults test-clients test-interop test-browser test-machines test-compose test-cuda-image test-install
 .PHONY: test-release test-lowest test-deploy test-converter install-programs
 
@@ -126,6 +126,10 @@ format: $(READY)
 
 docs: $(READY)
 	$(BIN)/python scripts/describe_options.py > docs/options.md
+
+matrix: $(READY)
+	$(BIN)/python -m scripts.support_matrix > .venv/types.md
+	mv .venv/types.md docs/types.md
 
 stubs: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/generate_stubs.sh proto

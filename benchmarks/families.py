@@ -21,7 +21,9 @@ from petalgate_worker.model.tracing.traced_model import STEP_TOKENS
 from tests.support.cluster import Launcher
 
 _CLIENTS = 16
-_CACHED_TOKENS, _REPLY_TOKENS = 32_000, 256
+_CACHED_TOKENS = 32_000
+# After the longer reply, the snapshot of the prompt's end shares no page with the current window.
+_REPLY_TOKENS = (256, 2048)
 _GEMMA_27B = {
     "num_hidden_layers": 62,
     "hidden_size": 5376,
@@ -90,18 +92,27 @@ def cache(launcher: Launcher) -> Iterator[Row]:
     for shape, (kind, options, needed_values) in _CACHES.items():
         transformers.AutoConfig.for_model(kind, **options).save_pretrained(launcher.folder / kind)
         model = Architecture(open_source(str(launcher.folder / kind)))
-        span, prompt = range(model.num_blocks), _CACHED_TOKENS - _REPLY_TOKENS
-        layout = model.cache_layout(span, torch.float16)
-        held = SpanCache(model.cache_specs(span, torch.float16), layout, 2**40, torch.device("meta"))
-        rows = [
-            StepRow(0, at, min(STEP_TOKENS, prompt - at), 1, reserve=prompt)
-            for at in range(0, prompt, STEP_TOKENS)
-        ]
-        rows += [StepRow(0, at, 1, 1, reserve=at + 1) for at in range(prompt, _CACHED_TOKENS)]
-        peak_bytes = 0
-        for row in rows:
-            if held.admit([(0, row)], span).answers[0].outcome is not Outcome.DONE:
-                raise RuntimeError(f"the cache refused {row}")
-            peak_bytes = max(peak_bytes, held.manager.used_bytes)
-        measure = f"peak MiB of cache, {_CACHED_TOKENS:,} tokens, {shape}'s shape"
-        yield Row(measure, peak_bytes / 2**20, "needed", 2 * needed_values / 2**20, at_most=1.25)
+        for reply in _REPLY_TOKENS:
+            measure = (
+                f"peak MiB of cache, {shape}'s shape, {_CACHED_TOKENS:,} tokens with a reply of {reply:,}"
+            )
+            yield Row(
+                measure, _peak_bytes(model, reply) / 2**20, "needed", 2 * needed_values / 2**20, at_most=1.25
+            )
+
+
+def _peak_bytes(model: Architecture, reply: int) -> int:
+    span, prompt = range(model.num_blocks), _CACHED_TOKENS - reply
+    layout = model.cache_layout(span, torch.float16)
+    held = SpanCache(model.cache_specs(span, torch.float16), layout, 2**40, torch.device("meta"))
+    rows = [
+        StepRow(0, at, min(STEP_TOKENS, prompt - at), 1, reserve=prompt)
+        for at in range(0, prompt, STEP_TOKENS)
+    ]
+    rows += [StepRow(0, at, 1, 1, reserve=at + 1) for at in range(prompt, _CACHED_TOKENS)]
+    peak = 0
+    for row in rows:
+        if held.admit([(0, row)], span).answers[0].outcome is not Outcome.DONE:
+            raise RuntimeError(f"the cache refused {row}")
+        peak = max(peak, held.manager.used_bytes)
+    return peak

@@ -24,6 +24,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 def pytest_addoption(parser):
     parser.addoption("--model", help="hub id or folder of the model for tests/e2e/test_truth.py")
     parser.addoption("--device", default="cpu", help="device of the workers and nodes that the tests start")
+    parser.addoption(
+        "--every-family", action="store_true", help="run every family on nodes, not one of each kind"
+    )
     parser.addoption("--cold-start", action="store_true", help="start each process as a new interpreter")
 
 

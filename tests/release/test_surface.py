@@ -7,13 +7,8 @@ import subprocess
 import torch
 
 from tests.support import release
-from tests.support.families import family_model
+from tests.support.families import RELEASED_FAMILIES, family_model
 from tests.support.processes import ROOT
-
-RELEASED_FAMILIES = (
-    *("llama2", "llama3", "mistral", "mixtral", "olmo2", "qwen2", "qwen3", "qwen3_moe"),
-    *("phi3", "phi3-longrope", "gemma3_text", "gemma3"),
-)
 
 
 def test_every_module_name_attribute_and_argument_is_still_there(released, run_script):
@@ -63,4 +58,8 @@ def test_float32_and_int8_logits_are_the_same_to_the_bit(released, run_script, z
     run_script("logits.py", tmp_path / "now", *folders)
     before, now = (torch.load(tmp_path / name) for name in ("before", "now"))
     assert len(before) == 2 * len(folders)
-    assert [case for case in before if not torch.equal(before[case], now[case])] == []
+    # Unquantised experts now go through the grouped kernel, which sums in another order.
+    regrouped = {(str(family_model(zoo, name)), "none") for name in ("mixtral", "qwen3_moe")}
+    assert [case for case in before.keys() - regrouped if not torch.equal(before[case], now[case])] == []
+    for case in regrouped:
+        torch.testing.assert_close(now[case], before[case], atol=1e-4, rtol=0)

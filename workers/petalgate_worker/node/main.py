@@ -41,6 +41,7 @@ async def serve(settings: NodeSettings) -> None:
     # A missing device is refused before any download.
     list_devices(settings.device)
     architecture = Architecture(open_source(settings.model, settings.revision, settings.model_folder))
+    architecture.require_own_blocks()
     placement = Placement.choose(settings, packed=architecture.packed)
     # Taken once, so that it is the same for each span that the node moves to.
     limit = Footprint.measure(architecture, range(1), placement, settings).own_limit(settings)

@@ -167,7 +167,8 @@ class MemoryPlanner:
     def _place(self, span: range, *, with_headroom: bool = False) -> list[_Placed]:
         """Puts each process, nodes first, on the device with the most room left."""
         request, model = self.request, self.architecture
-        model.require_own_blocks()
+        for each in filter(None, (model, self.draft)):
+            each.require_own_blocks()
         whole = range(model.num_blocks if request.local else 0)
         wanted = [
             (asked, blocks, False) for asked, blocks in self._cut(span) for _ in range(request.replicas)

@@ -51,6 +51,9 @@ def read_config(checkpoint: WeightSource) -> Any:
         raise unsupported_model(checkpoint, str(error)) from error
     except Exception as error:
         raise unsupported_model(checkpoint, f"its config.json is invalid ({error})") from error
+    # MiniMax-M2's files have only this key for their partial rotation, and transformers 5.17 ignores it.
+    if config.model_type == "minimax_m2" and (rotary_dim := checkpoint.config.get("rotary_dim")):
+        config.rope_parameters.setdefault("partial_rotary_factor", rotary_dim / config.head_dim)
     _warn_of_lost_theta(checkpoint, config)
     return config
 
