@@ -20,6 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from petalgate_common.errors import StartupError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.check.shrink import VOCAB_SIZE, WINDOW, shrink
+from petalgate_worker.model.loading.model_config import read_config
 from petalgate_worker.model.loading.registry import open_source
 from tests.support.runner import SplitModel
 
@@ -59,7 +60,7 @@ def verdict(kind: str, folder: Path) -> str | None:
 @torch.no_grad()
 def _error(real: Architecture, folder: Path) -> float:
     torch.manual_seed(0)
-    _small_model(real).save_pretrained(folder)
+    _small_model(real, folder).save_pretrained(folder)
     plain = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
@@ -69,7 +70,7 @@ def _error(real: Architecture, folder: Path) -> float:
     return float((found - expected).abs().max() / expected.abs().max())
 
 
-def _small_model(real: Architecture) -> Any:
+def _small_model(real: Architecture, folder: Path) -> Any:
     full = shrink(json.loads(real.config.to_json_string(use_diff=False)))
     count = len(real.trace.layers)
     few = {
@@ -79,16 +80,21 @@ def _small_model(real: Architecture) -> Any:
     few |= {
         key: _LAYERS for key in ("num_hidden_layers", "num_layers", "n_layer") if full.get(key, 0) > _LAYERS
     }
-    try:
+
+    def build(config: dict[str, Any]) -> Any:
+        (folder / "config.json").write_text(json.dumps(config))
         model = transformers.AutoModelForCausalLM.from_config(
-            type(real.config).from_dict(few), dtype=torch.float32
+            read_config(open_source(str(folder))), dtype=torch.float32
         )
         model(input_ids=torch.ones(1, 2, dtype=torch.int64), use_cache=False)
+        return model
+
+    folder.mkdir()
+    try:
+        model = build(few)
     except Exception:
         # Some of its settings name layers by their index.
-        model = transformers.AutoModelForCausalLM.from_config(
-            type(real.config).from_dict(full), dtype=torch.float32
-        )
+        model = build(full)
     for parameter in model.parameters():
         # They start as ones and zeros, or so small that attention would hardly matter.
         parameter += torch.randn_like(parameter) * (

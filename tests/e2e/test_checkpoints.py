@@ -149,7 +149,7 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file(folder):
 )
 def test_up_refuses_from_the_config_alone(tiny, tmp_path, change, reason):
     amend(shutil.copyfile(tiny / "config.json", tmp_path / "config.json"), **change)
-    with pytest.raises(StartupError, match=f"{reason}.*docs/models.md"):
+    with pytest.raises(StartupError, match=f"{reason}.*docs/types.md"):
         prepare(PrepareRequest(model=str(tmp_path), device="cpu"))
 
 

@@ -51,7 +51,7 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     OUTCOME_UNSPECIFIED: _Outcome.ValueType  # 0
     OUTCOME_DONE: _Outcome.ValueType  # 1
     OUTCOME_MISS: _Outcome.ValueType  # 2
-    """Fewer than `start` positions are cached."""
+    """Fewer than `start` positions are cached, or there is no snapshot at `start`."""
     OUTCOME_FULL: _Outcome.ValueType  # 3
     """No room; the node has dropped the sequence."""
 
@@ -60,7 +60,7 @@ class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper): ...
 OUTCOME_UNSPECIFIED: Outcome.ValueType  # 0
 OUTCOME_DONE: Outcome.ValueType  # 1
 OUTCOME_MISS: Outcome.ValueType  # 2
-"""Fewer than `start` positions are cached."""
+"""Fewer than `start` positions are cached, or there is no snapshot at `start`."""
 OUTCOME_FULL: Outcome.ValueType  # 3
 """No room; the node has dropped the sequence."""
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
@@ -272,7 +272,10 @@ class Row(_message.Message):
     parent: _builtins.int
     """Forks this sequence: the row shares its first `start` cached positions."""
     reserve: _builtins.int
-    """KV cache to reserve, in tokens, so that a prefill that cannot fit fails at its first chunk."""
+    """KV cache to reserve, in tokens, so that a prefill that cannot fit fails at its first chunk.
+    It is the sequence's length without its draft. A node with windows or recurrent states takes
+    a snapshot shortly before it, and keeps what a rewind to any position past it needs.
+    """
     arrived: _builtins.float
     """Unix time. To make room for a row, the node preempts sequences that arrived later."""
     def __init__(
@@ -332,7 +335,7 @@ class Answer(_message.Message):
     CACHED_FIELD_NUMBER: _builtins.int
     outcome: Global___Outcome.ValueType
     cached: _builtins.int
-    """The tokens of the sequence that the node holds."""
+    """The tokens of the sequence that the node holds. With a miss, the nearest `start` that would do."""
     def __init__(
         self,
         *,

@@ -14,7 +14,7 @@ class Row(NamedTuple):
     outputs: int
     # The sequence whose cached prefix it forks.
     parent: int | None = None
-    # The length to allocate KV pages for, so that a prompt's later chunks have room.
+    # The length to allocate KV pages for, so that a prompt's later chunks have room. Tokens past it are a draft.
     reserve: int = 0
     arrived: float = 0.0
     # Not sent to nodes: the most tokens that the sequence can reach, for a hop that reserves its cache.
@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 class Outcome(enum.IntEnum):
     DONE = 1
-    # The tokens before `start` are not in the KV cache.
+    # The tokens before `start` are not in the KV cache, or it has no snapshot there.
     MISS = 2
     # The KV cache has no room.
     FULL = 3

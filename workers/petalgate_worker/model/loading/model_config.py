@@ -27,7 +27,7 @@ _UNSTATED_CONTEXT_LENGTH = 2048
 def unsupported_model(checkpoint: WeightSource, reason: str) -> StartupError:
     return StartupError(
         f"cannot run {checkpoint.name}: {' '.join(reason.split())}; "
-        "docs/models.md lists the types of model that run"
+        "docs/types.md lists the types of model that run"
     )
 
 
