@@ -26,6 +26,7 @@ from tests.support.runner import SplitModel
 
 _LAYERS = 6
 _TOLERANCE = 1e-3
+_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 _HEAD = {"head_dim": 128}
 # What the published configs have, where transformers' defaults make no model.
 _NEEDED: dict[str, dict[str, Any]] = {
@@ -61,9 +62,7 @@ def verdict(kind: str, folder: Path) -> str | None:
 def _error(real: Architecture, folder: Path) -> float:
     torch.manual_seed(0)
     _small_model(real, folder).save_pretrained(folder)
-    plain = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **_EAGER)
     sequences = torch.randint(3, VOCAB_SIZE, (2, 3 * WINDOW))
     expected = plain(input_ids=sequences, use_cache=False).logits
     found = SplitModel(folder).logits(sequences.tolist(), [7, 2 * WINDOW, 2 * WINDOW + 1])
@@ -84,7 +83,7 @@ def _small_model(real: Architecture, folder: Path) -> Any:
     def build(config: dict[str, Any]) -> Any:
         (folder / "config.json").write_text(json.dumps(config))
         model = transformers.AutoModelForCausalLM.from_config(
-            read_config(open_source(str(folder))), dtype=torch.float32
+            read_config(open_source(str(folder))), dtype=torch.float32, **_EAGER
         )
         model(input_ids=torch.ones(1, 2, dtype=torch.int64), use_cache=False)
         return model
@@ -95,11 +94,13 @@ def _small_model(real: Architecture, folder: Path) -> Any:
     except Exception:
         # Some of its settings name layers by their index.
         model = build(full)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         # They start as ones and zeros, or so small that attention would hardly matter.
         parameter += torch.randn_like(parameter) * (
             0.1 if parameter.dim() < 2 else 0.5 / parameter.shape[-1] ** 0.5
         )
+        # Gemma 4's unscaled scores would amplify rounding: transformers in float32 and float64 then differ by 0.5%.
+        parameter /= 8 if name.endswith("q_norm.weight") else 1
     return model
 
 

@@ -1,5 +1,6 @@
 import hashlib
 import random
+import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -39,7 +40,9 @@ def hub(zoo, tmp_path):
 
         def do_GET(self):
             self.do_HEAD()
-            server.downloads.append(self.path.rpartition("/")[2])
+            # A reader of a safetensors header asks for a range from the start, and leaves once it has the header.
+            if not re.fullmatch(r"bytes=0-\d+", self.headers.get("Range", "")):
+                server.downloads.append(self.path.rpartition("/")[2])
             self.wfile.write(self.data)
 
         def log_message(self, *args):

@@ -116,7 +116,7 @@ def test_a_model_that_cannot_be_had(launch, hub, model, advice):
 def test_an_unsupported_architecture_is_refused_before_its_weights_are_downloaded(launch, hub, zoo):
     (zoo.folder / "bert").mkdir(exist_ok=True)
     (zoo.folder / "bert/config.json").write_text('{"model_type": "bert"}')
-    assert "its type is bert; choose" in refusal(launch, model="zoo/bert", env=hub.env)
+    assert "its attention is not causal" in refusal(launch, model="zoo/bert", env=hub.env)
     assert hub.downloads == ["config.json"]
 
 

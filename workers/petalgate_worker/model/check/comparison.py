@@ -154,6 +154,9 @@ def _random(module: nn.Module, name: str, empty: torch.Tensor, generator: torch.
     if not empty.is_floating_point():
         return torch.zeros_like(empty, device="cpu")
     values = torch.rand(empty.shape, generator=generator).sub_(0.5)
+    if name.endswith("q_norm.weight"):
+        # Gemma 4 does not scale its scores. With a weight near 1 they would be so sharp as to amplify rounding.
+        return (values + 1) / 8
     if empty.dim() < 2:
         return values + (-1 if name.endswith("A_log") else 0 if name.endswith("bias") else 1)
     return values.mul_(2 if isinstance(module, nn.Embedding) else 3 / empty.shape[-1] ** 0.5)

@@ -74,7 +74,9 @@ def _fewer_heads(config: dict[str, Any]) -> None:
         (value for key, value in config.items() if _HEADS.fullmatch(key) and isinstance(value, int)), 0
     )
     for key in filter(_HIDDEN.fullmatch, config) if before else ():
-        config[key] = _map_numbers(config[key], lambda size: math.ceil(size / before) * after)
+        config[key] = _map_numbers(
+            config[key], lambda size: (_WIDTH if size % before else size // before) * after
+        )
     _fit_mamba(config)
 
 

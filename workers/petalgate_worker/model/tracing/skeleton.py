@@ -30,7 +30,11 @@ def build_meta_model(config: Any) -> Any:
     """Untouched, on the meta device, apart from the buffers that no checkpoint holds, such as rotary frequencies."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
-            config, attn_implementation="eager", dtype=torch.float32, trust_remote_code=False
+            config,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            dtype=torch.float32,
+            trust_remote_code=False,
         )
     _compute_buffers(model, model)
     return model.eval().requires_grad_(False)
