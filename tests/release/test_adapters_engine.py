@@ -85,6 +85,16 @@ def test_an_expert_is_also_spelt_as_a_part_of_the_stacked_tensor(zoo):
     assert found["model.layers.0.mlp.experts.gate_up_proj"] == (1, slice(8, 16))
 
 
+def test_one_expert_loads_as_a_module(zoo):
+    model, cpu = open_model(family_model(zoo, "mixtral")), Placement(torch.device("cpu"), torch.float32)
+    expert, experts = (
+        old("model.weights").load_module(model, f"model.layers.0.mlp.{name}", cpu)
+        for name in ("experts.1", "experts")
+    )
+    hidden = torch.randn(1, model.hidden_size, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(expert(hidden), experts(hidden, torch.tensor([[1]]), torch.ones(1, 1)))
+
+
 async def test_a_choice_is_guided_if_its_request_has_a_grammar(tiny):
     tokenizer = Tokenizer(SafetensorsSource(str(tiny)), VOCAB_SIZE)
     request = Request("", (Prompt((5, 6), 4),), SamplingParams(), 0.0)

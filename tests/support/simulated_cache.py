@@ -21,11 +21,8 @@ class SimulatedCache:
 
     def run(self, rows, chunks, span=range(1)):
         """Takes (owner, row) pairs. Gives the answers, and for each row that ran all the tokens of its sequence."""
-        for pool, moves in zip(self.pools, self.manager.compact(), strict=False):
-            pool.update({target: list(pool[source]) for source, target in moves.items()})
         admission = self.manager.admit(rows, span)
-        copies = admission.copies, admission.window_copies, admission.state_copies
-        for pool, pairs in zip(self.pools, copies, strict=True):
+        for pool, pairs in zip(self.pools, admission.copies_by_pool, strict=True):
             pool.update({target: list(pool[source]) for source, target in pairs})
         # As in a layer, all rows write before any reads.
         for index in admission.pages:

@@ -53,7 +53,14 @@ class Swarm:
     """Two spans with two replicas each, their router, and the engine's part of a step."""
 
     def __init__(
-        self, depth=1, pages=6, drafting=False, cache_tokens=100, kv_reset_lengths=(), layouts=("full",) * 2
+        self,
+        depth=1,
+        pages=6,
+        drafting=False,
+        cache_tokens=100,
+        kv_reset_lengths=(),
+        layouts=("full",) * 2,
+        max_active=MAX_ACTIVE,
     ):
         self.drafting = drafting
         self.layouts = [LAYOUTS[name] for name in layouts for _ in range(2)]
@@ -61,7 +68,7 @@ class Swarm:
         self.hops = list(map(Hop, self.pages, self.layouts))
         self.given_up = {}
         config = SchedulerConfig(
-            MAX_ACTIVE,
+            max_active,
             32,
             depth,
             RECOVERY_SECONDS,
@@ -144,6 +151,17 @@ class Swarm:
         steps = self.schedule()
         while busy := [hop for hop in self.all_hops if hop.queue]:
             self.advance(busy[0])
+        return steps
+
+    def run_pipelined(self, most_steps):
+        """Schedules after each hop's step, as the engine does. Gives all the steps."""
+        steps = self.schedule()
+        while busy := [hop for hop in self.all_hops if hop.queue]:
+            self.advance(busy[0])
+            steps += self.schedule()
+            assert len(steps) <= most_steps, "the sequences make no progress"
+        assert not self.running
+        self.check_replies()
         return steps
 
     def run_to_end(self):

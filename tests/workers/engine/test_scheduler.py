@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from petalgate_worker.engine.scheduling.scheduler import MAX_ROUTE_FAILURES
+from petalgate_worker.model.kv_cache.allocation import PROMPT_END_MARGIN
 from tests.support.simulated_cache import LAYOUTS
 from tests.workers.engine.simulation import MAX_ACTIVE, RECOVERY_SECONDS, Swarm
 
@@ -326,3 +327,30 @@ def test_a_fork_without_a_snapshot_takes_the_nearest_and_leaves_one_for_the_next
     # The first turn, the second, the second again, and three prompts that share 90 tokens or so with those.
     assert [cached_tokens(200), cached_tokens(300), cached_tokens(300)] == [0, 239, 292]
     assert [cached_tokens(150, differs_at) for differs_at in (90, 91, 89)] == [0, 82, 82]
+
+
+@pytest.mark.parametrize("choices", [3, 16])
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("layout", ["recurrent", "window"])
+@pytest.mark.parametrize("earlier_prompt", [0, 100, 400])
+def test_the_choices_of_a_request_read_its_prompt_once(choices, depth, layout, earlier_prompt):
+    swarm = one_route(depth=depth, pages=900, cache_tokens=10_000, layouts=[layout] * 2, max_active=16)
+    if earlier_prompt:
+        swarm.add(earlier_prompt, 40)
+        swarm.run_to_end()
+    sequences = [swarm.add(200, 20) for _ in range(choices)]
+    swarm.run_pipelined(most_steps=400)
+    assert min(sequence.cached_tokens for sequence in sequences[1:]) >= 200 - 2 * PROMPT_END_MARGIN - 1
+
+
+def test_only_a_rewind_that_misses_stops_a_sequences_drafts():
+    def speculates_after_a_miss(turns):
+        swarm = one_route(pages=100, drafting=True, layouts=["recurrent"] * 2)
+        sequence = swarm.add(4, 20)
+        for _ in range(turns):
+            swarm.turn()
+        swarm.hops[0].manager.release(0)
+        swarm.run_to_end()
+        return sequence.speculates
+
+    assert [speculates_after_a_miss(turns) for turns in (1, 2)] == [True, False]

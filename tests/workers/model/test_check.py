@@ -9,6 +9,8 @@ from petalgate_common.errors import StartupError
 from petalgate_worker.model import check
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.attention.packed_step import PackedStep
+from petalgate_worker.model.check import comparison
+from petalgate_worker.model.check.comparison import Verdict
 from petalgate_worker.model.kv_cache.spec import KVCacheSpec
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.provision.plan import print_plan
@@ -83,9 +85,30 @@ def test_the_check_notices_what_attention_ignores(open_config, monkeypatch, kind
 def test_a_verdict_is_kept_for_its_config(open_config, monkeypatch):
     assert open_config("llama").refusal is None
     monkeypatch.setattr(check, "_verdicts", {})
-    monkeypatch.setattr(check, "compare_with_transformers", lambda _: "it was checked again")
+    monkeypatch.setattr(check, "compare_with_transformers", lambda _: Verdict("it was checked again"))
     assert open_config("llama").refusal is None
     assert open_config("llama", mlp_bias=True).refusal == "it was checked again"
+
+
+def test_a_check_that_the_machine_broke_runs_again_at_the_next_start(open_config, monkeypatch):
+    def out_of_memory(*_):
+        raise RuntimeError("can't allocate memory")
+
+    with monkeypatch.context() as broken:
+        broken.setattr(comparison, "_packed_logits", out_of_memory)
+        assert "allocate memory" in open_config("llama", num_hidden_layers=2).refusal
+    monkeypatch.setattr(check, "_verdicts", {})
+    assert open_config("llama", num_hidden_layers=2).refusal is None
+
+
+@pytest.mark.parametrize("key", ["output_router_logits", "output_hidden_states"])
+def test_outputs_that_a_fine_tune_left_on_do_no_harm(open_config, key):
+    assert open_config("qwen3_moe", num_hidden_layers=2, **{key: True}).refusal is None
+
+
+def test_a_falcon_that_we_cannot_hold_is_left_to_stock_servers(open_config):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    assert open_config("falcon", num_hidden_layers=2, rope_parameters=rope).stock_only
 
 
 def test_each_layer_gets_the_cache_that_it_needs(open_config):

@@ -46,9 +46,10 @@ class Pages(RuleBasedStateMachine):
                 (owner, Row(sequence, start, length, 1, parent, reserve, arrived=sequence + owner / 2))
             )
             sources.append(source)
-        evictable = set(self.manager._evictable)
+        may_be_dropped = set(self.manager._evictable)
         chunks = [[next(self.fresh) for _ in range(row.length)] for _, row in rows]
         answers, contexts = self.cache.run(rows, chunks, SPAN)
+        assert sum(self.manager.extents) <= (1 + FRAGMENTATION) * self.manager.capacity
 
         for (owner, row), answer, source, chunk, context in zip(
             rows, answers, sources, chunks, contexts, strict=True
@@ -59,12 +60,15 @@ class Pages(RuleBasedStateMachine):
                 self.contents[owner, row.sequence] = context
             elif answer.outcome is Outcome.MISS:
                 assert answer.cached < row.start
+                if row.parent in (None, row.sequence) and row.start < len(source):
+                    assert (owner, row.sequence) not in self.entries, "tokens that were taken back remain"
+                    may_be_dropped.add((owner, row.sequence))
             elif (owner, row.sequence) == (0, 0):
                 longest = self.cache.layout.tokens_within(self.manager.capacity)
                 assert max(row.start + row.length, row.reserve) > longest, "the oldest sequence starved"
         oldest = min(row.arrived for _, row in rows)
         for owner, sequence in self.contents.keys() - self.entries.keys():
-            assert (owner, sequence) in evictable or sequence + owner / 2 >= oldest, (
+            assert (owner, sequence) in may_be_dropped or sequence + owner / 2 >= oldest, (
                 "an older sequence was dropped for a younger"
             )
             del self.contents[owner, sequence]
@@ -223,6 +227,24 @@ def test_pools_that_have_each_been_full_are_compacted_into_one_budget():
     cache.run([(0, Row(i, 0, 1, 1)) for i in range(20)], [[i] for i in range(20)], SPAN)
     cache.manager.release(0, range(19))
     cache.run([(0, Row(20, 0, 35 * PAGE_TOKENS, 1))], [[0] * 35 * PAGE_TOKENS], SPAN)
-    assert sum(cache.manager.extents) > (1 + FRAGMENTATION) * 40
-    assert cache.run([(0, Row(19, 1, 1, 1))], [[7]], SPAN)[1] == [[19, 7]]
     assert cache.manager.extents == [36, 0, 2]
+    assert cache.run([(0, Row(19, 1, 1, 1))], [[7]], SPAN)[1] == [[19, 7]]
+
+
+def test_a_draft_takes_no_room_from_another_sequence():
+    manager = KVCacheManager(4, CacheLayout(0, 0, 1))
+    prefill(manager, 1, 2, arrived=1)
+    prefill(manager, 2, 100, arrived=2)
+    assert manager.admit([(0, Row(1, 2, 4, 4, reserve=3, arrived=1))], SPAN).answers == [(Outcome.DONE, 6)]
+    assert nearest(manager, 2, 99) == 100 - PROMPT_END_MARGIN
+
+
+def test_a_first_chunk_reserves_the_window_pages_of_its_prompt():
+    manager = KVCacheManager(100, CacheLayout(0, 1, 0, window=1024, step_tokens=256))
+    rows = [(0, Row(sequence, 0, 16, 0, reserve=5000, arrived=sequence)) for sequence in (1, 2)]
+    assert [answer.outcome for answer in manager.admit(rows, SPAN).answers] == [Outcome.DONE, Outcome.FULL]
+
+
+def test_a_span_without_full_attention_has_room_for_whole_contexts():
+    layout = CacheLayout(1, 0, 10_000, context_length=1600)
+    assert [layout.tokens_within(size) for size in (9999, 10_010, 10_100, 35_000)] == [0, 160, 1600, 4800]

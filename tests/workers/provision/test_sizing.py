@@ -53,6 +53,17 @@ def test_spans_with_different_kv_types_get_the_same_context(model):
     assert (wide, machine.context_length(range(0))) == (2 * narrow, 1024)
 
 
+def test_a_span_of_recurrent_layers_gets_room_for_its_state_beside_one_of_attention(tmp_path):
+    layer_types = ["linear_attention"] * 3 + ["full_attention"]
+    config = {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "layer_types": layer_types}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = Architecture(SafetensorsSource(str(tmp_path)))
+    cache = model.cache_layout(range(4), torch.float32)
+    limit = model.block_bytes(range(4), torch.float32) + 2 * cache.bytes_for(1024 + 16)
+    nodes = ResourceRequest(blocks="0:3"), ResourceRequest(blocks="3:4")
+    assert 1024 <= sizing(model, nodes=nodes, max_memory=limit).context_length(range(0)) <= 1024 + 16
+
+
 def test_mapped_tensors_count_once_on_a_machine_and_their_cache_is_16_bit(tiny):
     path = as_gguf(tiny, "Q8_0")
     tensors = gguf.GGUFReader(path).tensors

@@ -16,7 +16,6 @@ from petalgate_worker.model.loading.source import WeightSource
 from petalgate_worker.model.tracing.skeleton import TransposedLinear
 from petalgate_worker.model.tracing.traced_model import ModelTensor, TracedModel
 
-HEAD = "lm_head"
 # nf4 adds a float32 scale to every 64 weights.
 _QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5 + 4 / 64}
 # Stock Petals servers hold the blocks of these types too, so a worker needs only their embedding and head.
@@ -52,7 +51,7 @@ class Architecture(TracedModel):
         """Why our nodes cannot hold its blocks. The first call for a config runs the check at start."""
         return self.trace.refusal or find_fault(self)
 
-    @property
+    @functools.cached_property
     def stock_only(self) -> bool:
         return self.config.model_type in _STOCK_TYPES and self.refusal is not None
 

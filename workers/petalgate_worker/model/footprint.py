@@ -156,7 +156,6 @@ class Footprint:
         )
 
     def kv_tokens(self, limit: int) -> int:
-        """The longest sequence that fits."""
         return self.cache.tokens_within(self.caches(limit).kv_bytes) if self.token_bytes else 0
 
     def serving_peak_bytes(self, limit: int) -> int:

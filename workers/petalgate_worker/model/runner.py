@@ -60,7 +60,6 @@ class ModelRunner:
     ) -> None:
         architecture.require_own_blocks()
         self.layout = architecture.cache_layout(span, placement.dtype, placement.kv_dtype, max_step_tokens)
-        # The longest sequence that fits.
         self.capacity_tokens = self.layout.tokens_within(kv_bytes)
         if not self.capacity_tokens:
             raise StartupError(
@@ -180,9 +179,8 @@ class ModelRunner:
 
     def _update_occupancy(self) -> None:
         manager = self._cache.manager
-        self.occupancy = Occupancy(
-            manager.active(), manager.used_bytes * self.capacity_tokens // manager.capacity
-        )
+        free_tokens = self.layout.tokens_within(manager.capacity - manager.used_bytes)
+        self.occupancy = Occupancy(manager.active(), self.capacity_tokens - free_tokens)
 
 
 def _last_states(hidden: torch.Tensor, rows: list[tuple[int, int]]) -> torch.Tensor:

@@ -131,7 +131,7 @@ class MemoryPlanner:
             draft_token_bytes = sum(each.draft.token_bytes for each in sharing if each.draft)
             left, draft_limit = usable - taken, int(MAX_DRAFT_KV_TOKENS / KV_SHARE[device.type])
             draft_tokens = min(left // max(token_bytes + draft_token_bytes, 1), draft_limit)
-            spare = (left - draft_tokens * draft_token_bytes) * own.token_bytes // max(token_bytes, 1)
+            spare = _cache_share(own, sharing, left - draft_tokens * draft_token_bytes)
             spare += draft_tokens * own.draft.token_bytes if own.draft else 0
             limits.append(process.resources.max_memory or process.needed_bytes + spare)
         return limits
@@ -216,6 +216,20 @@ class MemoryPlanner:
 
 def _most(total: int, fits: Callable[[int], bool]) -> int:
     return bisect.bisect_left(range(1, total + 1), True, key=lambda count: not fits(count))
+
+
+def _cache_share(own: Footprint, sharing: list[Footprint], spare_bytes: int) -> int:
+    """In proportion to what the longest sequence that fits needs, since windows and states do not grow with it."""
+    caches = [each.cache for each in sharing if each.token_bytes]
+    if not own.token_bytes or not caches:
+        return 0
+
+    def needed(tokens: int) -> int:
+        return sum(cache.bytes_for(tokens) for cache in caches)
+
+    budget = spare_bytes * KV_SHARE[own.device.type]
+    longest = max(_most(own.cache.context_length, lambda tokens: needed(tokens) <= budget), 1)
+    return spare_bytes * own.cache.bytes_for(longest) // needed(longest)
 
 
 def _headroom(model: Architecture, blocks: range, placement: Placement) -> int:

@@ -1,6 +1,7 @@
 """The list of model families, and the members of `Architecture` that assumed one of them."""
 
 import copy
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,10 +11,15 @@ import transformers
 from torch import nn
 
 from petalgate_common._compat.adapters.layers import Rotary, stacked_part, unstack_experts
-from petalgate_worker.model.architecture import HEAD, Architecture
+from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.attention import ATTENTION_NAME
+from petalgate_worker.model.device import Placement
+from petalgate_worker.model.layers.fusion import fuse
+from petalgate_worker.model.loading import weights
 from petalgate_worker.model.loading.model_config import read_config, unsupported_model
 from petalgate_worker.model.loading.source import WeightSource
+
+HEAD = "lm_head"
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,19 @@ def spellings(self: Architecture, tensor: str, rows: int) -> dict[str, tuple[int
 def empty(self: Architecture, name: str) -> nn.Module:
     module: nn.Module = _meta_model(self).get_submodule(name)
     return module
+
+
+def load_module(architecture: Architecture, name: str, placement: Placement) -> nn.Module:
+    """Also one expert, which is no module of its own any more."""
+    if not re.search(r"\.experts\.\d", name):
+        return weights.load_module(architecture, name, placement)
+    module = empty(architecture, name)
+    state = {
+        key: weights.read_tensor(architecture, f"{name}.{key}", each.shape, placement)
+        for key, each in module.state_dict().items()
+    }
+    module.load_state_dict(state, assign=True)
+    return fuse(module.requires_grad_(False), weights._KERNELS[placement.quantize])
 
 
 def rotary(self: Architecture, device: torch.device) -> Rotary:

@@ -1,7 +1,7 @@
 """Packs the next step of one route: decode rows first, then chunked prefill. No I/O."""
 
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from petalgate_worker.engine.route import Hop, Route
 from petalgate_worker.engine.scheduling.cost_model import StepCostModel
@@ -13,8 +13,21 @@ _PREFILL_SLOWDOWN = 2.9
 _MIN_CHUNK_TOKENS = 16
 # Such prompts are not chunked: that would delay their own first token by more than it spares the others.
 _SHORT_PROMPT_TOKENS = 64
-# A shared prefix is worth a snapshot if it lies this far past the one before.
-_MIN_SNAPSHOT_GAIN_TOKENS = 32
+# A longer prefix is worth a snapshot, a wait or another try if it saves this many tokens.
+_MIN_GAIN_TOKENS = 32
+# After this many misses, a sequence tries no other parent.
+_MAX_FORK_MISSES = 3
+
+
+class ForkMiss(NamedTuple):
+    """A node had no snapshot where a sequence was to fork `parent`."""
+
+    parent: CacheEntry
+    # The length of the prefix that the two share, and the position before it at which the node can fork.
+    shared: int
+    nearest: int
+    # Since the sequence last ran a row.
+    misses: int
 
 
 @dataclass(eq=False)
@@ -36,9 +49,8 @@ class SequenceState:
     # Hops on which its hidden states became NaN.
     excluded: set[Hop] = field(default_factory=set, init=False)
     started: bool = field(default=False, init=False)
-    # By the id of a cache entry: the nearest position at which a node said that it can be forked.
-    fork_limits: dict[int, int] = field(default_factory=dict, init=False)
-    # False once it has missed on a node, which may have had no room for the states that rewinding a draft needs.
+    fork_miss: ForkMiss | None = field(default=None, init=False)
+    # False once a rewind has missed, since a node had no room for the states of the draft tokens.
     speculates: bool = field(default=True, init=False)
     # Routes lost since its last token.
     route_failures: int = field(default=0, init=False)
@@ -67,8 +79,6 @@ class KVAllocation(Generic[S]):
     # False if the sequence has been preempted before.
     first: bool
     parent: CacheEntry | None = None
-    # The length of a prefix that it shares with another sequence, but could not fork for want of a snapshot.
-    branch: int = 0
     # The number of tokens sent to the hops.
     sent: int = 0
     # The number of its rows in steps that are not complete.
@@ -79,6 +89,11 @@ class KVAllocation(Generic[S]):
     held: bool = True
     # Freed with sound KV, which can serve as a prefix.
     reusable: bool = False
+    # The length of the prefix that it shares with a cached sequence, and where it wants a snapshot for the next one.
+    shared: int = 0
+    branch: int = 0
+    # Its next row starts before the end of the last, whose draft was rejected.
+    rewound: bool = False
 
     @property
     def unsent(self) -> int:
@@ -145,16 +160,29 @@ class RouteBatcher(Generic[S]):
         return step
 
     def _fork_prefix(self, step: Step[S], allocation: KVAllocation[S]) -> bool:
-        """Starts the allocation from the longest cached prefix. False if this step is still writing that."""
+        """Starts the allocation from the longest cached prefix. False if that is not yet on the hops."""
         sequence, cache = allocation.sequence, self._prefix_cache
-        parent, length = cache.match(sequence.tokens, sequence.first_output, self.route, sequence.salt)
-        if parent and any(row.start < length or row.parent for row in step.rows if row.sequence == parent.id):
+        query = sequence.tokens, sequence.first_output, self.route, sequence.salt
+        parent, length = cache.match(*query)
+        if parent and parent.pending:
+            longest, (parent, length) = length, cache.match(*query, skip_pending=True)
+            if longest - length >= _MIN_GAIN_TOKENS:
+                return False
+        shared, miss = length, sequence.fork_miss
+        # Each miss on one parent gives a lower position, and other parents get a few tries, so this ends.
+        if miss and (
+            parent is miss.parent
+            or miss.misses >= _MAX_FORK_MISSES
+            or length - miss.nearest < _MIN_GAIN_TOKENS
+        ):
+            shared, length = miss.shared, miss.nearest if miss.parent.route == self.route else 0
+            parent = miss.parent if length else None
+        if parent and any(row.start < length for row in step.rows if row.sequence == parent.id):
             return False
-        if parent and (limit := sequence.fork_limits.get(parent.id, length)) < length:
-            same_side = not any(length <= reset < len(sequence.tokens) for reset in cache.kv_reset_lengths)
-            allocation.branch = length if same_side and length - limit >= _MIN_SNAPSHOT_GAIN_TOKENS else 0
-            parent, length = parent if limit else None, limit
-        allocation.parent, allocation.sent = parent, length
+        same_side = not any(shared <= reset < len(sequence.tokens) for reset in cache.kv_reset_lengths)
+        allocation.branch = shared if same_side and shared - length >= _MIN_GAIN_TOKENS else 0
+        allocation.parent, allocation.shared, allocation.sent = parent, shared, length
+        allocation.entry.pending = parent is not None
         if allocation.first:
             sequence.cached_tokens = length
         return True

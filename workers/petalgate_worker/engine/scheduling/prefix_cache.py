@@ -20,6 +20,8 @@ class CacheEntry:
     # How many of the tokens have been sent to the nodes.
     length: int = 0
     _hashes: list[int] = field(default_factory=list)
+    # Its first row forks another entry and is in flight, so it may yet miss.
+    pending: bool = field(default=False, init=False)
 
 
 class PrefixCache:
@@ -41,13 +43,20 @@ class PrefixCache:
                 self._entries.setdefault(page_hash, {})[entry] = None
 
     def match(
-        self, tokens: Sequence[int], limit: int, route: Route | None = None, salt: str = ""
+        self,
+        tokens: Sequence[int],
+        limit: int,
+        route: Route | None = None,
+        salt: str = "",
+        *,
+        skip_pending: bool = False,
     ) -> tuple[CacheEntry | None, int]:
         """The entry with the longest prefix, of `limit` tokens at most, and that prefix's length."""
         best, length = None, 0
         for page_hash in _page_hashes(tokens, salt, limit, []):
             newest_first = reversed(self._entries.get(page_hash, {}))
-            if not (entry := next((e for e in newest_first if self._can_fork(e, len(tokens), route)), None)):
+            candidates = (each for each in newest_first if not (skip_pending and each.pending))
+            if not (entry := next((e for e in candidates if self._can_fork(e, len(tokens), route)), None)):
                 break
             best, length = entry, length + _PAGE_TOKENS
         # Hashes can collide.

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Generic
 
 from petalgate_worker.engine.route import Route, Router
-from petalgate_worker.engine.scheduling.batcher import KVAllocation, RouteBatcher, S, Step
+from petalgate_worker.engine.scheduling.batcher import ForkMiss, KVAllocation, RouteBatcher, S, Step
 from petalgate_worker.engine.scheduling.prefix_cache import CacheEntry, PrefixCache
 from petalgate_worker.model.rows import Outcome
 
@@ -103,8 +103,12 @@ class Scheduler(Generic[S]):
             zip(step.allocations, step.rows, outcomes, strict=True)
         ):
             if outcome is Outcome.DONE:
+                allocation.entry.pending = allocation.rewound = False
+                if allocation.held:
+                    allocation.sequence.fork_miss = None
                 # Rewinds over the rejected draft tokens.
                 if allocation.awaiting and not allocation.in_flight:
+                    allocation.rewound = allocation.sent >= len(allocation.sequence.tokens)
                     allocation.sent = min(allocation.sent, len(allocation.sequence.tokens) - 1)
                     allocation.awaiting = False
                 continue
@@ -115,7 +119,7 @@ class Scheduler(Generic[S]):
             if outcome is Outcome.MISS and row.parent is not None and allocation.parent:
                 self._retry_fork(allocation, allocation.parent, step.nearest.get(index, 0))
             else:
-                if outcome is Outcome.MISS and self._config.needs_snapshots:
+                if outcome is Outcome.MISS and allocation.rewound and self._config.needs_snapshots:
                     allocation.sequence.speculates = False
                 # A node is short of KV memory, perhaps through another worker, so no event says when to retry.
                 self._paused_until = now + _RETRY_SECONDS * random.uniform(1, 2)
@@ -137,7 +141,9 @@ class Scheduler(Generic[S]):
         if allocation.first:
             sequence.cached_tokens = 0
         if self._config.needs_snapshots:
-            sequence.fork_limits[parent.id], sequence.started = nearest, not allocation.first
+            misses = sequence.fork_miss.misses + 1 if sequence.fork_miss else 1
+            sequence.fork_miss = ForkMiss(parent, allocation.shared, nearest, misses)
+            sequence.started = not allocation.first
         elif self._prefix_cache.remove(parent):
             self._evicted.append(parent)
 

@@ -30,8 +30,9 @@ def find_fault(architecture: TracedModel) -> str | None:
             _log.info(
                 "checking %s against transformers, on a small random copy", architecture.checkpoint.name
             )
-            _verdicts[key] = compare_with_transformers(architecture)
-            _remember(path, _verdicts[key])
+            _verdicts[key], conclusive = compare_with_transformers(architecture)
+            if conclusive:
+                _remember(path, _verdicts[key])
     return _verdicts[key]
 
 

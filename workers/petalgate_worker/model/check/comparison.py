@@ -8,7 +8,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -30,14 +30,24 @@ _MAX_WEIGHTS = 300_000_000
 # Two sequences share three steps, which end at these lengths. Each outgrows a page, and the first any window.
 _STEPS = ((WINDOW + 6, 5), (2 * WINDOW + 6, 6), (2 * WINDOW + 7, WINDOW - 1))
 _PLACEMENT = Placement(torch.device("cpu"), torch.float32)
+_OTHER_LOGITS = (
+    "a small random copy of it gives other logits than in transformers when sequences share a step: "
+    "it mixes tokens or reads positions in a way that Petalgate does not know"
+)
 
 
 class _UncheckableError(Exception):
     """Plain transformers cannot run the shrunk config."""
 
 
-def compare_with_transformers(architecture: TracedModel) -> str | None:
-    """None if the logits are equal, and otherwise the reason to refuse the model."""
+class Verdict(NamedTuple):
+    # None if the logits are equal.
+    refusal: str | None
+    # False after an exception, whose cause may be the machine's, such as a full disk or too little memory.
+    conclusive: bool = True
+
+
+def compare_with_transformers(architecture: TracedModel) -> Verdict:
     config = json.loads(architecture.config.to_json_string(use_diff=False))
     # These two describe the files, and plain transformers would not apply the second.
     for key in ("quantization_config", "rope_frequency_divisors"):
@@ -47,23 +57,18 @@ def compare_with_transformers(architecture: TracedModel) -> str | None:
         try:
             shrunk = shrink(config, keep_heads=keep_heads)
             # A near-tie in a router can send a token to another expert, so a failure is tried once more.
-            error = next(
-                (e for seed in (0, 1) if (e := _difference(architecture, shrunk, seed)) <= _TOLERANCE), None
-            )
+            passed = any(_difference(architecture, shrunk, seed) <= _TOLERANCE for seed in (0, 1))
         except _UncheckableError as cause:
             causes.append(str(cause))
             continue
         except (OSError, MemoryError):
             raise
         except Exception as cause:
-            return f"its layers fail on a packed step ({type(cause).__name__}: {cause!s:.200})"
-        if error is None:
-            return (
-                "a small random copy of it gives other logits than in transformers when sequences share a step: "
-                "it mixes tokens or reads positions in a way that Petalgate does not know"
-            )
-        return None
-    return f"it cannot be checked, since a small copy of it does not run in transformers ({causes[0]})"
+            reason = f"its layers fail on a packed step ({type(cause).__name__}: {cause!s:.200})"
+            return Verdict(reason, conclusive=False)
+        return Verdict(None if passed else _OTHER_LOGITS)
+    reason = f"it cannot be checked, since a small copy of it does not run in transformers ({causes[0]})"
+    return Verdict(reason, conclusive=False)
 
 
 @torch.inference_mode(False)
@@ -81,13 +86,14 @@ def _difference(real: TracedModel, config: dict[str, Any], seed: int) -> float:
             plain = build_meta_model(read_config(SafetensorsSource(name)))
             weights = _fill(plain, real, blocks, generator)
             expected = torch.cat(
-                [plain(input_ids=torch.tensor([ids]), use_cache=False)[0][0] for ids in sequences]
+                [plain(input_ids=torch.tensor([ids]), use_cache=False).logits[0] for ids in sequences]
             )
         except MemoryError:
             raise
         except Exception as error:
             raise _UncheckableError(f"{type(error).__name__}: {error!s:.200}") from error
         save_file(weights, folder / "model.safetensors")
+        del plain, weights
         found = _packed_logits(TracedModel(SafetensorsSource(name)), blocks, sequences)
     return float((found - expected).abs().max() / expected.abs().max())
 

@@ -48,6 +48,8 @@ class Allocation:
     floor: int = 0
     # Its caller gave no `reserve`, and may rewind anywhere. So it keeps all its window pages, as if snapshots.
     keeps_all: bool = False
+    # That of its last row.
+    reserve: int = 0
     snapshots: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     # By the page's index in the sequence.
@@ -74,7 +76,7 @@ class Allocation:
         floor = max(min(start, row.reserve or start), start - _MAX_DRAFT_TOKENS)
         after = Allocation(layout, self.span, row.arrived, start + row.length, floor, not row.reserve)
         whole = start // PAGE_TOKENS
-        after.pages = self.pages[:whole]
+        after.reserve, after.pages = row.reserve, self.pages[:whole]
         if layout.needs_snapshots:
             inherited = [position for position in self.snapshots if position <= start]
             after.snapshots = _thin_out([*inherited, *new_snapshots(row, layout)], layout)
@@ -85,7 +87,9 @@ class Allocation:
         return after
 
     def kept_window_pages(self) -> set[int]:
-        ranges = [self._window_before(0 if self.keeps_all else self.floor, self.length)]
+        # A prompt's first chunk takes as many as any later one will need.
+        ahead = min(self.reserve, max(self.floor, self.layout.window) + self.layout.step_tokens)
+        ranges = [self._window_before(0 if self.keeps_all else self.floor, max(self.length, ahead))]
         ranges += [self._window_before(at, min(at + PROMPT_END_MARGIN, self.length)) for at in self.snapshots]
         return set(itertools.chain.from_iterable(ranges))
 

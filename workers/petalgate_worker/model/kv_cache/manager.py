@@ -25,13 +25,17 @@ class Admission:
     answers: list[Answer]
     # The page table of each admitted row, by the row's index in the step.
     pages: dict[int, list[int]] = field(default_factory=dict)
-    # Copy-on-write, as (from, to). The runner reads all sources before it writes a target, and then runs the step.
+    # Copy-on-write and compaction, as (from, to). All sources are read before a target is written, and the step run.
     copies: list[tuple[int, int]] = field(default_factory=list)
     # The same two, where the span has window layers or recurrent layers.
     window_pages: dict[int, WindowPages] = field(default_factory=dict)
     window_copies: list[tuple[int, int]] = field(default_factory=list)
     states: dict[int, StateSlots] = field(default_factory=dict)
     state_copies: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def copies_by_pool(self) -> tuple[list[tuple[int, int]], ...]:
+        return self.copies, self.window_copies, self.state_copies
 
 
 class KVCacheManager:
@@ -73,16 +77,18 @@ class KVCacheManager:
         """Finds room for the (owner, row) pairs of one step. A sequence has at most one row in it."""
         admission = Admission([Answer(Outcome.FULL, 0)] * len(rows))
         for index in sorted(range(len(rows)), key=lambda i: rows[i][1].arrived):
-            owner, row = rows[index]
-            answer = admission.answers[index] = self._admit(owner, row, span, admission)
-            if answer.outcome is Outcome.DONE:
+            admission.answers[index] = self._admit(*rows[index], span, admission)
+        self._written_tokens.clear()
+        if self._layout.needs_snapshots:
+            self._compact(admission)
+        for index, (owner, row) in enumerate(rows):
+            if admission.answers[index].outcome is Outcome.DONE:
                 entry = self._running[owner, row.sequence]
                 admission.pages[index] = entry.pages
                 if self._layout.window:
                     admission.window_pages[index] = entry.window_table(row)
                 if self._layout.state_bytes:
                     admission.states[index] = entry.state_slots(row)
-        self._written_tokens.clear()
         return admission
 
     def release(self, owner: int, sequences: Iterable[int] | None = None) -> None:
@@ -97,16 +103,17 @@ class KVCacheManager:
             if entry := self._running.pop((owner, sequence), None):
                 self._evictable[owner, sequence] = entry
 
-    def compact(self) -> list[dict[int, int]]:
-        """Between steps: the units that move in each pool, if the pools' gaps take too much of the shared budget."""
-        if not self._layout.needs_snapshots:
-            return []
+    def _compact(self, admission: Admission) -> None:
+        """Closes the pools' gaps, if they take too much of the shared budget."""
         if sum(pool.extent * pool.unit_bytes for pool in self._pools) <= (1 + FRAGMENTATION) * self.capacity:
-            return []
+            return
         moves = [pool.compact() for pool in self._pools]
         for entry in (*self._running.values(), *self._evictable.values()):
             entry.renumber(*moves)
-        return moves
+        for copies, moved in zip(admission.copies_by_pool, moves, strict=True):
+            sources = {new: old for old, new in moved.items()}
+            sources |= {moved.get(target, target): source for source, target in copies}
+            copies[:] = [(source, target) for target, source in sources.items()]
 
     @property
     def _free_bytes(self) -> int:
@@ -123,6 +130,10 @@ class KVCacheManager:
             source = Allocation(self._layout, span, row.arrived)
         nearest = source.nearest(min(row.start, self._written_tokens.get(source_key, source.length)))
         if nearest < row.start:
+            # A rewind has failed. No later row or fork may continue the tokens that its caller has taken back.
+            if source_key == key and row.start < source.length:
+                self._free_sequence(key)
+                nearest = 0
             return Answer(Outcome.MISS, nearest)
         if source_key == key and self._extend(source, row):
             self._written_tokens[key] = row.start
@@ -176,14 +187,13 @@ class KVCacheManager:
             entry.states[entry.length] = state
         self._free_sequence(key)
 
-        # Without room for its draft's states, a sequence runs on and misses if the draft is rejected.
-        fitting = next(
-            (each for each in (row, row._replace(reserve=0)) if self._make_room(entry, row, each)), None
-        )
-        if fitting is None:
+        undrafted = row._replace(reserve=0)
+        if not self._make_room(entry, row, undrafted):
             self._release_units(entry.units)
             return False
-        pages, window_pages, states = _lacking(entry, row, fitting)
+        # Without room for its draft's states, a sequence runs on and misses if the draft is rejected.
+        drafted = self._layout.state_bytes and self._evict(entry, row, row)
+        pages, window_pages, states = _lacking(entry, row, row if drafted else undrafted)
         entry.pages += [self._pools[0].allocate() for _ in pages]
         entry.window_pages.update({index: self._pools[1].allocate() for index in window_pages})
         entry.states.update({position: self._pools[2].allocate() for position in states})
@@ -205,21 +215,24 @@ class KVCacheManager:
 
         So the oldest sequence can always finish.
         """
-
-        def shortfall() -> int:
-            lacking = zip(self._pools, _lacking(entry, row, draft_row), strict=True)
-            return sum(pool.unit_bytes * len(units) for pool, units in lacking) - self._free_bytes
-
-        while self._evictable and shortfall() > 0:
-            self._free_sequence(next(iter(self._evictable)))
-        if shortfall() <= 0:
+        if self._evict(entry, row, draft_row):
             return True
         idle = [key for key in self._running if key not in self._written_tokens]
         idle.sort(key=lambda key: -self._running[key].arrived)
         for holder in (*(self._running[key] for key in idle), entry):
-            if (holder.snapshots or holder.keeps_all) and shortfall() > 0:
+            if (holder.snapshots or holder.keeps_all) and self._shortfall(entry, row, draft_row) > 0:
                 self._release_units(holder.drop_snapshots())
-        return self._preempt([key for key in idle if self._running[key].arrived > row.arrived], shortfall())
+        later = [key for key in idle if self._running[key].arrived > row.arrived]
+        return self._preempt(later, self._shortfall(entry, row, draft_row))
+
+    def _evict(self, entry: Allocation, row: Row, draft_row: Row) -> bool:
+        while (short := self._shortfall(entry, row, draft_row) > 0) and self._evictable:
+            self._free_sequence(next(iter(self._evictable)))
+        return not short
+
+    def _shortfall(self, entry: Allocation, row: Row, draft_row: Row) -> int:
+        lacking = zip(self._pools, _lacking(entry, row, draft_row), strict=True)
+        return sum(pool.unit_bytes * len(units) for pool, units in lacking) - self._free_bytes
 
     def _preempt(self, candidates: list[_Key], needed_bytes: int) -> bool:
         """Frees the fewest of the first candidates that give this much, or none."""

@@ -46,15 +46,18 @@ class SpanCache:
 
     def admit(self, rows: Sequence[tuple[int, Row]], span: range) -> Admission:
         """See `KVCacheManager.admit`. The tensors are then ready for the step."""
-        for pool, moves in zip(self._pools, self.manager.compact(), strict=False):
-            pool.copy(list(moves.items()))
         admission = self.manager.admit(rows, span)
-        copies = admission.copies, admission.window_copies, admission.state_copies
-        # A source of a copy may have been freed since, and must stay until it is read.
-        pairs = zip(self.manager.extents, copies, strict=True)
-        self._fit([max(extent, *(source + 1 for source, _ in each), 0) for extent, each in pairs])
-        for pool, each in zip(self._pools, copies, strict=True):
-            pool.copy(each)
+        extents, growing = self.manager.extents, []
+        for pool, extent, copies in zip(self._pools, extents, admission.copies_by_pool, strict=True):
+            # A unit past the tensors' end is new, and holds nothing yet.
+            pairs = [pair for pair in copies if pair[0] < pool.units]
+            if extent > pool.units:
+                growing.append((pool, pairs))
+            else:
+                pool.copy(pairs)
+        self._fit(extents)
+        for pool, pairs in growing:
+            pool.copy(pairs)
         fresh = [slots.slot for index, slots in admission.states.items() if not rows[index][1].start]
         for states in self._pools[2].layers if fresh else ():
             states[fresh] = 0
@@ -74,9 +77,9 @@ class SpanCache:
         )
         kv = full | windowed
         kv |= {i: kv[layer.kv_source] for i, layer in self._layers.items() if layer.kv_source is not None}
-        window_pages = [table for _, table in sorted(admission.window_pages.items())]
-        state_slots = [slots for _, slots in sorted(admission.states.items())]
-        pages = [table for _, table in sorted(admission.pages.items())]
+        window_pages = list(admission.window_pages.values())
+        state_slots = list(admission.states.values())
+        pages = list(admission.pages.values())
         return pages, kv, HybridCache(self._specs, window_pages, state_slots, states)
 
     def scratch(self) -> "SpanCache":

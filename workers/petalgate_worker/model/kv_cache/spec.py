@@ -12,7 +12,7 @@ INT8_SCALE_BYTES = 4
 # What a page is charged where no layer keeps every token, since its entry in the page table still takes memory.
 _PAGE_TABLE_BYTES = 128
 # The protocols count tokens in 32 bits.
-_MAX_PAGES = (2**31 - 1) // PAGE_TOKENS
+_MAX_TOKENS = 2**31 - PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,11 @@ class CacheLayout(NamedTuple):
     window: int = 0
     # The most tokens in a row, which a window layer holds beside its window.
     step_tokens: int = 0
+    # The longest sequence; 0 for no limit.
+    context_length: int = 0
 
     @classmethod
-    def of(cls, layers: Iterable[LayerCacheSpec], step_tokens: int) -> Self:
+    def of(cls, layers: Iterable[LayerCacheSpec], step_tokens: int, context_length: int) -> Self:
         full = windowed = states = window = 0
         for layer in layers:
             states += layer.state_size * torch.float32.itemsize
@@ -83,9 +85,8 @@ class CacheLayout(NamedTuple):
                 windowed, window = windowed + kv.bytes_per_token, max(window, kv.window)
             elif kv:
                 full += kv.bytes_per_token
-        return cls(
-            PAGE_TOKENS * full or _PAGE_TABLE_BYTES, PAGE_TOKENS * windowed, states, window, step_tokens
-        )
+        page_bytes = PAGE_TOKENS * full or _PAGE_TABLE_BYTES
+        return cls(page_bytes, PAGE_TOKENS * windowed, states, window, step_tokens, context_length)
 
     @property
     def unit_bytes(self) -> tuple[int, int, int]:
@@ -107,12 +108,15 @@ class CacheLayout(NamedTuple):
         return -(-self.bytes_for(length) // length)
 
     def tokens_within(self, budget_bytes: int) -> int:
-        """The longest sequence that fits."""
+        """The tokens that fit, in as few sequences as the context length allows."""
+        whole = 0
+        if self.context_length and self.needs_snapshots:
+            whole, budget_bytes = divmod(budget_bytes, self.bytes_for(self.context_length))
         left = max(budget_bytes - self.state_bytes, 0)
         pages = left // (self.page_bytes + self.window_page_bytes)
         if pages >= self._window_pages:
             pages = (left - self._window_pages * self.window_page_bytes) // self.page_bytes
-        return min(pages, _MAX_PAGES) * PAGE_TOKENS
+        return min(whole * self.context_length + pages * PAGE_TOKENS, _MAX_TOKENS)
 
     @property
     def _window_pages(self) -> int:

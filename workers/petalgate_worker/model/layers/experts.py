@@ -66,7 +66,7 @@ class StackedExperts(nn.Module):
         if activation := self.activation:
             self._activate = gated_activation(activation, packed=packed)
         elif len(self.expanding) == 1:
-            self._activate = plain.act_fn.forward
+            self._activate = plain.act_fn
         elif plain.is_concatenated:
             self._activate = plain._apply_gate
         else:

@@ -65,7 +65,7 @@ def gated_activation(activation: nn.Module, *, packed: bool) -> Callable[[torch.
             getattr(kernels, kernel)(expanded.data_ptr(), gated.data_ptr(), math.prod(leading), size // 2)
         else:
             gate, up = expanded.chunk(2, -1)
-            gated = activation.forward(gate).mul_(up)
+            gated = activation(gate).mul_(up)
         return gated
 
     return apply

@@ -54,6 +54,10 @@ def read_config(checkpoint: WeightSource) -> Any:
     # MiniMax-M2's files have only this key for their partial rotation, and transformers 5.17 ignores it.
     if config.model_type == "minimax_m2" and (rotary_dim := checkpoint.config.get("rotary_dim")):
         config.rope_parameters.setdefault("partial_rotary_factor", rotary_dim / config.head_dim)
+    # Fine-tunes often leave these on. They add outputs for training, and change no logit.
+    for key in ("output_router_logits", "output_hidden_states", "output_attentions"):
+        if getattr(config, key, False):
+            setattr(config, key, False)
     _warn_of_lost_theta(checkpoint, config)
     return config
 

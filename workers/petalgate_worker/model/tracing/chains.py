@@ -9,6 +9,11 @@ from torch import Tensor, nn
 _Identity = tuple[int, tuple[int, ...], tuple[int, ...], int]
 
 
+def identify(tensor: Tensor) -> _Identity:
+    """It holds only while the tensor is alive."""
+    return tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor._version
+
+
 class ModuleCalls:
     """Records the calls of a model's modules that take one tensor and give one."""
 
@@ -18,10 +23,6 @@ class ModuleCalls:
         self._alive: list[Tensor] = []
         for path, module in model.named_modules():
             module.register_forward_hook(functools.partial(self._record, path), with_kwargs=True)
-
-    def identify(self, tensor: Tensor) -> _Identity:
-        self._alive.append(tensor)
-        return tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor._version
 
     def chain(self, first: _Identity, last: _Identity) -> list[str] | None:
         paths: list[str] = []
@@ -34,6 +35,7 @@ class ModuleCalls:
 
     def _record(self, path: str, _: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and isinstance(result, Tensor):
-            given, made = self.identify(args[0]), self.identify(result)
+            given, made = identify(args[0]), identify(result)
             if given[0] != made[0]:
+                self._alive += args[0], result
                 self._calls[made] = path, given

@@ -41,8 +41,6 @@ class TracedModel:
     def __init__(self, checkpoint: WeightSource) -> None:
         self.checkpoint = checkpoint
         self.config = read_config(checkpoint)
-        if scaling := unsupported_scaling(self.config):
-            raise unsupported_model(checkpoint, f"it uses {scaling} rope scaling")
         # Some types ignore this key, and their checkpoints were trained with code of their own.
         if getattr(self.config, "use_bidirectional_attention", False) in (True, "all"):
             raise unsupported_model(checkpoint, "its attention is not causal")
@@ -56,6 +54,8 @@ class TracedModel:
             self.trace = trace_model(self.skeleton)
         except TraceError as error:
             raise unsupported_model(checkpoint, str(error)) from error
+        if scaling := unsupported_scaling(self.config):
+            self.trace.refusal = f"it uses {scaling} rope scaling"
         self.blocks = self.trace.blocks
         self.num_blocks = len(self.blocks)
         # What crosses a cut for each token: the hidden states, and any other inputs that the embedding gives layers.
@@ -110,7 +110,8 @@ class TracedModel:
     def cache_layout(
         self, blocks: range, dtype: torch.dtype, kv_dtype: str = "auto", step_tokens: int = STEP_TOKENS
     ) -> CacheLayout:
-        return CacheLayout.of(self.cache_specs(blocks, dtype, kv_dtype).values(), step_tokens)
+        specs = self.cache_specs(blocks, dtype, kv_dtype)
+        return CacheLayout.of(specs.values(), step_tokens, self.context_length)
 
     @property
     def needs_snapshots(self) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a skeleton on a few tokens and records a `Trace`. It takes milliseconds, since no product is computed."""
+"""Runs a skeleton on a few tokens and records a `Trace`. No product with a weight is computed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from petalgate_worker.model.attention.interface import ATTENTION_NAME, attention
@@ -14,7 +15,7 @@ from petalgate_worker.model.forward_context import ACTIVE, ForwardContext, Scan
 from petalgate_worker.model.kv_cache.spec import KVCacheSpec
 from petalgate_worker.model.layers.experts import StackedExperts
 from petalgate_worker.model.rows import Row
-from petalgate_worker.model.tracing.chains import ModuleCalls
+from petalgate_worker.model.tracing.chains import ModuleCalls, identify
 from petalgate_worker.model.tracing.masks import Window, read_window
 from petalgate_worker.model.tracing.shell import Arguments, Shell, call_layer, find_layers
 from petalgate_worker.model.tracing.skeleton import DenseLinear, stored_tensors
@@ -29,6 +30,7 @@ _KNOWN_OPTIONS = {
     *("attention_mask", "scaling", "sliding_window", "softcap", "s_aux"),
     *("dropout", "position_ids", "position_embeddings", "cache_position", "is_causal", "deterministic"),
 }
+_MATMUL = (torch.matmul, torch.bmm, Tensor.matmul, Tensor.__matmul__)
 _SOFTMAX = (nn.functional.softmax, torch.softmax, Tensor.softmax)
 
 
@@ -68,15 +70,17 @@ class _Tracer(ForwardContext, TorchFunctionMode):
         self.rows, self.positions = [Row(0, 0, _TOKENS, _TOKENS)], torch.arange(_TOKENS)
         self.token_ids = torch.ones(1, _TOKENS, dtype=torch.int64)
         self.trace = Trace(path)
-        self._calls, self._last_result = calls, calls.identify(self.token_ids)
+        self._calls = calls
+        self._last_result = self.token_ids, identify(self.token_ids)
         self._reasons: dict[str, None] = {}
         self._layers = skeleton.get_submodule(path)
         self._names: dict[int, list[str]] = defaultdict(list)
         for prefix, module in skeleton.named_modules(remove_duplicate=False):
             for name, tensor in stored_tensors(module):
                 self._names[id(tensor)].append(f"{prefix}.{name}".lstrip("."))
-        # These go by a tensor's id or address, and keep the tensor alive. First, the layer that it comes from.
-        self._origins: dict[int, tuple[Tensor, int]] = {}
+        # The layer that each tensor comes from.
+        self._origins = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        # These go by a tensor's id or address, and keep the tensor alive.
         self._windows: dict[int, tuple[Tensor, Window | None]] = {}
         self._keys: dict[int, tuple[Tensor, int]] = {}
         self._inputs: dict[int, tuple[Tensor, Segment]] = {}
@@ -88,7 +92,7 @@ class _Tracer(ForwardContext, TorchFunctionMode):
             raise TraceError("it runs its layers more than once, or out of order")
         if not index:
             segments.append(Segment(0, hidden.shape[2:]))
-            self.trace.embedding_chain = self._calls.chain(self._last_result, self._calls.identify(hidden))
+            self.trace.embedding_chain = self._calls.chain(self._last_result[1], identify(hidden))
         if hidden.shape != (1, _TOKENS, *segments[0].shape):
             raise TraceError(f"the hidden states before layer {index} are not one vector for each token")
         if self.trace.head:
@@ -111,7 +115,8 @@ class _Tracer(ForwardContext, TorchFunctionMode):
                 layer.widest = max(layer.widest, layer.experts_per_token * experts.width)
         self.layer = None
         layer.outputs = 0 if isinstance(result, Tensor) else len(result)
-        self._last_result = self._calls.identify(result[0] if layer.outputs else result)
+        hidden = result[0] if layer.outputs else result
+        self._last_result = hidden, identify(hidden)
         return result
 
     def finish(self, logits: Tensor) -> Trace:
@@ -119,7 +124,7 @@ class _Tracer(ForwardContext, TorchFunctionMode):
         if not trace.layers:
             raise TraceError("it runs none of its layers")
         trace.vocab_size = logits.shape[-1]
-        trace.head_chain = self._calls.chain(self._last_result, self._calls.identify(logits))
+        trace.head_chain = self._calls.chain(self._last_result[1], identify(logits))
         if not any(layer.kv or layer.state_size for layer in trace.layers):
             self._refuse("its layers do not call transformers' attention interface")
         return trace
@@ -163,7 +168,9 @@ class _Tracer(ForwardContext, TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = list(_tensors([args, kwargs]))
         matrix = args[1] if function in (nn.functional.linear, nn.functional.embedding) else None
-        if matrix is None:
+        if function in _MATMUL and not any(args[1].stride()):
+            result = torch.full(function(*(each.to("meta") for each in args)).shape, torch.nan)
+        elif matrix is None:
             result = function(*args, **kwargs or {})
         elif function is nn.functional.linear:
             result = torch.full((*args[0].shape[:-1], matrix.shape[0]), torch.nan)
@@ -179,8 +186,8 @@ class _Tracer(ForwardContext, TorchFunctionMode):
         self, function: Any, inputs: list[Tensor], made: list[Tensor], matrix: Tensor | None
     ) -> None:
         origin = self._record_reads(inputs, matrix)
-        if origin is not None:
-            self._origins.update({id(each): (each, origin) for each in made})
+        for each in made if origin is not None else ():
+            self._origins[each] = origin
         if self.layer is None:
             return
         layer = self.trace.layers[-1]
@@ -204,8 +211,8 @@ class _Tracer(ForwardContext, TorchFunctionMode):
                 (trace.head if trace.layers else trace.embedding).update(names)
             elif names and not any(name.startswith(f"{trace.layers_path}.{self.layer}.") for name in names):
                 self._refuse(f"its layers use {names[0]}, which is not theirs")
-            if id(tensor) in self._origins:
-                origins.append(self._origins[id(tensor)][1])
+            if tensor in self._origins:
+                origins.append(self._origins[tensor])
         if self.layer is None:
             return min(origins, default=None)
         trace.layers[-1].needs = min([trace.layers[-1].needs, *origins])
@@ -216,7 +223,7 @@ class _Tracer(ForwardContext, TorchFunctionMode):
         for tensor in _tensors(value):
             if tensor is self.token_ids:
                 self._refuse("its layers read token ids")
-            if id(tensor) in self._origins or not tensor.isnan().any():
+            if tensor in self._origins or not tensor.isnan().any():
                 continue
             if tensor is not value or tensor.shape[:2] != (1, _TOKENS):
                 self._refuse(
