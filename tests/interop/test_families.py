@@ -1,4 +1,4 @@
-"""BLOOM and Falcon, whose blocks only stock servers run, and Petals' names for all three families."""
+"""BLOOM and Falcon, on stock servers, and Petals' names for all three families."""
 
 import shutil
 from pathlib import Path

@@ -12,7 +12,9 @@ _WIDTH = 64
 _HEADS = re.compile(
     r"(num_attention_heads|n_heads?|num_heads|(decoder_)?attention_heads|num_decoder_attention_heads)"
 )
-_HIDDEN = re.compile(r"(attention_)?hidden_size|n_embd|d_model|embed_dim|word_embed_proj_dim|embedding_size")
+_HIDDEN = re.compile(
+    r"(attention_)?hidden_size|n_embd|d_model|embed_dim|word_embed_proj_dim|embedding_size|mamba_headdim"
+)
 # Whatever config has them, these sizes and counts are cut down to the given value.
 _CAPS = {
     r".*vocab_size.*": VOCAB_SIZE,
