@@ -152,6 +152,8 @@ class ModelRunner:
     def _forward(self, states: torch.Tensor, step: PackedStep, span: range) -> torch.Tensor:
         """The model's own forward pass, in which the layers before the span do nothing, and which ends after it."""
         trace, own, cores = self._trace, self._layers_of(span), self.placement.cores
+        if self._shell.plain_rotary:
+            return self._forward_plain(states[None], step, own)[0]
 
         def run_layer(index: int, arguments: Arguments) -> Any:
             layer = trace.layers[index]
@@ -176,6 +178,18 @@ class ModelRunner:
             hidden = self._shell.decode(torch.zeros_like(positions), positions, run_layer)
         hidden = hidden.reshape(step.tokens, -1).to(states.dtype)
         return torch.cat((hidden, states[:, hidden.shape[1] :]), 1) if trace.segments[1:] else hidden
+
+    def _forward_plain(self, hidden: torch.Tensor, step: PackedStep, layers: range) -> torch.Tensor:
+        cores = self.placement.cores
+        with step.activate():
+            tables = self._shell.plain_rotary.forward(hidden, step.positions[None])
+            for step.layer in layers:
+                if cores:
+                    cores.take()
+                hidden = self._layers[step.layer].forward(
+                    hidden, position_embeddings=tables, packed_step=step
+                )
+        return hidden
 
     def _update_occupancy(self) -> None:
         manager = self._cache.manager

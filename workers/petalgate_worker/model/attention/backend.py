@@ -48,6 +48,6 @@ class AttentionBackend(ABC):
     def attend(self, cache: Tensor, projected: Tensor, tables: Tables | None, scores: Scores) -> Tensor:
         """Takes each token's queries, keys and values, as a dense [1, tokens, size], and may overwrite them.
 
-        The result is [1, tokens, heads * head_dim]. With `tables`, queries and keys are rotated first.
-        A latent stands once, for both the key and the value.
+        The result is [1, tokens, heads * head_dim], and the next call may overwrite it. With `tables`, queries and
+        keys are rotated first. A latent stands once, for both the key and the value.
         """

@@ -48,20 +48,24 @@ class CpuBackend(AttentionBackend):
         self._plan = torch.from_numpy(np.stack(columns, 1, dtype=np.int64))
         self._pages = torch.from_numpy(np.fromiter(itertools.chain.from_iterable(metadata.pages), np.int64))
         self._rotation: list[Tensor] = []
+        self._addresses = self._plan.data_ptr(), self._pages.data_ptr(), len(places)
+        # By the size of a token's input: the result, which all layers reuse, and its address and heads.
+        self._results: dict[int, tuple[Tensor, int, int]] = {}
 
     def attend(self, cache: Tensor, projected: Tensor, tables: Tables | None, scores: Scores) -> Tensor:
-        layer, dim = self._layer, self._dim
-        _, tokens, size = projected.shape
-        layer.heads = heads = size // dim - self._cached_heads
+        layer, size = self._layer, projected.shape[2]
+        if size not in self._results:
+            heads = size // self._dim - self._cached_heads
+            result = projected.new_empty(1, projected.shape[1], heads * self._dim)
+            self._results[size] = result, result.data_ptr(), heads
+        result, out, layer.heads = self._results[size]
         layer.scale, layer.softcap = scores.scale, scores.softcap or 0
         layer.sinks = None if scores.sinks is None else scores.sinks.data_ptr()
         if tables and not self._rotation:
-            self._rotation = [table.view(tokens, dim).float().contiguous() for table in tables]
-        cos, sin = (table.data_ptr() for table in self._rotation) if tables else (None, None)
-        result = projected.new_empty(1, tokens, heads * dim)
+            self._rotation = [table.view(-1, self._dim).float().contiguous() for table in tables]
+        cos, sin = (self._rotation[0].data_ptr(), self._rotation[1].data_ptr()) if tables else (None, None)
         self._kernel(
-            *(ctypes.addressof(layer), projected.data_ptr(), cos, sin, cache.data_ptr()),
-            *(result.data_ptr(), self._plan.data_ptr(), self._pages.data_ptr(), tokens),
+            ctypes.addressof(layer), projected.data_ptr(), cos, sin, cache.data_ptr(), out, *self._addresses
         )
         return result
 

@@ -17,6 +17,11 @@ from petalgate_worker.model.tracing.skeleton import copy_module
 Arguments = dict[int | str, Any]
 # Takes the layer's index and its arguments, and gives what the layer would.
 LayerFunction = Callable[[int, Arguments], Any]
+# These do nothing but give each layer the last one's result and one pair of rotary tables.
+_PLAIN_DECODERS = {
+    f"{family}Model"
+    for family in ("Llama", "Mistral", "Mixtral", "Olmo2", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe")
+}
 
 
 class EarlyExit(BaseException):
@@ -58,6 +63,8 @@ class Shell:
         decoder = next(each for each in around if isinstance(each, transformers.PreTrainedModel))
         # Its decorators collect outputs and fill in defaults, which would take a tenth of a small model's step.
         self._decoder = inspect.unwrap(type(decoder).forward).__get__(decoder)
+        # With it, a span can do without a pass, which would take a twentieth of a small step.
+        self.plain_rotary: Any = decoder.rotary_emb if type(decoder).__name__ in _PLAIN_DECODERS else None
 
     def decode(self, token_ids: Tensor, positions: Tensor, layer_function: LayerFunction) -> Tensor:
         """The final hidden states. Inputs are [1, tokens]."""
