@@ -96,11 +96,10 @@ def _small_model(real: Architecture, folder: Path) -> Any:
         model = build(full)
     for name, parameter in model.named_parameters():
         # They start as ones and zeros, or so small that attention would hardly matter.
-        parameter += torch.randn_like(parameter) * (
-            0.1 if parameter.dim() < 2 else 0.5 / parameter.shape[-1] ** 0.5
-        )
+        spread = 0.1 if parameter.dim() < 2 else 0.5 / parameter.shape[-1] ** 0.5
+        parameter.add_(torch.randn_like(parameter) * spread)
         # Gemma 4's unscaled scores would amplify rounding: transformers in float32 and float64 then differ by 0.5%.
-        parameter /= 8 if name.endswith("q_norm.weight") else 1
+        parameter.div_(8 if name.endswith("q_norm.weight") else 1)
     return model
 
 
@@ -134,13 +133,13 @@ _PAGE = """\
 petalgate plan --model openai-community/gpt2 --memory 8G
 ```
 
-That gives the verdict for a model's own config, which is what counts. This page, written by `make matrix`, has it for the
-default config of each causal type of transformers {version}: {passing} pass, and {refused} do not.
+That gives the verdict for a model's own config, which is what counts. This page, written by `make matrix`, has it for
+the default config of each causal type of transformers {version}: {passing} pass, and {refused} do not.
 
 ## Pass
 
 Each passes the [check at start](models.md#the-check-at-start). Apart from that check, a small model of each type that
-transformers built, saved and loaded gave the same logits through the runner: cut in two, with two sequences in each step.
+transformers built, saved and loaded gave the same logits through the runner: cut in two, with two sequences in a step.
 """
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ class _Tracer(ForwardContext, TorchFunctionMode):
             for name, tensor in stored_tensors(module):
                 self._names[id(tensor)].append(f"{prefix}.{name}".lstrip("."))
         # The layer that each tensor comes from.
-        self._origins = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._origins = WeakIdKeyDictionary()
         # These go by a tensor's id or address, and keep the tensor alive.
         self._windows: dict[int, tuple[Tensor, Window | None]] = {}
         self._keys: dict[int, tuple[Tensor, int]] = {}
