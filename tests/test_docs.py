@@ -16,7 +16,7 @@ SOURCE_SUFFIXES = (".py", ".proto", ".c", ".h", ".js")
 NOT_OURS = {
     *("Host", "PATH", "DeprecationWarning", "LICENSE"),
     *("service_tier", "safety_identifier", "prompt_cache_key", "max_tool_calls"),
-    *("backend.proto", "context_size", "convert_hf_to_gguf.py", "transform_config"),
+    *("backend.proto", "context_size", "convert_hf_to_gguf.py", "transform_config", "kimi_k2"),
     *("inference_session", "max_retries", "petals.cli.run_server"),
 }
 DATA_FOLDERS = ("blobs/", "machines/", "nodes/")
@@ -103,7 +103,10 @@ def test_paths_exist(page):
     assert sorted(span for span in code_spans(page) if is_path(span) and not find_files(span)) == []
 
 
-@each_page
+# The names in types.md are transformers', and a script writes it.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name != "types.md"], ids=lambda page: page.name
+)
 def test_source_names_exist(page):
     """A name has an underscore or a capital, and may be dotted, as in `Scheduler.add`."""
     names = [span for span in code_spans(page) if re.fullmatch(r"(?=.*[A-Z_])[A-Za-z_][\w.]*", span)]
