@@ -139,6 +139,9 @@ def _random_model(family, seed, overrides):
 class Reference:
     def __init__(self, model):
         self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        # transformers 5.17 chooses SDPA, which ignores the cap.
+        if getattr(self.model.config, "attn_logit_softcapping", None):
+            self.model.set_attn_implementation("eager")
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
 
     @torch.inference_mode()
