@@ -124,7 +124,7 @@ class Architecture(TracedModel):
             else:
                 total += (
                     count
-                    * (self.latent_dtype(dtype) if isinstance(owner, LatentProjection) else dtype).itemsize
+                    * (self.storage_dtype(dtype) if isinstance(owner, LatentProjection) else dtype).itemsize
                 )
         return WeightSize(total, mapped, halving, largest)
 

@@ -12,19 +12,10 @@ from petalgate_common.errors import StartupError
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.tokenization.tokenizer import Tokenizer
 from tests.support import quantized
-from tests.support.hub import StandInHub
 from tests.support.models import CHATML, VOCAB_SIZE
 from tests.support.stored_tensors import filled
 
 INDEX = "model.safetensors.index.json"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    hub = StandInHub(tmp_path / "repos")
-    hub.use(monkeypatch, tmp_path / "home")
-    yield hub
-    hub.close()
 
 
 @pytest.fixture

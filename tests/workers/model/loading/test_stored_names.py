@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from petalgate_common.errors import StartupError
 from petalgate_worker.model.loading.model_config import read_config
 from tests.support import quantized
-from tests.support.hub import StandInHub
 from tests.support.published import LAYOUTS, publish, reference
 from tests.support.stored_tensors import filled, open_names, pieces
 
@@ -48,14 +47,6 @@ def edited(published, tmp_path):
         return folder
 
     return edit
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    hub = StandInHub(tmp_path / "repos")
-    hub.use(monkeypatch, tmp_path / "home")
-    yield hub
-    hub.close()
 
 
 def text_tensors(model):

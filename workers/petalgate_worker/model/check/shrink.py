@@ -59,9 +59,7 @@ def _cap(config: dict[str, Any]) -> dict[str, Any]:
 def _fewer_heads(config: dict[str, Any]) -> None:
     """Keeps the size of a head, on which rotary settings depend, and whether heads share their keys."""
     places = [config, *_nested(config)]
-    before = next(
-        (value for key, value in config.items() if _HEADS.fullmatch(key) and isinstance(value, int)), 0
-    )
+    before = _head_count(config)
     for group in _HEAD_GROUPS:
         keys = [(place, key) for place in places for key in place if re.fullmatch(group, str(key))]
         counts: set[int] = set()
@@ -72,14 +70,18 @@ def _fewer_heads(config: dict[str, Any]) -> None:
         if all(new <= old for old, new in ladder.items()):
             for place, key in keys:
                 place[key] = _map_numbers(place[key], ladder.__getitem__)
-    after = next(
-        (value for key, value in config.items() if _HEADS.fullmatch(key) and isinstance(value, int)), 0
-    )
+    after = _head_count(config)
     for key in filter(_HIDDEN.fullmatch, config) if before else ():
         config[key] = _map_numbers(
             config[key], lambda size: (_WIDTH if size % before else size // before) * after
         )
     _fit_mamba(config)
+
+
+def _head_count(config: dict[str, Any]) -> int:
+    return next(
+        (value for key, value in config.items() if _HEADS.fullmatch(key) and isinstance(value, int)), 0
+    )
 
 
 def _fit_mamba(config: dict[str, Any]) -> None:

@@ -90,7 +90,7 @@ class _Loader:
             module.load(*products, packed=self._architecture.packed)
             return module
         if isinstance(module, LatentProjection):
-            dtype = self._architecture.latent_dtype(self._placement.dtype)
+            dtype = self._architecture.storage_dtype(self._placement.dtype)
             module.load(self._stored(f"{path}.weight", module.weight.shape).to(self._placement.device, dtype))
             return module
         for key in module._non_persistent_buffers_set & dict(module.named_buffers(recurse=False)).keys():

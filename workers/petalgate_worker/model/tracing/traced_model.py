@@ -103,8 +103,7 @@ class TracedModel:
         self, blocks: range, dtype: torch.dtype, kv_dtype: str = "auto"
     ) -> dict[int, LayerCacheSpec]:
         """What each layer of these blocks keeps, when the model computes in `dtype`."""
-        default = torch.float16 if self.checkpoint.quantized and dtype == torch.float32 else dtype
-        held = default if kv_dtype == "auto" else getattr(torch, kv_dtype)
+        held = self.storage_dtype(dtype) if kv_dtype == "auto" else getattr(torch, kv_dtype)
         return {index: self.trace.layers[index].cache_spec(held) for index in self.layers(blocks)}
 
     def cache_layout(
@@ -117,8 +116,8 @@ class TracedModel:
     def needs_snapshots(self) -> bool:
         return self.cache_layout(range(self.num_blocks), torch.float32).needs_snapshots
 
-    def latent_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """The type in which a `LatentProjection` holds its matrix, which cannot stay packed."""
+    def storage_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """For what cannot be packed: the KV cache by default, and a `LatentProjection`'s matrix."""
         return torch.float16 if self.checkpoint.quantized and dtype == torch.float32 else dtype
 
     def _block_tensors(self, blocks: range) -> Iterator[ModelTensor]:
