@@ -10,7 +10,7 @@ NEED_CHROMIUM := { command -v "$${CHROMIUM:-chromium}" && command -v curl; } >/d
 
 .PHONY: install run lint format stubs docs matrix bench soak test test-cuda
 .PHONY: test-faults test-clients test-interop test-browser test-machines test-compose test-cuda-image test-install
-.PHONY: test-release test-lowest test-deploy test-converter install-programs
+.PHONY: test-release test-lowest test-deploy test-converter test-kernels gpu-report install-programs
 
 install: $(READY)
 
@@ -18,7 +18,7 @@ $(READY): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Petalgate needs Python 3.11 or newer: make PYTHON=/path/to/python" >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	sh scripts/install_torch.sh .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[worker,nf4,bench,dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[worker,nf4,bench,dev$$(nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)]"
 	@touch $@
 
 run: $(READY)
@@ -28,7 +28,24 @@ test: $(READY)
 	$(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 test-cuda: $(READY)
+	$(BIN)/pytest tests/kernels $(ARGS)
 	$(BIN)/pytest --device cuda tests/e2e tests/workers/model/test_runner.py $(ARGS)
+
+test-kernels: .venv-kernels/.installed
+	.venv-kernels/bin/pytest -n 2 tests/kernels $(ARGS)
+
+# Holds only what `make gpu-report` says it needs. Triton 3.6's interpreter fails with NumPy 2.4.
+.venv-kernels/.installed: benchmarks/gpu/requirements.txt | $(READY)
+	rm -rf .venv-kernels
+	$(PYTHON) -m venv .venv-kernels
+	sh scripts/install_torch.sh .venv-kernels .venv
+	.venv-kernels/bin/python -m pip install --quiet -r $< transformers==5.17.0 triton==3.6.0 'numpy<2.4'
+	@touch $@
+
+# Installs nothing. Without .venv it runs on the machine's own Python.
+gpu-report:
+	PYTHONPATH="workers:common:proto$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(or $(REPORT_PYTHON),$(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 test-faults: $(READY)
 	$(NEED_IP)

@@ -7,14 +7,15 @@ ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE} AS base
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --home-dir /cache petalgate \
- && install -d -o petalgate -g petalgate /cache /cache/digests /data /swarm /swarm/tmp \
+ && install -d -o petalgate -g petalgate /cache /cache/digests /cache/gpu /data /swarm /swarm/tmp \
       /secrets/cluster /secrets/grafana /secrets/prometheus \
  && python -m venv /opt/petalgate
 ENV PATH=/opt/petalgate/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 FROM base AS requirements
 COPY pyproject.toml docker/requirements.py /src/
-RUN cd /src && python requirements.py >gateway.txt && python requirements.py worker nf4 >worker.txt
+RUN cd /src && python requirements.py >gateway.txt && python requirements.py worker nf4 >worker.txt \
+ && python requirements.py cuda >cuda.txt
 
 # The package is built with its CPU kernels, so that the images need no compiler for them.
 FROM base AS package
@@ -38,21 +39,25 @@ ENTRYPOINT ["petalgate"]
 CMD ["gateway"]
 
 FROM gateway-libraries AS worker-libraries
-# cpu or cuda. torch's CUDA build brings the CUDA libraries; the driver comes from the host.
+# cpu, cuda, or cu126 for cards before Turing and drivers before 580. torch's CUDA builds bring the CUDA libraries;
+# the driver comes from the host.
 ARG TORCH=cpu
 COPY scripts/install_torch.sh /build/scripts/
-COPY --from=requirements /src/worker.txt /build/
+COPY --from=requirements /src/worker.txt /src/cuda.txt /build/
 # Triton compiles C when it runs. `===` passes over a +cpu build that an index may offer.
 RUN case "$TORCH" in \
       cpu) UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 sh /build/scripts/install_torch.sh /opt/petalgate \
         && pip uninstall --quiet --yes uv ;; \
-      cuda) apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev >/dev/null \
+      cuda | cu126) apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev >/dev/null \
         && rm -r /var/lib/apt/lists/* \
-        && pip install --quiet "$(sed -n 's/^torch==/torch===/p' /build/constraints.txt)" ;; \
-      *) echo "TORCH is cpu or cuda, not $TORCH" >&2; exit 1 ;; \
+        && if [ "$TORCH" = cuda ]; then pip install --quiet "$(sed -n 's/^torch==/torch===/p' /build/constraints.txt)"; \
+           else TORCH_BUILD=$TORCH UV_NO_CACHE=1 sh /build/scripts/install_torch.sh /opt/petalgate; fi \
+        && pip install --quiet -c /build/constraints.txt -r /build/cuda.txt ;; \
+      *) echo "TORCH is cpu, cuda or cu126, not $TORCH" >&2; exit 1 ;; \
     esac \
  && pip install --quiet -c /build/constraints.txt -r /build/worker.txt
-RUN mkdir -p /opt/cache/petalgate && ln -s /cache/digests /opt/cache/petalgate/digests
+RUN mkdir -p /opt/cache/petalgate && ln -s /cache/digests /opt/cache/petalgate/digests \
+ && ln -s /cache/gpu /opt/cache/petalgate/gpu
 ENV XDG_CACHE_HOME=/opt/cache
 
 FROM worker-libraries AS worker

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the pinned torch into the venv "$1", in the build that suits this machine.
+# Installs the pinned torch into the venv "$1", in the build that suits this machine, or in $TORCH_BUILD.
 # If the venv "$2" has the CPU build for the same Python, the two share its files as hard links.
 set -eu
 python="$1/bin/python"
@@ -15,12 +15,19 @@ if [ "$(uname -s)" = Linux ]; then
         cp -al "$donor/torch" "$donor/torchgen" "$donor/functorch" "$packages" 2>/dev/null && cp -a "$record" "$packages"
     fi
     # The default Linux build brings gigabytes of CUDA libraries, of no use without a GPU.
-    if ! nvidia-smi -L >/dev/null 2>&1; then
+    if [ -z "${TORCH_BUILD:-}" ] && ! nvidia-smi -L >/dev/null 2>&1; then
         "$python" -m pip install --quiet "$pin+cpu" 2>/dev/null && exit 0
     fi
-    # uv knows which of PyTorch's own builds fits the driver, or the lack of one.
+    # uv knows which of PyTorch's own builds fits the driver, or the lack of one. It does not look at the cards,
+    # and CUDA 13 has dropped those before Turing.
+    build=${TORCH_BUILD:-$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null |
+        awk '$1 + 0 > 0 && $1 < 7.5 { old = 1 } END { print old ? "cu126" : "auto" }')}
     "$python" -m pip install --quiet uv &&
-        "$python" -m uv pip install --python "$python" --torch-backend=auto "$pin" && exit 0
+        "$python" -m uv pip install --python "$python" --torch-backend="$build" "$pin" && exit 0
+    if [ -n "${TORCH_BUILD:-}" ]; then
+        echo "torch's $build build cannot be installed." >&2
+        exit 1
+    fi
     echo "No torch build made for this machine can be reached; installing the default one." >&2
 fi
 "$python" -m pip install "$pin"

@@ -14,7 +14,7 @@ def role_command(role: str) -> list[str]:
 
 
 def role_environment(settings: Settings) -> dict[str, str]:
-    return {**os.environ, SETTINGS_VARIABLE: settings.model_dump_json()}
+    return {**os.environ, SETTINGS_VARIABLE: settings.to_json()}
 
 
 def exec_role(role: str, settings: Settings) -> None:

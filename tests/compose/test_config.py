@@ -46,9 +46,14 @@ def test_the_gpu_override_moves_the_workers_and_the_nodes_alone(compose):
     assert {name for name in after if after[name] != before[name]} == {"worker", "node"}
     for name in ("worker", "node"):
         assert after[name]["build"] == before[name]["build"] | {"args": {"TORCH": "cuda"}}
-        assert after[name]["environment"] == before[name]["environment"] | {"PETALGATE_DEVICE": "cuda"}
+        own = {"PETALGATE_PARTS": "1", "PETALGATE_KV_MEMORY": ""} if name == "node" else {}
+        assert after[name]["environment"] == before[name]["environment"] | {"PETALGATE_DEVICE": "cuda"} | own
         assert after[name]["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
-        assert after[name]["deploy"]["replicas"] == 2
+        assert after[name]["deploy"]["replicas"] == 1
+    compose.set(NODES="3", TORCH="cu126")
+    node = compose.config("-f", "docker-compose.yml", "-f", "docker-compose.gpu.yml")["services"]["node"]
+    shared = [node["environment"][f"PETALGATE_{name}"] for name in ("PARTS", "KV_MEMORY")]
+    assert (shared, node["deploy"]["replicas"], node["build"]["args"]) == (["3", "2G"], 3, {"TORCH": "cu126"})
 
 
 def test_every_line_of_the_example_is_read_by_something(compose):

@@ -3,7 +3,8 @@
 Environment variables turn the hooks on:
 
 - FAULT_FILE names a file of faults, one to a line, that is read at every step: `nan`, `shape`, `hang`,
-  `overflow TOKENS` (the last row of a step that long), `pause SECONDS` or `slower FACTOR`.
+  `overflow TOKENS` (the last row of a step that long), `pause SECONDS`, `fatal` (as a CUDA error after
+  which every call fails), `memory` (once) or `slower FACTOR`.
 - LINK_DELAY holds back all that the process sends by that many seconds.
 - SKIP_PROOF makes a node take any hello and prove nothing in its welcome, like a stranger whom the DHT has let in.
 - ALWAYS_DRAFT makes draft tokens cost nothing, so that no timing decides whether a worker drafts.
@@ -19,7 +20,15 @@ from pathlib import Path
 from petalgate_common.process import SETTINGS_VARIABLE
 
 
+def illegal_address():
+    import torch
+
+    raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+
 def add_fault():
+    import torch
+
     from petalgate_worker.model.runner import ModelRunner
     from petalgate_worker.swarm.p2p.framing import FrameStream
     from petalgate_worker.swarm.p2p.membership import Membership
@@ -35,9 +44,9 @@ def add_fault():
         FrameStream.send = lambda *args: asyncio.get_running_loop().call_later(delay, send, *args)
     forward, path = ModelRunner._forward, Path(os.environ.get("FAULT_FILE", "no-fault"))
 
-    def faulty(self, hidden, *args):
+    def faulty(self, hidden, step, span):
         started = time.perf_counter()
-        hidden = forward(self, hidden, *args)
+        hidden = forward(self, hidden, step, span)
         try:
             faults = path.read_text().splitlines()
         except FileNotFoundError:
@@ -48,6 +57,12 @@ def add_fault():
                     return hidden * float("nan")
                 case ["overflow", tokens] if len(hidden) >= int(tokens):
                     hidden[-1] = float("inf")
+                case ["fatal"]:
+                    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, illegal_address
+                    illegal_address()
+                case ["memory"] if step.rows[0].start:
+                    path.unlink()
+                    raise torch.OutOfMemoryError("CUDA out of memory")
                 case ["shape"]:
                     return hidden[:, 1:]
                 case ["hang"]:

@@ -1,4 +1,4 @@
-"""`python -m petalgate_worker worker|node|prepare|fetch|plan|forkserver`, which the `petalgate` command runs."""
+"""`python -m petalgate_worker worker|node|prepare|fetch|plan|doctor|forkserver`, which the `petalgate` command runs."""
 
 import contextlib
 import gc
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import uvloop
 
-from petalgate_common.config.launch_settings import PlanSettings
+from petalgate_common.config.launch_settings import DoctorSettings, PlanSettings
 from petalgate_common.config.provision_messages import FetchRequest, PrepareRequest
 from petalgate_common.config.settings import NodeSettings, ProcessOptions, WorkerSettings
 from petalgate_common.errors import StartupError
@@ -31,13 +31,14 @@ _ENVIRONMENT = {
     # Else gRPC logs, and may stall, when p2pd is spawned.
     "GRPC_ENABLE_FORK_SUPPORT": "0",
 }
-_RoleSettings = WorkerSettings | NodeSettings | PrepareRequest | FetchRequest | PlanSettings
+_RoleSettings = WorkerSettings | NodeSettings | PrepareRequest | FetchRequest | PlanSettings | DoctorSettings
 _SETTINGS_BY_ROLE: dict[str, type[_RoleSettings]] = {
     "worker": WorkerSettings,
     "node": NodeSettings,
     "prepare": PrepareRequest,
     "fetch": FetchRequest,
     "plan": PlanSettings,
+    "doctor": DoctorSettings,
 }
 
 
@@ -59,6 +60,10 @@ def _run(settings: _RoleSettings) -> None:
             from petalgate_common.model_store.downloader import ModelDownloader
             from petalgate_worker.provision.hub_client import hub_for
         ModelDownloader(settings.shelf, hub_for(settings.shelf)).fetch_from_hub(settings.name)
+    elif isinstance(settings, DoctorSettings):
+        with _importing():
+            from petalgate_worker.provision.doctor import print_diagnosis
+        print_diagnosis(settings)
     else:
         with _importing():
             from petalgate_worker.provision.plan import print_plan

@@ -1,7 +1,13 @@
-"""The commands that start several processes. Each imports its work when it runs, so that `--help` is quick."""
+"""The commands that set up a machine. Each imports its work when it runs, so that `--help` is quick."""
 
 from petalgate.cli.options import CommandTable
-from petalgate_common.config.launch_settings import JoinSettings, PlanSettings, StartSettings, UpSettings
+from petalgate_common.config.launch_settings import (
+    DoctorSettings,
+    JoinSettings,
+    PlanSettings,
+    StartSettings,
+    UpSettings,
+)
 from petalgate_common.roles import exec_role
 
 
@@ -49,9 +55,19 @@ def _plan(settings: PlanSettings) -> None:
     exec_role("plan", settings)
 
 
+def _doctor(settings: DoctorSettings) -> None:
+    """Check this machine's devices and kernels. Exits with 1 if --device cannot serve.
+
+    \b
+    Example: petalgate doctor --device cuda
+    """
+    exec_role("doctor", settings)
+
+
 LAUNCH_COMMANDS: CommandTable = {
     "up": (UpSettings, _up),
     "join": (JoinSettings, _join),
     "start": (StartSettings, _start),
     "plan": (PlanSettings, _plan),
+    "doctor": (DoctorSettings, _doctor),
 }

@@ -15,7 +15,7 @@ from petalgate.launch.gateway_status import GatewayStatus
 from petalgate.launch.ports import PortReservations, port_requests
 from petalgate.launch.preflight import check_gateway, check_ports, own_address
 from petalgate.launch.process_group import ProcessGroup, make_logdir
-from petalgate.launch.process_specs import HostAddresses, MachineLayout
+from petalgate.launch.process_specs import HostAddresses, MachineLayout, with_a_node_per_card
 from petalgate.launch.supervisor.log_mux import LogMux
 from petalgate.launch.supervisor.runtime_dir import temporary_runtime_dir
 from petalgate_common.cluster.gateway_client import GatewayClient
@@ -35,6 +35,7 @@ _RETRY_SECONDS = 0.5
 
 def join(settings: JoinSettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    settings = with_a_node_per_card(settings)
     with open_machine_state(settings.data_dir, f"join-{settings.url.partition('://')[2]}") as state:
         stored = state.folder / SECRET_FILE
         if not (secret := read_secret(settings, stored)):

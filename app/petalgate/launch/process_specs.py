@@ -1,10 +1,14 @@
 """Which processes a machine runs, and on which addresses."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeVar
 
+from petalgate_common.config.launch_settings import JoinSettings, UpSettings
 from petalgate_common.config.provision_messages import ResourceRequest
 from petalgate_common.config.values import is_wildcard
+from petalgate_common.nvidia import count_cards
+
+_Settings = TypeVar("_Settings", UpSettings, JoinSettings)
 
 
 class HostAddresses(NamedTuple):
@@ -45,3 +49,10 @@ class MachineLayout(NamedTuple):
         worker_specs = [ProcessSpec(f"worker-{index}", "worker", addresses) for index in range(workers)]
         node_specs = [ProcessSpec(f"node-{index}", "node", addresses) for index in range(nodes * replicas)]
         return cls(addresses, worker_specs, node_specs, replicas, blocks)
+
+
+def with_a_node_per_card(settings: _Settings) -> _Settings:
+    """Processes on one card take turns, and each costs it a CUDA context. Counts that the user gave stay."""
+    cards = count_cards(settings.device)
+    counts = {"nodes": cards, "workers": min(settings.workers, 1)} if cards else {}
+    return settings.model_copy(update={key: counts[key] for key in counts.keys() - settings.model_fields_set})

@@ -12,7 +12,7 @@ from petalgate.cluster.machine_state import open_machine_state, with_own_secret
 from petalgate.launch.banners import ClusterProgress, describe_blocks, join_banner, ready_banner
 from petalgate.launch.ports import PortRequest, PortReservations, port_requests
 from petalgate.launch.process_group import ProcessGroup, make_logdir
-from petalgate.launch.process_specs import HostAddresses, MachineLayout
+from petalgate.launch.process_specs import HostAddresses, MachineLayout, with_a_node_per_card
 from petalgate.launch.supervisor.log_mux import LogMux
 from petalgate.launch.supervisor.runtime_dir import temporary_runtime_dir
 from petalgate.server.listener import listen
@@ -29,6 +29,7 @@ _Settings = UpSettings | StartSettings
 
 def up(settings: UpSettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    settings = with_a_node_per_card(settings)
     log, host = LogMux("up", settings.log_format), settings.host
     if is_loopback(host) and not is_loopback(split_address(settings.listen or "localhost", 0)[0]):
         raise StartupError("other machines must reach the gateway too: give --host as well as --listen")

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import re
 import urllib.parse
+import warnings
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -49,9 +50,9 @@ class MachineOptions(settings.WorkerOptions, settings.StorageOptions):
 
 class UpSettings(GatewayOptions, MachineOptions):
     workers: int = Field(default=2, ge=0, le=MAX_PROCESSES)
-    """Worker processes."""
+    """Worker processes. With a GPU the default is 1."""
     nodes: int = Field(default=2, ge=0, le=MAX_PROCESSES)
-    """Spans that this machine's blocks are cut into; 0 keeps the blocks in each worker."""
+    """Spans that this machine's blocks are cut into; 0 keeps them in each worker. GPUs get one each by default."""
     replicas: int = Field(default=1, ge=1, le=16)
     """Nodes per span."""
     blocks: values.Span | Literal["none"] | None = None
@@ -83,7 +84,7 @@ class JoinSettings(_JoinOptions):
     workers: int = Field(default=0, ge=0, le=MAX_PROCESSES)
     """Worker processes."""
     nodes: int = Field(default=1, ge=0, le=MAX_PROCESSES)
-    """Spans that this machine's blocks are cut into; give one per GPU."""
+    """Spans that this machine's blocks are cut into. GPUs get one each by default."""
     blocks: values.Span | None = None
     """Blocks to hold, as A:B. Default: as many as fit, where the cluster most needs them."""
 
@@ -126,3 +127,16 @@ class PlanSettings(Settings):
     """A small model with the same tokenizer, which each worker runs to draft tokens."""
     max_context: int | None = Field(default=None, ge=2)
     """The context length to plan for. Default: the longest that the model and the memory allow."""
+
+
+with warnings.catch_warnings():
+    # The flag is --json, and pydantic has a deprecated method of that name.
+    warnings.filterwarnings("ignore", 'Field name "json"')
+
+    class DoctorSettings(Settings):
+        device: values.Device = "auto"
+        """auto, cpu, cuda or cuda:N. auto checks every GPU, or the CPU if none can be used."""
+        dtype: Dtype = "auto"
+        """Type in which the kernels are checked. auto is the one that a node would choose."""
+        json: bool = False  # type: ignore[assignment]
+        """Print the report as JSON."""

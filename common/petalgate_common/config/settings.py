@@ -16,6 +16,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # In `Annotated`, it makes a field an argument of its command instead of a flag.
 POSITIONAL = object()
 _MAX_SECRET_CHARACTERS = 4096
+# In place of these options' defaults. Only the process that has chosen its device can tell which hold.
+_GPU_DEFAULTS = {"max_step_tokens": 2048, "max_active": 128}
 
 
 def _default_max_active() -> int:
@@ -32,8 +34,23 @@ class Settings(BaseModel):
     @classmethod
     def merge(cls, *sources: "Settings", **overrides: object) -> Self:
         """Takes each field from `overrides`, or else from the last of `sources` in which it is not None."""
-        found = {key: value for source in sources for key, value in source if value is not None} | overrides
+        found = {k: v for each in sources for k, v in each if v is not None and k not in each._undecided}
+        found |= overrides
         return cls.model_validate({key: value for key, value in found.items() if key in cls.model_fields})
+
+    def to_json(self) -> str:
+        """For another process, which applies the defaults that depend on its device."""
+        return self.model_dump_json(exclude=self._undecided)
+
+    def for_device(self, device_type: str) -> Self:
+        keys = self._undecided - (
+            {"max_active"} if os.environ.get("PYTHON_GRPC_MAX_WORKERS", "").strip() else set()
+        )
+        return self.model_copy(update={key: _GPU_DEFAULTS[key] for key in keys if device_type == "cuda"})
+
+    @property
+    def _undecided(self) -> set[str]:
+        return {key for key in _GPU_DEFAULTS if key in type(self).model_fields} - self.model_fields_set
 
 
 class ProcessOptions(Settings):
@@ -146,11 +163,11 @@ class ModelSettings(ProcessOptions):
     model_folder: UserPath | None = None
     """Folder or GGUF file to read the model from, while --model only names it."""
     device: values.Device = "auto"
-    """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one, but the CPU for a GGUF or quantised file."""
+    """auto, cpu, cuda or cuda:N. auto takes a GPU that torch can use; for a GGUF or quantised file, one with Triton."""
     dtype: values.Dtype = "auto"
-    """Type of weights and activations. auto is 16-bit on CUDA and float32 on CPU."""
+    """Type of weights and activations. auto is 16-bit on CUDA, but for Gemma before Ampere, and else float32."""
     quantize: values.Quantize = "none"
-    """How to hold the blocks' weights. nf4 needs bitsandbytes."""
+    """How to hold the blocks' weights. On a CPU, nf4 needs bitsandbytes."""
     kv_dtype: values.KvDtype = "auto"
     """How to hold the KV cache. auto is 16-bit for a quantised file, and otherwise follows --dtype."""
     threads: Count | None = None
@@ -160,7 +177,9 @@ class ModelSettings(ProcessOptions):
     kv_memory: Size | None = None
     """Most memory for one process's KV cache. Default: a share of what the weights leave."""
     max_step_tokens: int = Field(default=256, ge=1, le=8192)
-    """Most tokens in one step; longer prompts go in chunks."""
+    """Most tokens in one step; longer prompts go in chunks. On a GPU the default is 2048."""
+    without_kernel: tuple[values.GpuKernel, ...] = ()
+    """Use torch in place of attention, matmul, experts, norm, gate, recurrent, fla or graphs on a GPU; repeatable."""
     step_timeout: Seconds = 120
     """Seconds that one step may take before its process counts as hung."""
     dht_prefix: values.DhtPrefix | None = None
@@ -169,7 +188,7 @@ class ModelSettings(ProcessOptions):
 
 class WorkerOptions(ModelSettings, GrpcOptions, _Recovery):
     max_active: int = Field(default_factory=_default_max_active, ge=1, le=4096)
-    """Sequences that one worker generates at once. Default: PYTHON_GRPC_MAX_WORKERS, or else 32."""
+    """Sequences that one worker generates at once. Default: PYTHON_GRPC_MAX_WORKERS, or else 32, or 128 on a GPU."""
     max_context: int | None = Field(default=None, ge=2)
     """Most tokens of prompt and reply together. Default: all that the model and the KV caches allow."""
     prefix_cache: int = Field(default=16384, ge=0)

@@ -124,6 +124,7 @@ COMMA_SEPARATED = BeforeValidator(_split_commas)
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Quantize = Literal["none", "int8", "nf4"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16", "int8"]
+GpuKernel = Literal["attention", "matmul", "experts", "norm", "gate", "recurrent", "fla", "graphs"]
 Size = Annotated[int, BeforeValidator(_parse_size), Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1, le=2**31)]

@@ -180,6 +180,9 @@ class Welcome(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    KERNELS_FIELD_NUMBER: _builtins.int
+    KERNELS_LEFT_OUT_FIELD_NUMBER: _builtins.int
     first_block: _builtins.int
     end_block: _builtins.int
     kv_capacity_tokens: _builtins.int
@@ -187,12 +190,20 @@ class Welcome(_message.Message):
     pid: _builtins.int
     proof: _builtins.bytes
     """As in the hello."""
+    device: _builtins.str
+    """Such as "cuda:0, bfloat16, quantize none"."""
     @_builtins.property
     def shards(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The SHA-256 of each file that the node took weights from."""
 
     @_builtins.property
     def status(self) -> Global___Status: ...
+    @_builtins.property
+    def kernels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The kernels that passed their check at start, and those in whose place torch serves."""
+
+    @_builtins.property
+    def kernels_left_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -204,10 +215,13 @@ class Welcome(_message.Message):
         pid: _builtins.int | None = ...,
         status: Global___Status | None = ...,
         proof: _builtins.bytes = ...,
+        device: _builtins.str = ...,
+        kernels: _abc.Iterable[_builtins.str] | None = ...,
+        kernels_left_out: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "pid", b"pid", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "end_block", b"end_block", "first_block", b"first_block", "kv_capacity_tokens", b"kv_capacity_tokens", "max_step_tokens", b"max_step_tokens", "pid", b"pid", "proof", b"proof", "shards", b"shards", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "device", b"device", "end_block", b"end_block", "first_block", b"first_block", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "kv_capacity_tokens", b"kv_capacity_tokens", "max_step_tokens", b"max_step_tokens", "pid", b"pid", "proof", b"proof", "shards", b"shards", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015

@@ -893,6 +893,9 @@ class WorkerState(_message.Message):
     MARKERS_FIELD_NUMBER: _builtins.int
     COUNTS_FIELD_NUMBER: _builtins.int
     LOCAL_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    KERNELS_FIELD_NUMBER: _builtins.int
+    KERNELS_LEFT_OUT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     model: _builtins.str
@@ -911,6 +914,8 @@ class WorkerState(_message.Message):
     call_format: Global___CallFormat.ValueType
     local: _builtins.bool
     """It holds all the blocks itself."""
+    device: _builtins.str
+    """As in a node's `Welcome`."""
     @_builtins.property
     def missing_blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockRange]: ...
     @_builtins.property
@@ -925,6 +930,10 @@ class WorkerState(_message.Message):
 
     @_builtins.property
     def counts(self) -> Global___Counts: ...
+    @_builtins.property
+    def kernels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def kernels_left_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -946,10 +955,13 @@ class WorkerState(_message.Message):
         markers: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         counts: Global___Counts | None = ...,
         local: _builtins.bool = ...,
+        device: _builtins.str = ...,
+        kernels: _abc.Iterable[_builtins.str] | None = ...,
+        kernels_left_out: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "counts", b"counts", "defaults", b"defaults", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "counts", b"counts", "defaults", b"defaults", "fingerprint", b"fingerprint", "id", b"id", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "counts", b"counts", "defaults", b"defaults", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
@@ -1035,6 +1047,9 @@ class NodeState(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     STOCK_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    KERNELS_FIELD_NUMBER: _builtins.int
+    KERNELS_LEFT_OUT_FIELD_NUMBER: _builtins.int
     peer_id: _builtins.str
     pid: _builtins.int
     active: _builtins.int
@@ -1051,8 +1066,14 @@ class NodeState(_message.Message):
     """The mean time of this worker's recent steps there, waiting and round trip included; 0 before the first."""
     stock: _builtins.bool
     """It is an unmodified Petals server."""
+    device: _builtins.str
+    """As in a node's `Welcome`."""
     @_builtins.property
     def blocks(self) -> Global___BlockRange: ...
+    @_builtins.property
+    def kernels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def kernels_left_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1068,10 +1089,13 @@ class NodeState(_message.Message):
         address: _builtins.str = ...,
         step_seconds: _builtins.float = ...,
         stock: _builtins.bool = ...,
+        device: _builtins.str = ...,
+        kernels: _abc.Iterable[_builtins.str] | None = ...,
+        kernels_left_out: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "blocks", b"blocks", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "address", b"address", "blocks", b"blocks", "draining", b"draining", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "peer_id", b"peer_id", "pid", b"pid", "round_trip_seconds", b"round_trip_seconds", "speed", b"speed", "step_seconds", b"step_seconds", "stock", b"stock"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "address", b"address", "blocks", b"blocks", "device", b"device", "draining", b"draining", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "peer_id", b"peer_id", "pid", b"pid", "round_trip_seconds", b"round_trip_seconds", "speed", b"speed", "step_seconds", b"step_seconds", "stock", b"stock"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from petalgate_worker.model import block_formats as formats
-from petalgate_worker.model.block_formats import PackedWeight, ggml_format
+from petalgate_worker.model.block_formats import PackedWeight, ggml_format, random_blocks
 from petalgate_worker.model.kernels import loader, matmul
-from petalgate_worker.model.kernels.matmul import Matmul, random_blocks
+from petalgate_worker.model.kernels.matmul import Matmul
 from petalgate_worker.model.layers.packed import PackedLinear
 
 FAST = [

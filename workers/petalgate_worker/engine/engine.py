@@ -24,6 +24,7 @@ from petalgate_worker.engine.speculative.speculator import Speculator
 from petalgate_worker.engine.structured.grammar import Grammar
 from petalgate_worker.model.compute import ComputeThread
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.gpu.faults import require_working_device
 from petalgate_worker.model.rows import Outcome
 from petalgate_worker.tokenization.tokenizer import Tokenizer
 
@@ -143,8 +144,8 @@ class Engine:
                 if allocation.held:
                     self._fail(allocation.sequence, errors.StepFailedError(reason))
             self._scheduler.fail(step)
-            # If even this fails, as after a CUDA error, the process ends and can be started again.
-            await self._compute(lambda: self._model.logits(self._model.embed([0])).cpu())
+            # After a fatal CUDA error this raises, so that the process ends and can be started again.
+            await self._compute(require_working_device)
         else:
             # 6. Hand the sequences back to the scheduler, which requeues those that a hop did not run.
             self._scheduler.complete(step, outcomes, time.monotonic())

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from petalgate_worker.engine.output_collector import RequestOutputCollector
 from petalgate_worker.engine.request import Delta, FinishReason, ResumeState, TokenLogprob
 from petalgate_worker.engine.sampling.metadata import SamplingMetadata
+from petalgate_worker.engine.sampling.token_counts import TokenCounter
 from petalgate_worker.engine.scheduling.batcher import SequenceState
 from petalgate_worker.engine.structured.grammar import Grammar, GrammarMatcher
 from petalgate_worker.errors import InvalidRequestError
@@ -37,6 +38,7 @@ class Sequence(SequenceState):
         special = {tokenizer.silent_ids[text] for text in request.stop if text in tokenizer.silent_ids}
         self.stop_ids = request.stop_token_ids.union(special, () if request.ignore_eos else tokenizer.eos_ids)
         self._tokenizer = tokenizer
+        self._counter = TokenCounter(self.prompt_length)
         self._detokenizer = IncrementalDetokenizer(request.stop)
         # Characters that the client already has from the previous worker.
         self._already_sent = 0
@@ -53,9 +55,11 @@ class Sequence(SequenceState):
         request, matcher, position = self.request, self.matcher, self.generated + len(draft)
         allowed = matcher.allowed(self.tokens) if matcher else None
         must_go_on = position < request.min_tokens or (matcher and matcher.trigger.must_go_on)
-        history = [*self.tokens, *draft] if request.sampling.penalises else ()
+        counted = self._counter.count(self.tokens, draft) if request.sampling.penalises else None
         banned = tuple(self.stop_ids) if must_go_on else ()
-        return SamplingMetadata(request.sampling, self.index % request.n, position, history, banned, allowed)
+        return SamplingMetadata(
+            request.sampling, self.index % request.n, position, (), banned, allowed, counted
+        )
 
     def restore_progress(self, progress: ResumeState) -> None:
         """Restores the state that the previous worker had after these tokens. A new request has none."""

@@ -198,3 +198,22 @@ def nf4_groups(group_size: int) -> BlockFormat:
     return BlockFormat(
         "NF4", group_size, 4 + group_size // 2, decode, torch.tensor(NF4_LEVELS, dtype=torch.float32)
     )
+
+
+def random_blocks(
+    block_format: BlockFormat,
+    count: int,
+    generator: torch.Generator,
+    peaks: tuple[float, float] = (1e-12, 1e12),
+) -> torch.Tensor:
+    """Random bytes, less the blocks whose largest weight lies outside `peaks`."""
+    found = torch.empty(0, block_format.block_bytes, dtype=torch.uint8)
+    while len(found) < count:
+        blocks = torch.randint(
+            256, (2 * count, block_format.block_bytes), generator=generator, dtype=torch.uint8
+        )
+        # E4M3's two NaNs would spoil nearly every long block.
+        blocks.masked_fill_((blocks | 128) == 255, 0)
+        largest = block_format.dequantize(blocks).abs().amax(1)
+        found = torch.cat((found, blocks[(largest > peaks[0]) & (largest < peaks[1])]))
+    return found[:count]

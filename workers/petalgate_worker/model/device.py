@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -13,8 +15,13 @@ from petalgate_common.config.settings import ModelSettings
 from petalgate_common.config.values import format_size
 from petalgate_common.errors import StartupError
 from petalgate_worker.model.cores import CoreShare
+from petalgate_worker.model.gpu.cards import card_of, why_no_triton, why_unusable
 
-# The KV cache's share of the memory that the weights leave. The rest is for resizing it, and for other programs.
+_log = logging.getLogger(__name__)
+
+# Their activations outgrow float16.
+_NEEDS_WIDE_RANGE = ("gemma", "vaultgemma")
+# The KV cache's share of the memory that the weights leave. The rest is for other programs, and on a CPU for resizing it.
 KV_SHARE = {"cuda": 0.8, "cpu": 0.5}
 _CGROUP_FILES = (
     ("memory.max", "memory.current"),
@@ -33,37 +40,54 @@ class Placement:
     kv_dtype: str = "auto"
 
     @classmethod
-    def choose(cls, settings: ModelSettings, *, packed: bool = False) -> Self:
+    def choose(cls, settings: ModelSettings, *, packed: bool = False, model_type: str = "") -> Self:
         device = list_devices(settings.device, packed=packed)[0]
         if settings.threads:
             torch.set_num_threads(settings.threads)
         cores = CoreShare() if device.type == "cpu" and not settings.threads else None
-        return cls(device, choose_dtype(settings.dtype, device), cores, settings.quantize, settings.kv_dtype)
+        return cls(
+            device,
+            choose_dtype(settings.dtype, device, model_type),
+            cores,
+            settings.quantize,
+            settings.kv_dtype,
+        )
 
     def __str__(self) -> str:
         return f"{self.device}, {str(self.dtype).removeprefix('torch.')}, quantize {self.quantize}"
 
 
 def list_devices(asked: str, *, packed: bool = False) -> list[torch.device]:
-    """The devices that `--device` allows. Only the CPU has kernels for `packed` weights, so `auto` takes it then."""
-    on_cpu = asked == "cpu" or (asked == "auto" and packed)
-    gpus = [] if on_cpu else [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
-    if asked in ("auto", "cpu"):
+    """The devices that `--device` allows. `packed` weights are too slow for `auto` on a card without kernels."""
+    counted = [] if asked == "cpu" else [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+    problems = {gpu: why_unusable(gpu) for gpu in counted if asked in ("auto", "cuda", str(gpu))}
+    if asked == "auto" and packed:
+        problems = {gpu: problem or why_no_triton(gpu) for gpu, problem in problems.items()}
+    gpus = [gpu for gpu, problem in problems.items() if not problem]
+    if gpus or asked in ("auto", "cpu"):
+        for gpu in problems.keys() - gpus:
+            _warn_once(f"{gpu} is not used: {problems[gpu]}; see `petalgate doctor`")
         return gpus or [torch.device("cpu")]
-    if found := [gpu for gpu in gpus if asked in ("cuda", str(gpu))]:
-        return found
-    cause = f"torch sees {len(gpus)} GPUs" if torch.version.cuda else "this torch was built without CUDA"
-    raise StartupError(f"--device {asked} is missing: {cause}; fix that, or use --device cpu")
+    cause = f"torch sees {len(counted)} GPUs" if torch.version.cuda else "this torch was built without CUDA"
+    cause = next(filter(None, problems.values()), cause)
+    raise StartupError(f"--device {asked} is missing: {cause}; see `petalgate doctor`, or use --device cpu")
 
 
-def choose_dtype(asked: str, device: torch.device) -> torch.dtype:
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
+
+
+def choose_dtype(asked: str, device: torch.device, model_type: str = "") -> torch.dtype:
     if asked != "auto":
         dtype: torch.dtype = getattr(torch, asked)
         return dtype
     if device.type != "cuda":
         return torch.float32
     # GPUs before Ampere only emulate bfloat16.
-    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    if card_of(device).capability >= (8, 0):
+        return torch.bfloat16
+    return torch.float32 if model_type.startswith(_NEEDS_WIDE_RANGE) else torch.float16
 
 
 def free_bytes(device: torch.device) -> int:
@@ -96,4 +120,6 @@ def require_memory(needed: int, usable: int, device: torch.device) -> None:
         raise StartupError(
             f"too little memory on {device}: {format_size(needed)} is needed and {format_size(max(usable, 0))} "
             "can be used; hold fewer blocks here, or choose a smaller model or a 16-bit --dtype, or --quantize"
+            + ", or --device cpu"
+            * (device.type == "cuda")
         )

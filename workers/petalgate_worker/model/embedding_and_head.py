@@ -4,9 +4,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from petalgate_worker.model.device import Placement
+from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.transfer import to_device
 from petalgate_worker.model.loading.weights import load_shells
 from petalgate_worker.model.rows import Row
 from petalgate_worker.model.tracing.shell import Arguments, EarlyExit, LayerFunction, Shell
@@ -25,18 +28,20 @@ class EmbeddingAndHead:
         # These spare the rest of a forward pass, which would take a twentieth of a small model's step.
         self._embedding_chain = None if trace.segments[1:] else _chain(self._embedding, trace.embedding_chain)
         self._head_chain = _chain(self._head, trace.head_chain)
+        if on_gpu(placement.device):
+            # Checks and tunes the kernels now, and not during the first request.
+            self.logits(self.embed([0]))
 
     @torch.inference_mode()
     def embed(self, token_ids: Sequence[int], rows: Sequence[Row] | None = None) -> torch.Tensor:
         """`rows` give the tokens' positions, which a model such as GPT-2 embeds too. Else they count from 0."""
+        device = self.placement.device
         if self._embedding_chain:
-            return self._embedding_chain(torch.tensor([token_ids], device=self.placement.device)).flatten(2)[
-                0
-            ]
+            return self._embedding_chain(to_device(np.array([token_ids], np.int64), device)).flatten(2)[0]
         ranges = (
             [range(row.start, row.start + row.length) for row in rows] if rows else [range(len(token_ids))]
         )
-        inputs = torch.tensor([[token_ids], [list(itertools.chain(*ranges))]], device=self.placement.device)
+        inputs = to_device(np.array([[token_ids], [list(itertools.chain(*ranges))]], np.int64), device)
         segments = self._trace.segments
         found: dict[Segment, torch.Tensor] = {}
 
@@ -62,7 +67,7 @@ class EmbeddingAndHead:
         return self._head.logits(*self._after_layers(hidden))[0].float()
 
     def _hidden_states(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._trace.segments[0].read(hidden.to(self.placement.device, self.placement.dtype))
+        return self._trace.segments[0].read(to_device(hidden, self.placement.device).to(self.placement.dtype))
 
     def _after_layers(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, LayerFunction]:
         """The arguments for a pass in which the layers give `hidden`."""

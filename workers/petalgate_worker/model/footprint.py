@@ -16,9 +16,11 @@ from petalgate_common.config.settings import ModelSettings
 from petalgate_common.config.values import format_size
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import KV_SHARE, Placement, require_memory, usable_bytes
+from petalgate_worker.model.gpu.memory import SLACK_BYTES, cap_memory
 from petalgate_worker.model.kv_cache.manager import FRAGMENTATION
 from petalgate_worker.model.kv_cache.spec import PAGE_TOKENS, CacheLayout
 from petalgate_worker.model.layers.dense import has_fbgemm
+from petalgate_worker.model.layers.packed import GPU_TILE_BYTES
 
 _log = logging.getLogger(__name__)
 
@@ -90,9 +92,12 @@ class Footprint:
             parts[_EMBEDDING_AND_HEAD] = model.embedding_and_head_size(dtype)
             copies.append(parts[_EMBEDDING_AND_HEAD].largest_unpacked_bytes if on_cpu else 0)
         own = _WORKER_BYTES + model.vocab_size * _BYTES_PER_VOCABULARY_TOKEN if worker else _NODE_BYTES
-        tokens = settings.max_step_tokens
+        tokens = settings.for_device(placement.device.type).max_step_tokens
         step_bytes = min(tokens, _MAX_LOGIT_ROWS) * model.vocab_size * torch.float32.itemsize if worker else 0
         step_bytes += tokens * model.activations_per_token * dtype.itemsize if blocks else 0
+        if not on_cpu:
+            # For dequantised weights, or the keys and scores of torch's attention.
+            step_bytes += GPU_TILE_BYTES + SLACK_BYTES
         cache = model.cache_layout(blocks, dtype, placement.kv_dtype, tokens)
         savings = sum(size.halving_bytes for size in parts.values())
         drafting = (
@@ -128,6 +133,13 @@ class Footprint:
     def own_limit(self, settings: ModelSettings) -> int:
         """The limit of the calling process, before it loads weights. Free memory already excludes its overhead."""
         return usable_bytes(settings, self.device) - (0 if settings.max_memory else self._step_bytes)
+
+    def enforce(self, settings: ModelSettings) -> None:
+        """Holds the calling process to --max-memory on a GPU, with its overhead. Call it before loading weights."""
+        if settings.max_memory:
+            limit = max(settings.max_memory, self.needed_bytes)
+            loading_end = self.loading_peak_bytes - self.process_bytes + SLACK_BYTES
+            cap_memory(self.device, max(limit + self._step_bytes, loading_end))
 
     def own_caches(self, settings: ModelSettings) -> CacheSizes:
         """`caches` for the running process. Its draft model alone never makes --max-memory too small."""

@@ -1,7 +1,9 @@
 """Runs steps through a span of transformer blocks."""
 
+import functools
 import itertools
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,17 +14,30 @@ import torch
 from petalgate_common.config.values import format_size
 from petalgate_common.errors import StartupError
 from petalgate_worker.model.attention import PackedStep
+from petalgate_worker.model.attention.device_metadata import (
+    DeviceMetadata,
+    PageArrays,
+    describe_admitted,
+    describe_step,
+)
 from petalgate_worker.model.device import Placement, return_freed_memory
-from petalgate_worker.model.kv_cache.manager import Admission
+from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.memory import room_for_cache
+from petalgate_worker.model.gpu.transfer import take_rows, upload
+from petalgate_worker.model.kv_cache.manager import FRAGMENTATION, Admission
 from petalgate_worker.model.kv_cache.span_cache import SpanCache
 from petalgate_worker.model.kv_cache.spec import PAGE_TOKENS
 from petalgate_worker.model.layers.rotary import CacheIds
 from petalgate_worker.model.loading.weights import load_module, load_shells
-from petalgate_worker.model.rows import Answer, Row
+from petalgate_worker.model.rows import Answer, Outcome, Row
+from petalgate_worker.model.static_step import StaticSteps
 from petalgate_worker.model.tracing.shell import Arguments, EarlyExit, call_layer
 from petalgate_worker.model.tracing.traced_model import STEP_TOKENS, TracedModel
 
 _log = logging.getLogger(__name__)
+
+# A step that runs out of memory this soon after another raises, so that no sequence is tried again without end.
+_OUT_OF_MEMORY_SECONDS = 10
 
 
 class StepInput(NamedTuple):
@@ -60,16 +75,11 @@ class ModelRunner:
     ) -> None:
         architecture.require_own_blocks()
         self.layout = architecture.cache_layout(span, placement.dtype, placement.kv_dtype, max_step_tokens)
-        self.capacity_tokens = self.layout.tokens_within(kv_bytes)
-        if not self.capacity_tokens:
-            raise StartupError(
-                f"too little memory: the KV cache gets {format_size(kv_bytes)} and needs at least "
-                f"{format_size(self.layout.bytes_for(PAGE_TOKENS))}; raise --kv-memory or --max-memory, "
-                "or hold fewer blocks"
-            )
-        if architecture.packed and (placement.device.type, placement.dtype) != ("cpu", torch.float32):
+        self.capacity_tokens = self._tokens_within(kv_bytes)
+        gpu = on_gpu(placement.device)
+        if architecture.packed and not gpu and placement.dtype != torch.float32:
             _log.warning(
-                "the kernels for %s need --device cpu and --dtype float32; here it is slow, "
+                "on a CPU, the kernels for %s need --dtype float32; here it is slow, "
                 "and its text may depend on the batch",
                 architecture.checkpoint.name,
             )
@@ -85,10 +95,25 @@ class ModelRunner:
         }
         (self._shell,) = load_shells(architecture, placement, ())
         self._ids = CacheIds(architecture.kv_reset_lengths)
-        specs = architecture.cache_specs(span, placement.dtype, placement.kv_dtype)
+        self._specs = architecture.cache_specs(span, placement.dtype, placement.kv_dtype)
+        self._page_arrays, self._out_of_memory_at = PageArrays(), -math.inf
+        self._static: StaticSteps | None = None
+        if gpu:
+            self._time_scratch_step(min(max_step_tokens, architecture.context_length))
+            room = int(room_for_cache(placement.device) / (1 + FRAGMENTATION * self.layout.needs_snapshots))
+            if room < kv_bytes:
+                _log.warning(
+                    "a trial step leaves the KV cache %s, not %s", *map(format_size, (room, kv_bytes))
+                )
+                kv_bytes, self.capacity_tokens = room, self._tokens_within(room)
         # With full attention alone, what is less than a page is of no use.
         capacity = kv_bytes if self.layout.needs_snapshots else self.layout.bytes_for(self.capacity_tokens)
-        self._cache = SpanCache(specs, self.layout, capacity, placement.device)
+        self._cache = SpanCache(self._specs, self.layout, capacity, placement.device)
+        # Longrope chooses each row's table on the host.
+        if gpu and not architecture.kv_reset_lengths:
+            forward = functools.partial(self._forward, span=span)
+            static = StaticSteps(self._cache, span, placement, self.hidden_size, max_step_tokens, forward)
+            self._static = static if static.passes(architecture.checkpoint.config_fingerprint) else None
         # Converting and quantising the weights frees more than is kept.
         return_freed_memory()
 
@@ -98,22 +123,22 @@ class ModelRunner:
 
     @torch.inference_mode()
     def run(self, inputs: Sequence[StepInput], span: range) -> list[StepResult]:
-        """Runs the steps as one batch through `span`, which may be any part of this runner's."""
+        """Runs the steps as one batch through `span`, which may be any part of this runner's.
+
+        If it fails, its sequences lose their cache, and no others do. Out of memory, their rows are answered FULL.
+        """
         rows = [(step.owner, self._ids.with_cache_ids(row)) for step in inputs for row in step.rows]
-        admission = self._cache.admit(rows, span)
-        self._update_occupancy()
-
-        hidden = torch.cat([step.hidden.to(self.placement.device, self.placement.dtype) for step in inputs])
-        done = [index in admission.pages for index in range(len(rows))]
-        # A row that missed or found no room takes no part in the forward pass.
-        kept = [(row.length, row.length * ok) for (_, row), ok in zip(rows, done, strict=True)]
-        hidden = _last_states(hidden, kept)
-        running = [row for _, row in itertools.compress(rows, done)]
-        if running:
-            hidden = self._forward(hidden, self._packed_step(self._cache, admission, running), span)
-            hidden = _last_states(hidden, [(row.length, row.outputs) for row in running])
-
-        answers, outcomes = iter(admission.answers), iter(done)
+        try:
+            found, hidden = self._admit_and_run(rows, [step.hidden for step in inputs], span)
+        except Exception as error:
+            # Their pages hold the step's tokens in some layers only.
+            for owner, row in rows:
+                self._cache.manager.release(owner, [row.sequence])
+            self._update_occupancy()
+            if not self._may_retry(error):
+                raise
+            found, hidden = [Answer(Outcome.FULL, 0)] * len(rows), inputs[0].hidden[:0]
+        answers, outcomes = iter(found), (answer.outcome is Outcome.DONE for answer in found)
         sizes = [sum(row.outputs * next(outcomes) for row in step.rows) for step in inputs]
         return [
             StepResult([next(answers) for _ in step.rows], states)
@@ -132,22 +157,77 @@ class ModelRunner:
 
     def close(self) -> None:
         """Frees the memory now, whoever still refers to this object."""
+        self._static = None
         self._layers.clear()
         self._cache.close()
 
     @torch.inference_mode()
     def time_one_token(self) -> float:
         """Seconds for one token through all the blocks. Leaves the cache alone."""
-        scratch, row = self._cache.scratch(), Row(0, 0, 1, 1)
-        admission = scratch.admit([(0, row)], self.span)
-        hidden = torch.ones(1, self.hidden_size, dtype=self.placement.dtype, device=self.placement.device)
-        started = time.perf_counter()
-        self._forward(hidden, self._packed_step(scratch, admission, [row]), self.span).cpu()
+        if not self._static:
+            return self._time_scratch_step(1)
+        size, started = self._static.sizes[0], time.perf_counter()
+        hidden = torch.ones(1, self.hidden_size, dtype=self.placement.dtype)
+        self._static.run(size, hidden, describe_step((), (), padded=size)).cpu()
         return time.perf_counter() - started
 
-    def _packed_step(self, cache: SpanCache, admission: Admission, rows: Sequence[Row]) -> PackedStep:
+    @torch.inference_mode()
+    def _time_scratch_step(self, tokens: int) -> float:
+        placement, row = self.placement, Row(0, 0, tokens, tokens)
+        scratch = SpanCache(self._specs, self.layout, self.layout.bytes_for(tokens), placement.device)
+        admission = scratch.admit([(0, row)], self.span)
+        hidden = torch.ones(tokens, self.hidden_size, dtype=placement.dtype)
+        started = time.perf_counter()
+        self._run_admitted(scratch, admission, [row], hidden, self.span).cpu()
+        return time.perf_counter() - started
+
+    def _tokens_within(self, kv_bytes: int) -> int:
+        if tokens := self.layout.tokens_within(kv_bytes):
+            return tokens
+        raise StartupError(
+            f"too little memory: the KV cache gets {format_size(kv_bytes)} and needs at least "
+            f"{format_size(self.layout.bytes_for(PAGE_TOKENS))}; raise --kv-memory or --max-memory, "
+            "or hold fewer blocks"
+        )
+
+    def _may_retry(self, error: Exception) -> bool:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return False
+        _log.warning("a step ran out of memory; if that recurs, lower --max-step-tokens or --kv-memory")
+        before, self._out_of_memory_at = self._out_of_memory_at, time.monotonic()
+        return self._out_of_memory_at - before > _OUT_OF_MEMORY_SECONDS
+
+    def _admit_and_run(
+        self, rows: list[tuple[int, Row]], states: list[torch.Tensor], span: range
+    ) -> tuple[list[Answer], torch.Tensor]:
+        admission = self._cache.admit(rows, span)
+        self._update_occupancy()
+        hidden = torch.cat([each.to(self.placement.dtype) for each in states])
+        done = [index in admission.pages for index in range(len(rows))]
+        # A row that missed or found no room takes no part in the forward pass.
+        kept = [(row.length, row.length * ok) for (_, row), ok in zip(rows, done, strict=True)]
+        hidden = _last_states(hidden, kept)
+        if not (running := [row for _, row in itertools.compress(rows, done)]):
+            return admission.answers, hidden
+        if self._static and span == self.span and (size := self._static.size_for(running, admission)):
+            hidden = self._static.run(
+                size, hidden, describe_admitted(running, admission, self._page_arrays, size)
+            )
+        else:
+            hidden = self._run_admitted(self._cache, admission, running, hidden, span)
+        return admission.answers, _last_states(hidden, [(row.length, row.outputs) for row in running])
+
+    def _run_admitted(
+        self, cache: SpanCache, admission: Admission, rows: Sequence[Row], hidden: torch.Tensor, span: range
+    ) -> torch.Tensor:
+        device, on_device = self.placement.device, None
+        if on_gpu(device):
+            hidden, *arrays = upload([hidden, *describe_admitted(rows, admission, self._page_arrays)], device)
+            on_device = DeviceMetadata._make(arrays)
         pages, tensors, hybrid = cache.for_step(admission)
-        return PackedStep(rows, pages, tensors, self.placement, hybrid)
+        return self._forward(
+            hidden.to(device), PackedStep(rows, pages, tensors, self.placement, hybrid, on_device), span
+        )
 
     def _forward(self, states: torch.Tensor, step: PackedStep, span: range) -> torch.Tensor:
         """The model's own forward pass, in which the layers before the span do nothing, and which ends after it."""
@@ -203,4 +283,4 @@ def _last_states(hidden: torch.Tensor, rows: list[tuple[int, int]]) -> torch.Ten
         return hidden
     ends = itertools.accumulate(length for length, _ in rows)
     index = [i for end, (_, kept) in zip(ends, rows, strict=True) for i in range(end - kept, end)]
-    return hidden.index_select(0, torch.tensor(index, dtype=torch.int64, device=hidden.device))
+    return take_rows(hidden, index)

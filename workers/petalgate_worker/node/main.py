@@ -18,6 +18,8 @@ from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.compute import ComputeThread
 from petalgate_worker.model.device import Placement, list_devices
 from petalgate_worker.model.footprint import Footprint
+from petalgate_worker.model.gpu.cards import use_device
+from petalgate_worker.model.kernels.checks import KERNELS
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.node.announcer import Announcer
@@ -42,7 +44,11 @@ async def serve(settings: NodeSettings) -> None:
     list_devices(settings.device)
     architecture = Architecture(open_source(settings.model, settings.revision, settings.model_folder))
     architecture.require_own_blocks()
-    placement = Placement.choose(settings, packed=architecture.packed)
+    placement = Placement.choose(
+        settings, packed=architecture.packed, model_type=architecture.config.model_type
+    )
+    settings, KERNELS.excluded = settings.for_device(placement.device.type), settings.without_kernel
+    use_device(placement.device)
     # Taken once, so that it is the same for each span that the node moves to.
     limit = Footprint.measure(architecture, range(1), placement, settings).own_limit(settings)
     num_blocks = _count_blocks(settings, architecture, placement, limit)
@@ -129,6 +135,8 @@ class _Node:
 
     def _load(self, span: range) -> tuple[ModelRunner, dict[str, str]]:
         step_tokens = self.settings.max_step_tokens
+        use_device(self.placement.device)
+        Footprint.measure(self.architecture, span, self.placement, self.settings).enforce(self.settings)
         runner = ModelRunner(self.architecture, span, self.placement, self.kv_bytes(span), step_tokens)
         # The first step pays for choosing kernels, and must not count towards the speed.
         runner.time_one_token()

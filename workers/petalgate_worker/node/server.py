@@ -9,6 +9,7 @@ from typing import Any
 from petalgate_common.async_tasks import race
 from petalgate_common.process import supervised_pid
 from petalgate_proto.v1 import node_pb2 as pb
+from petalgate_worker.model.kernels.checks import KERNELS
 from petalgate_worker.model.rows import Row
 from petalgate_worker.model.runner import ModelRunner, StepInput, StepResult
 from petalgate_worker.node.step_queue import QueuedStep, StepQueue
@@ -100,6 +101,9 @@ class NodeServer:
             pid=supervised_pid(),
             status=self._status(owner),
             proof=self._membership.prove("hello", worker),
+            device=str(self._runner.placement),
+            kernels=KERNELS.in_use,
+            kernels_left_out=KERNELS.left_out,
         )
         stream.send(pb.Frame(welcome=welcome))
         await race(self._receive_frames(owner, stream), self._send_heartbeats(owner, stream))

@@ -6,7 +6,11 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from petalgate_worker.model.compute import ComputeThread
+from petalgate_worker.model.gpu.faults import require_working_device
+from petalgate_worker.model.gpu.transfer import download
 from petalgate_worker.model.runner import ModelRunner, StepInput, StepResult
 
 _log = logging.getLogger(__name__)
@@ -57,6 +61,8 @@ class StepQueue:
                 results = await self._compute(self._run, batch)
             except Exception as error:
                 _log.exception("a step failed")
+                # After a fatal CUDA error this raises. The process then ends, and its streams move to other nodes.
+                await self._compute(require_working_device)
                 for step in batch:
                     step.failed(error)
             else:
@@ -65,7 +71,9 @@ class StepQueue:
 
     def _run(self, batch: list[QueuedStep]) -> list[StepResult]:
         results = self._runner.run([step.input for step in batch], batch[0].span)
-        return [result._replace(hidden=result.hidden.contiguous().cpu()) for result in results]
+        parts = [result.hidden for result in results]
+        on_host = download(torch.cat(parts) if parts[1:] else parts[0]).split([len(part) for part in parts])
+        return [result._replace(hidden=hidden) for result, hidden in zip(results, on_host, strict=True)]
 
 
 def take_batch(waiting: list[QueuedStep], max_tokens: int) -> list[QueuedStep]:

@@ -22,10 +22,10 @@ def prepare(request: PrepareRequest) -> MachinePlan:
     processes = (*request.nodes, *request.workers)
     device_names = sorted({process.device or request.device for process in processes})
     # A missing device or kernel is refused before any download.
-    for name in device_names:
-        list_devices(name)
-    if "nf4" in {process.quantize or request.quantize for process in processes}:
-        nf4_kernels()
+    for process in processes:
+        on_cpu = list_devices(process.device or request.device)[0].type == "cpu"
+        if on_cpu and (process.quantize or request.quantize) == "nf4":
+            nf4_kernels()
     draft = (
         Architecture(open_source(request.draft_model)) if request.draft_model and request.workers else None
     )

@@ -165,7 +165,7 @@ class MemoryPlanner:
         return machine_bytes(device, gateway=not params.gateway if params else bool(self.request.workers))
 
     def _place(self, span: range, *, with_headroom: bool = False) -> list[_Placed]:
-        """Puts each process, nodes first, on the device with the most room left."""
+        """Puts each process, nodes first, on a card of its own or else on the device with the most room left."""
         request, model = self.request, self.architecture
         for each in filter(None, (model, self.draft)):
             each.require_own_blocks()
@@ -176,8 +176,10 @@ class MemoryPlanner:
         wanted += [(asked, whole, True) for asked in request.workers]
         left = dict(self.free)
         placed = []
+        own_cards = iter(self._own_cards(len(wanted) - len(request.workers)))
         for asked, blocks, worker in wanted:
-            device = max(self._allowed(asked.device or request.device), key=left.__getitem__)
+            allowed = self._allowed(asked.device or request.device)
+            device = next(own_cards, None) or max(allowed, key=left.__getitem__)
             placement = self._placement(asked, device)
             footprint = Footprint.measure(
                 model, blocks, placement, request, worker=worker, draft=self.draft if worker else None
@@ -191,7 +193,7 @@ class MemoryPlanner:
         request = self.request
         return Placement(
             device,
-            choose_dtype(asked.dtype or request.dtype, device),
+            choose_dtype(asked.dtype or request.dtype, device, self.architecture.config.model_type),
             quantize=asked.quantize or request.quantize,
             kv_dtype=asked.kv_dtype or request.kv_dtype,
         )
@@ -206,8 +208,18 @@ class MemoryPlanner:
         count = min(len(request.nodes), len(span))
         if named or not count:
             return named
-        cuts = [span.start + len(span) * index // count for index in range(count + 1)]
+        sizes = [self.free[card] for card in self._own_cards(count)] or [1] * count
+        cuts = [span.start]
+        for index in range(1, count + 1):
+            share = span.start + len(span) * sum(sizes[:index]) // sum(sizes)
+            cuts.append(min(max(share, cuts[-1] + 1), span.stop - count + index))
         return list(zip(request.nodes, map(range, cuts, cuts[1:]), strict=False))
+
+    def _own_cards(self, nodes: int) -> list[torch.device]:
+        """Where there is a node for each card: the cards, largest first. Their spans go by their free memory."""
+        request, cards = self.request, self._allowed(self.request.device)
+        alike = request.replicas == 1 and not any(asked.blocks or asked.device for asked in request.nodes)
+        return sorted(cards, key=self.free.__getitem__, reverse=True) if alike and nodes == len(cards) else []
 
     def _allowed(self, name: str) -> list[torch.device]:
         wanted = "cuda" if name == "auto" else name

@@ -24,6 +24,8 @@ from petalgate_worker.model.cores import CoreShare
 from petalgate_worker.model.device import Placement, choose_dtype, list_devices
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.footprint import Footprint
+from petalgate_worker.model.gpu.cards import use_device
+from petalgate_worker.model.kernels.checks import KERNELS
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.tokenization.tokenizer import Tokenizer
@@ -61,16 +63,19 @@ async def serve(settings: WorkerSettings) -> None:
 
 @contextlib.asynccontextmanager
 async def _open_model(
-    cores: CoreShare | None, address: str, settings: WorkerSettings
+    cores: CoreShare | None, address: str, given: WorkerSettings
 ) -> AsyncIterator[LoadedModel]:
     # A missing device is refused before any download.
-    list_devices(settings.device)
-    compute = ComputeThread(cores, settings.step_timeout)
+    list_devices(given.device)
+    compute = ComputeThread(cores, given.step_timeout)
     # Off the event loop, since LocalAI checks our health while a download runs.
-    architecture = await compute(_open_architecture, settings.model, settings.revision, settings.model_folder)
+    architecture = await compute(_open_architecture, given.model, given.revision, given.model_folder)
     # LoadModel may ask for another device or type; the process keeps its one share of the cores.
-    device = list_devices(settings.device, packed=architecture.packed)[0]
-    dtype = choose_dtype(settings.dtype, device)
+    device = list_devices(given.device, packed=architecture.packed)[0]
+    settings, KERNELS.excluded = given.for_device(device.type), given.without_kernel
+    use_device(device)
+    await compute(use_device, device)
+    dtype = choose_dtype(settings.dtype, device, architecture.config.model_type)
     placement = Placement(device, dtype, cores, settings.quantize, settings.kv_dtype)
     checkpoint = architecture.checkpoint
     tokenizer = await compute(Tokenizer, checkpoint, architecture.vocab_size, _read_template(settings))
@@ -79,6 +84,9 @@ async def _open_model(
     measure = functools.partial(Footprint.measure, worker=True, draft=draft)
     footprint = await compute(measure, architecture, span, placement, settings)
     kv_bytes, draft_tokens = footprint.own_caches(settings)
+    footprint.enforce(settings)
+    # Before the KV caches, which take what a GPU has left.
+    embedding_and_head = await compute(EmbeddingAndHead, architecture, placement)
     draft_model = await compute(DraftModel, draft, placement, tokenizer, draft_tokens) if draft else None
 
     opening: contextlib.AbstractAsyncContextManager[Router]
@@ -91,7 +99,6 @@ async def _open_model(
 
         opening = open_swarm_router(settings, architecture)
     async with opening as router:
-        embedding_and_head = await compute(EmbeddingAndHead, architecture, placement)
         config = SchedulerConfig(
             settings.max_active,
             settings.max_step_tokens,
@@ -113,6 +120,7 @@ async def _open_model(
             max_active=settings.max_active,
             local=settings.local,
             defaults=sampling_defaults(checkpoint.generation_config()),
+            device=str(placement),
         )
 
         async def run() -> None:
@@ -122,7 +130,7 @@ async def _open_model(
                 loops.append(stay_registered(settings, settings.gateway, address))
             await race(*loops)
 
-        yield LoadedModel(settings, WorkerService(info, engine, tokenizer, router), engine, run)
+        yield LoadedModel(given, WorkerService(info, engine, tokenizer, router), engine, run)
     # A call that is still queued holds the weights, and would free them only after the memory was given back.
     await compute.wait_idle()
 

@@ -13,7 +13,14 @@ from petalgate_common.block_ranges import uncovered_ranges
 from petalgate_proto.v1 import worker_pb2 as pb
 
 
-class WorkerStatus(BaseModel):
+class _Process(BaseModel):
+    # All three are empty for a stock server, and for a process of the first release.
+    device: str = ""
+    kernels: list[str] = []
+    kernels_left_out: list[str] = []
+
+
+class WorkerStatus(_Process):
     id: str | None
     address: str
     model: str | None
@@ -27,7 +34,7 @@ class WorkerStatus(BaseModel):
     pid: int | None
 
 
-class NodeStatus(BaseModel):
+class NodeStatus(_Process):
     peer_id: str
     model: str
     blocks: tuple[int, int]
@@ -153,6 +160,9 @@ def _worker(client: WorkerClient) -> WorkerStatus:
         missing_blocks=[(gap.start, gap.end) for gap in live.missing_blocks],
         local=live.local,
         pid=live.pid or None,
+        device=live.device,
+        kernels=list(live.kernels),
+        kernels_left_out=list(live.kernels_left_out),
     )
 
 
@@ -175,4 +185,7 @@ def _node(node: NodeReport) -> NodeStatus:
         draining=state.draining,
         workers=node.workers,
         pid=state.pid or None,
+        device=state.device,
+        kernels=list(state.kernels),
+        kernels_left_out=list(state.kernels_left_out),
     )

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from petalgate.api.admin.cluster_status import ModelStatus, NodeStatus, Status
+from petalgate.api.admin.cluster_status import ModelStatus, NodeStatus, Status, WorkerStatus
 from petalgate.cli.terminal.escaping import one_line
 from petalgate_common.block_ranges import format_ranges
 
@@ -20,7 +20,12 @@ _STATE_STYLES = {"ready": "green", "draining": "yellow", "connecting": "yellow"}
 def overview(status: Status, width: int, before: Status | None = None, *, fold: bool = False) -> Group:
     """With `before`, it also gives the rate since then. `fold` is for a screen that would crop long lines."""
     parts = [part for model in status.models for part in _model(model, status, width, fold)]
-    parts += [part for table in (_nodes(status), _workers(status)) if table.rows for part in (table, "")]
+    parts += [
+        part
+        for table in (_nodes(status), _workers(status), _kernels(status))
+        if table.rows
+        for part in (table, "")
+    ]
     for event in status.events[-_EVENTS:]:
         when = time.strftime("%X", time.localtime(event.time))
         style = "red" if event.kind.endswith("lost") else ""
@@ -86,6 +91,20 @@ def _workers(status: Status) -> Table:
         state = _text(worker.state, _STATE_STYLES.get(worker.state, "red"))
         cells = f"{worker.active} / {worker.max_active}", str(worker.waiting), worker.address
         table.add_row(_text(worker.id or "-"), state, *map(_text, cells))
+    return table
+
+
+def _kernels(status: Status) -> Table:
+    table = _table("Process", "Device", "Kernels")
+    processes: list[tuple[str, NodeStatus | WorkerStatus]] = [
+        (_node_name(node), node) for node in status.nodes
+    ]
+    for name, each in processes + [(worker.id or "-", worker) for worker in status.workers]:
+        if each.device:
+            kernels = _text(", ".join(each.kernels) or "-")
+            if each.kernels_left_out:
+                kernels += _text(f"; left out: {', '.join(each.kernels_left_out)}", "yellow")
+            table.add_row(_text(name), _text(each.device.removesuffix(", quantize none")), kernels)
     return table
 
 

@@ -100,7 +100,7 @@ class Spawner:
     def spawn(self, role: str, settings: Settings, *, remote: bool = False) -> Spawned:
         """A `remote` process is not on the gateway's machine."""
         supervised = "remote" if remote else "1"
-        variables = {SETTINGS_VARIABLE: settings.model_dump_json(), SUPERVISED_VARIABLE: supervised}
+        variables = {SETTINGS_VARIABLE: settings.to_json(), SUPERVISED_VARIABLE: supervised}
         if self._server and role != "gateway":
             try:
                 return _spawn(role, variables, self._server[1])

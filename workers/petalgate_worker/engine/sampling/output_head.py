@@ -13,6 +13,7 @@ from petalgate_worker.engine.sampling.sampler import Sampler
 from petalgate_worker.engine.sequence import Sequence
 from petalgate_worker.errors import EngineError
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.gpu.transfer import download, take_rows, to_device
 
 # Bounds the rows of logits that exist at once for prompt logprobs.
 _PROMPT_LOGITS_ROWS = 64
@@ -67,7 +68,7 @@ class OutputHead:
                 output.error = error
         if owners:
             logprobs = [sequence.request.logprobs for sequence, _, _ in owners.values()]
-            rows = hidden if len(owners) == len(hidden) else hidden[list(owners)]
+            rows = hidden if len(owners) == len(hidden) else take_rows(hidden, list(owners))
             tokens = self._sample(rows, metadata, logprobs)
             for (_, output, drafted), token in zip(owners.values(), tokens, strict=True):
                 # A sampled token counts only if every draft token before it was sampled too.
@@ -88,14 +89,14 @@ class OutputHead:
         sound = _sound_rows(logits)
         wanted = {row: top for row, top in enumerate(top_logprobs) if top is not None}
         # Before the sampler overwrites the logits.
-        logprobs = logits[list(wanted)].log_softmax(-1) if wanted else None
-        tokens = self._sampler.sample(logits, metadata).tolist()
+        logprobs = take_rows(logits, list(wanted)).log_softmax(-1) if wanted else None
+        tokens, finite = download(torch.stack((self._sampler.sample(logits, metadata), sound))).tolist()
         results = [TokenLogprob(token, None) for token in tokens]
         if logprobs is not None:
             found = _gather_logprobs(logprobs, [tokens[row] for row in wanted], max(wanted.values()))
             for (row, top), result in zip(wanted.items(), found, strict=True):
                 results[row] = result._replace(top=result.top[:top])
-        return [result if ok else None for result, ok in zip(results, sound.tolist(), strict=True)]
+        return [result if ok else None for result, ok in zip(results, finite, strict=True)]
 
     def _add_prompt_outputs(self, sequence: Sequence, hidden: torch.Tensor, output: HeadOutput) -> None:
         request, positions = sequence.request, output.positions
@@ -120,7 +121,7 @@ def _sound_rows(logits: torch.Tensor) -> torch.Tensor:
 
 
 def _gather_logprobs(logprobs: torch.Tensor, tokens: list[int], top: int) -> list[TokenLogprob]:
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])[:, 0].tolist()
+    chosen = logprobs.gather(1, to_device(np.array(tokens), logprobs.device)[:, None])[:, 0].tolist()
     values, ids = (part.tolist() for part in logprobs.topk(min(top, logprobs.shape[1])))
     tops = [list(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
     return list(map(TokenLogprob, tokens, chosen, tops))

@@ -8,10 +8,14 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from petalgate_worker.engine.sampling.logits_processors import process_logits
 from petalgate_worker.engine.sampling.metadata import SamplingMetadata
+from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.transfer import upload
 
 # Below this, dividing by the temperature overflows and the result is greedy anyway.
 _GREEDY_BELOW = 1e-5
@@ -26,6 +30,7 @@ class Sampler:
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._vocab_size = vocab_size
         self._device = device
+        self._on_cpu = device.type == "cpu" and not on_gpu(device)
         # Tabulation hashing: a row's noise XORs one slice of each table, which costs a fraction of running a
         # generator over the vocabulary. SHAKE fills them because its output can never change.
         size = 4 * (_OFFSETS + vocab_size)
@@ -35,7 +40,7 @@ class Sampler:
     @torch.inference_mode()
     def sample(self, logits: torch.Tensor, metadata: Sequence[SamplingMetadata]) -> torch.Tensor:
         """Takes float32 [rows, vocabulary] logits, which it may overwrite."""
-        if self._device.type != "cpu" or len(metadata) <= _CPU_ROWS:
+        if not self._on_cpu or len(metadata) <= _CPU_ROWS:
             return self._sample(logits, metadata)
         parts = [slice(start, start + _CPU_ROWS) for start in range(0, len(metadata), _CPU_ROWS)]
         return torch.cat([self._sample(logits[part], metadata[part]) for part in parts])
@@ -47,42 +52,63 @@ class Sampler:
             return self._sample_random(logits, metadata)
         tokens = logits.max(dim=-1).indices
         if random:
-            rows = torch.tensor(random, device=self._device)
+            (rows,) = upload([np.array(random)], self._device)
             tokens[rows] = self._sample_random(logits[rows], [metadata[index] for index in random])
         return tokens
 
-    def noise(self, metadata: Sequence[SamplingMetadata]) -> torch.Tensor:
+    def noise(
+        self, metadata: Sequence[SamplingMetadata], offsets: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """`offsets` are those of `_offsets`, if they are on the device already."""
         size, (first, second) = self._vocab_size, self._tables
-        bits = torch.empty(len(metadata), size, dtype=torch.int32, device=self._device)
-        for row, item in zip(bits, metadata, strict=True):
-            key = struct.pack("<QII", item.sampling.seed, item.choice, item.position)
-            offsets = struct.unpack("<II", hashlib.blake2b(key, digest_size=8).digest())
-            a, b = (offset % _OFFSETS for offset in offsets)
-            torch.bitwise_xor(first.narrow(0, a, size), second.narrow(0, b, size), out=row)
+        offsets = upload([_offsets(metadata)], self._device)[0] if offsets is None else offsets
+        if self._on_cpu:
+            bits = torch.empty(len(metadata), size, dtype=torch.int32)
+            for row, (a, b) in zip(bits, offsets.tolist(), strict=True):
+                torch.bitwise_xor(first.narrow(0, a, size), second.narrow(0, b, size), out=row)
+        else:
+            columns = torch.arange(size, device=self._device)
+            bits = first[offsets[:, :1] + columns] ^ second[offsets[:, 1:] + columns]
         # Small uniforms give the large noise, and floats are densest there.
         minus_uniform = bits.float().mul_(-(2.0**-31)).clamp_(2.0**-24 - 1, -(2.0**-32))
         return minus_uniform.log1p_().neg_().log_().neg_()
 
     def _sample_random(self, logits: torch.Tensor, metadata: Sequence[SamplingMetadata]) -> torch.Tensor:
         options = [item.sampling for item in metadata]
-        if any(option.temperature != 1 for option in options):
-            logits /= self._column([option.temperature for option in options])
         top_k = [option.top_k if option.top_k < self._vocab_size else 0 for option in options]
+        reals = [[(o.temperature, o.min_p, o.top_p if o.top_p < 1 else np.inf)] for o in options]
+        arrays = np.array(reals, np.float32), np.array(top_k)[:, None], _offsets(metadata)
+        columns, k, offsets = upload(arrays, self._device)
+        temperature, min_p, top_p = columns.unbind(2)
+        if any(option.temperature != 1 for option in options):
+            logits /= temperature
         if any(top_k):
-            k = self._column(top_k)
             floor = logits.topk(max(top_k)).values.gather(1, (k - 1).clamp_(min=0))
             logits.masked_fill_(logits < floor.masked_fill_(k == 0, -torch.inf), -torch.inf)
         best = logits.amax(dim=-1, keepdim=True) if any(option.min_p for option in options) else None
-        scores = self.noise(metadata).add_(logits)
+        scores = self.noise(metadata, offsets).add_(logits)
         if best is not None:
-            scores.masked_fill_(logits < best + self._column([o.min_p for o in options]).log(), -torch.inf)
+            scores.masked_fill_(logits < best + min_p.log(), -torch.inf)
         if all(option.top_p >= 1 for option in options):
             return scores.max(dim=-1).indices
-        top_p = self._column([option.top_p if option.top_p < 1 else torch.inf for option in options])
-        return _best_in_nucleus(scores, logits.softmax(dim=-1), top_p)
+        choose = _best_in_nucleus if self._on_cpu else _best_in_sorted_nucleus
+        return choose(scores, logits.softmax(dim=-1), top_p)
 
-    def _column(self, values: Sequence[float]) -> torch.Tensor:
-        return torch.tensor(values, device=self._device)[:, None]
+
+def _offsets(metadata: Sequence[SamplingMetadata]) -> NDArray[np.int64]:
+    """Where each row's slices of the two tables begin."""
+    keys = (struct.pack("<QII", item.sampling.seed, item.choice, item.position) for item in metadata)
+    digests = b"".join(hashlib.blake2b(key, digest_size=8).digest() for key in keys)
+    return np.frombuffer(digests, "<u4").reshape(-1, 2).astype(np.int64) % _OFFSETS
+
+
+def _best_in_sorted_nucleus(
+    scores: torch.Tensor, probabilities: torch.Tensor, top_p: torch.Tensor
+) -> torch.Tensor:
+    """Needs no wait for the device. Tokens as likely as the nucleus's last one belong to it too."""
+    ordered = probabilities.sort(descending=True).values
+    last = (ordered.cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
+    return scores.masked_fill_(probabilities < ordered.gather(1, last), -torch.inf).max(dim=-1).indices
 
 
 def _best_in_nucleus(scores: torch.Tensor, probabilities: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:

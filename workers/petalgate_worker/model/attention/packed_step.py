@@ -12,12 +12,15 @@ from torch.nn.functional import pad
 
 from petalgate_worker.model.attention.backend import AttentionBackend, AttentionMetadata, Scores, Tables
 from petalgate_worker.model.attention.cpu_backend import CpuBackend, library_for
+from petalgate_worker.model.attention.device_metadata import DeviceMetadata
 from petalgate_worker.model.attention.torch_backend import TorchBackend
+from petalgate_worker.model.attention.triton_backend import AttentionCall, TritonBackend
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.forward_context import ForwardContext, Scan
 from petalgate_worker.model.kv_cache.span_cache import HybridCache
 from petalgate_worker.model.kv_cache.spec import KVCacheSpec
 from petalgate_worker.model.recurrent import RecurrentBackend, recurrent_backend
+from petalgate_worker.model.recurrent.triton_backend import TritonRecurrentBackend
 from petalgate_worker.model.rows import Row
 
 # malloc would put a buffer this large in a new place at each step, and keep the memory of the old one.
@@ -35,12 +38,18 @@ class PackedStep(ForwardContext):
         cache: dict[int, Tensor],
         placement: Placement,
         hybrid: HybridCache = _FULL_ATTENTION,
+        on_device: DeviceMetadata[Tensor] | None = None,
     ) -> None:
-        """`cache` has the keys and values of each layer. Without `hybrid`, all layers keep every token."""
-        self._metadata = AttentionMetadata(rows, pages)
-        self.rows = rows
-        self.positions = torch.from_numpy(self._metadata.positions).to(placement.device, non_blocking=True)
-        self.tokens = len(self._metadata.positions)
+        """`cache` has the keys and values of each layer. Without `hybrid`, all layers keep every token.
+
+        The GPU kernels need `on_device`. A step that is recorded as a graph has nothing else: no rows and no pages.
+        """
+        self.rows, self._pages, self._on_device = rows, pages, on_device
+        if on_device:
+            self.positions = on_device.positions
+        else:
+            self.positions = torch.from_numpy(self._metadata.positions).to(placement.device)
+        self.tokens = len(self.positions)
         self._cache, self._placement, self._hybrid = cache, placement, hybrid
         self._buffers: dict[tuple[tuple[int, ...], int], tuple[list[Tensor], list[int]]] = {}
         self._backends: dict[KVCacheSpec, AttentionBackend] = {}
@@ -66,7 +75,7 @@ class PackedStep(ForwardContext):
         """See `AttentionBackend.attend`. `window` counts only for a layer that has no cache spec."""
         spec = self._spec(layer, window)
         scores = Scores(spec.head_dim**-0.5 if scale is None else scale)
-        return self._backend(spec).attend(self._cache[layer], projected, tables, scores)
+        return self._attend(spec, self._cache[layer], projected, tables, scores)
 
     def attend_heads(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor | None, options: Mapping[str, Any]
@@ -78,7 +87,7 @@ class PackedStep(ForwardContext):
         projected = torch.cat(padded, 2).flatten(2).contiguous().to(self._placement.dtype)
         scale = options.get("scaling") or query.shape[3] ** -0.5
         scores = Scores(scale, options.get("softcap"), options.get("s_aux"))
-        attended = self._backend(spec).attend(self._cache[layer], projected, None, scores)
+        attended = self._attend(spec, self._cache[layer], projected, None, scores)
         return attended.view(1, self.tokens, -1, spec.head_dim)[..., : parts[-1].shape[3]].contiguous()
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
@@ -90,6 +99,20 @@ class PackedStep(ForwardContext):
 
     def _spec(self, layer: int, window: int | None) -> KVCacheSpec:
         return self._hybrid.specs.get(layer) or replace(KVCacheSpec.of(self._cache[layer]), window=window)
+
+    def _attend(
+        self, spec: KVCacheSpec, cache: Tensor, projected: Tensor, tables: Tables | None, scores: Scores
+    ) -> Tensor:
+        # The Triton and the torch back end lay out a page alike, so each call may take either.
+        if self._on_device and AttentionCall.of(spec, projected, tables, scores).passes(cache.device):
+            return TritonBackend(self._on_device, spec).attend(cache, projected, tables, scores)
+        return self._backend(spec).attend(cache, projected, tables, scores)
+
+    @functools.cached_property
+    def _metadata(self) -> AttentionMetadata:
+        if not self.rows:
+            raise NotImplementedError("a graph needs the attention kernel")
+        return AttentionMetadata(self.rows, self._pages)
 
     def _backend(self, spec: KVCacheSpec) -> AttentionBackend:
         if not (backend := self._backends.get(spec)):
@@ -106,6 +129,10 @@ class PackedStep(ForwardContext):
 
     @functools.cached_property
     def _recurrent(self) -> RecurrentBackend:
+        if arrays := self._on_device:
+            return TritonRecurrentBackend(
+                self.rows, self._hybrid.state_slots, arrays.state_rows, arrays.saved_states
+            )
         return recurrent_backend(self.rows, self._hybrid.state_slots, self._placement.device)
 
     def _next_states(self, size: int) -> Tensor:

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from petalgate_worker.model.attention.backend import AttentionBackend, AttentionMetadata, Scores, Tables
 from petalgate_worker.model.device import Placement
+from petalgate_worker.model.gpu.cards import on_gpu
 from petalgate_worker.model.kv_cache.spec import INT8_SCALE_BYTES, PAGE_TOKENS, KVCacheSpec
 from petalgate_worker.model.rows import Row
 
@@ -22,6 +23,8 @@ _SHORT_ROW_TOKENS = 16
 # Bounds the copy of keys and values that one call makes.
 _GROUP_SLOTS = 65536
 _FREE_PADDING_SLOTS = 256
+# On a GPU, a call goes through its context in slices whose keys, values and scores take about this much.
+SLICE_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class _Group:
     length: int
     tokens: Tensor | slice
     slots: Tensor
+    # The first and the last key that each query sees, as [2, rows, 1, length, 1]. None if all see all.
+    visible: Tensor | None
     mask: Tensor | None
 
 
@@ -58,11 +63,12 @@ class TorchBackend(AttentionBackend):
         if heads not in self._groups:
             self._groups[heads] = [self._group(indexes, heads // kv_heads) for indexes in self._partition()]
         groups, query = self._groups[heads], projected[:, :heads]
+        attend_group = _attend_in_slices if on_gpu(cache.device) else _attend_group
         if len(groups) == 1:
-            return _attend_group(groups[0], query, cache, scores).reshape(1, tokens, -1)
+            return attend_group(groups[0], query, cache, scores).reshape(1, tokens, -1)
         result = query.new_empty(query.shape)
         for group in groups:
-            result[group.tokens] = _attend_group(group, query[group.tokens], cache, scores)
+            result[group.tokens] = attend_group(group, query[group.tokens], cache, scores)
         return result.view(1, tokens, -1)
 
     @cached_property
@@ -124,15 +130,14 @@ class TorchBackend(AttentionBackend):
             padded[:] = context[0]
             padded[: len(context)] = context
 
-        mask = None
+        visible = mask = None
         if length > 1 or any(len(context) < slots.shape[1] for context in contexts):
             starts, firsts = np.array([(self._rows[i].start, self._firsts[i]) for i in indexes]).T[..., None]
             positions = starts + np.arange(length)
             ends = np.stack((self._first_seen(positions), positions)) - firsts
-            earliest, last = self._tensor(ends[:, :, None, :, None])
-            keys = torch.arange(slots.shape[1], device=self._placement.device)
-            masked = (keys > last) | (keys < earliest)
-            mask = torch.zeros_like(masked, dtype=self._placement.dtype).masked_fill_(masked, -torch.inf)
+            visible = self._tensor(ends[:, :, None, :, None])
+        if visible is not None and not on_gpu(self._placement.device):
+            mask = _mask(visible, range(slots.shape[1]), self._placement.dtype)
             if 1 < length <= _SHORT_ROW_TOKENS:
                 mask = mask.repeat(1, 1, heads_per_kv, 1)
 
@@ -140,7 +145,7 @@ class TorchBackend(AttentionBackend):
         tokens: Tensor | slice = slice(int(offsets[0]), int(offsets[-1]) + length)
         if indexes[-1] - indexes[0] >= len(indexes):
             tokens = self._tensor((offsets[:, None] + np.arange(length)).ravel())
-        return _Group(len(indexes), length, tokens, self._tensor(slots.ravel()), mask)
+        return _Group(len(indexes), length, tokens, self._tensor(slots.ravel()), visible, mask)
 
     def _tensor(self, array: NDArray[np.integer[Any]]) -> Tensor:
         return torch.from_numpy(array).to(self._placement.device, non_blocking=True)
@@ -160,13 +165,27 @@ def _decode(cached: Tensor, dtype: torch.dtype) -> Tensor:
     return cached.to(dtype)
 
 
+def _mask(visible: Tensor, keys: range, dtype: torch.dtype) -> Tensor:
+    index = torch.arange(keys.start, keys.stop, device=visible.device)
+    masked = (index < visible[0]) | (index > visible[1])
+    return torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -torch.inf)
+
+
+def _by_head(group: _Group, query: Tensor, cache: Tensor) -> Tensor:
+    """[rows, kv_heads, heads for each, length, dim]"""
+    return query.reshape(group.rows, group.length, cache.shape[2], -1, query.shape[-1]).permute(0, 2, 3, 1, 4)
+
+
+def _gather(slots: Tensor, by_head: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and the values, each [rows, kv_heads, keys, dim]."""
+    context = _decode(cache.index_select(0, slots), by_head.dtype)
+    context = context.view(len(by_head), -1, *context.shape[1:]).permute(2, 0, 3, 1, 4)
+    return context[0], context[-1]
+
+
 def _attend_group(group: _Group, query: Tensor, cache: Tensor, scores: Scores) -> Tensor:
-    (_, parts, kv_heads, _), dim = cache.shape, query.shape[-1]
-    rows, length, scale = group.rows, group.length, scores.scale
-    context = _decode(cache.index_select(0, group.slots), query.dtype)
-    context = context.view(rows, -1, parts, kv_heads, dim).permute(2, 0, 3, 1, 4)
-    key, value = context[0], context[-1]
-    by_head = query.reshape(rows, length, kv_heads, -1, dim).permute(0, 2, 3, 1, 4)
+    by_head, length, scale = _by_head(group, query, cache), group.length, scores.scale
+    key, value = _gather(group.slots, by_head, cache)
     # No layout below repeats keys in memory, and those for SDPA suit torch's fused kernels on every device.
     if scores.softcap or scores.sinks is not None:
         result = _attend_eagerly(by_head, key, value, group.mask, scores)
@@ -182,15 +201,42 @@ def _attend_group(group: _Group, query: Tensor, cache: Tensor, scores: Scores) -
 def _attend_eagerly(
     by_head: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scores: Scores
 ) -> Tensor:
-    """For what SDPA lacks. `by_head` is [rows, kv_heads, heads for each, length, dim]."""
-    _, kv_heads, sharing, length, _ = by_head.shape
-    logits = (by_head.flatten(2, 3) @ key.mT).float().unflatten(2, (sharing, length)).mul_(scores.scale)
+    """For what SDPA lacks."""
+    logits = _logits(by_head, key, mask, scores)
+    weights: Tensor = logits.sub_(_with_sinks(logits.logsumexp(-1, keepdim=True), scores)).exp_()
+    return weights.to(value.dtype).flatten(2, 3) @ value
+
+
+def _attend_in_slices(group: _Group, query: Tensor, cache: Tensor, scores: Scores) -> Tensor:
+    """An online softmax, so that a step's memory does not grow with its contexts."""
+    by_head, slots = _by_head(group, query, cache).contiguous(), group.slots.view(group.rows, -1)
+    key_bytes = 3 * torch.float32.itemsize * (group.rows * cache[0].numel() + query.shape[:2].numel())
+    size, width = max(SLICE_BYTES // key_bytes, PAGE_TOKENS), slots.shape[1]
+    result = torch.zeros_like(by_head, dtype=torch.float32)
+    # A finite start keeps a query that sees nothing of a slice from becoming NaN.
+    totals = result[..., :1] - 1e30
+    for keys in (range(start, min(start + size, width)) for start in range(0, width, size)):
+        key, value = _gather(slots[:, keys.start : keys.stop].flatten(), by_head, cache)
+        mask = None if group.visible is None else _mask(group.visible, keys, torch.float32)
+        logits = _logits(by_head, key, mask, scores)
+        before, totals = totals, torch.logaddexp(totals, logits.logsumexp(-1, keepdim=True))
+        weights = logits.sub_(totals).exp_().to(value.dtype).flatten(2, 3)
+        result.mul_((before - totals).exp_()).add_((weights @ value).view_as(result))
+    result *= (totals - _with_sinks(totals, scores)).exp_()
+    return result.to(query.dtype).permute(0, 3, 1, 2, 4).reshape(query.shape)
+
+
+def _logits(by_head: Tensor, key: Tensor, mask: Tensor | None, scores: Scores) -> Tensor:
+    _, _, sharing, length, _ = by_head.shape
+    # In 16 bits a score would be too coarse, and could overflow before it is scaled.
+    queries, key = by_head.flatten(2, 3).float(), key.float()
+    logits: Tensor = (queries @ key.mT).unflatten(2, (sharing, length)).mul_(scores.scale)
     if scores.softcap:
         logits.div_(scores.softcap).tanh_().mul_(scores.softcap)
-    if mask is not None:
-        logits += mask[:, :, None, :length]
-    totals = logits.logsumexp(-1, keepdim=True)
-    if scores.sinks is not None:
-        totals = torch.logaddexp(totals, scores.sinks.float().view(kv_heads, sharing, 1, 1))
-    weights: Tensor = logits.sub_(totals).exp_()
-    return weights.to(value.dtype).flatten(2, 3) @ value
+    return logits if mask is None else logits.add_(mask[:, :, None, :length])
+
+
+def _with_sinks(totals: Tensor, scores: Scores) -> Tensor:
+    if scores.sinks is None:
+        return totals
+    return torch.logaddexp(totals, scores.sinks.float().view(*totals.shape[1:3], 1, 1))

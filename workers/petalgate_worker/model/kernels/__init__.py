@@ -1,1 +1,1 @@
-"""The CPU kernels: their C source, how it is built and loaded, and the check at start."""
+"""The kernels, in C for CPUs and in Triton for GPUs: their source, how they are called, and the check at start."""

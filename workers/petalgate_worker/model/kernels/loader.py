@@ -12,6 +12,7 @@ import torch
 from platformdirs import user_cache_path
 
 from petalgate_worker.model.kernels import build
+from petalgate_worker.model.kernels.checks import KERNELS
 
 _log = logging.getLogger(__name__)
 
@@ -62,12 +63,14 @@ def load_checked(source: str, purpose: str, check: Check, tolerance: float) -> c
         error = float((fast - plain).abs().max() / plain.abs().max())
         if error <= tolerance:
             _log.info("%s uses the %s kernel", purpose, candidate.instructions.name)
+            KERNELS.record(f"{purpose} ({candidate.instructions.name})", None)
             return library
         _log.warning(
             "the %s kernel for %s is left out: it differs from the plain form by %.2g",
             *(candidate.instructions.name, purpose, error),
         )
     _log.warning("%s will be slower, since no CPU kernel serves it", purpose)
+    KERNELS.record(purpose, "no CPU kernel can be built that passes its check")
     return None
 
 

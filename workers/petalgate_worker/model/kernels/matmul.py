@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from petalgate_worker.model.block_formats import BlockFormat, PackedWeight
+from petalgate_worker.model.block_formats import BlockFormat, PackedWeight, random_blocks
+from petalgate_worker.model.gpu.cards import on_gpu
 from petalgate_worker.model.kernels.loader import address_of, load, load_checked, runnable
 
 _log = logging.getLogger(__name__)
@@ -125,7 +126,9 @@ def grouped_matmul_for(
 
 
 def _shared_library(matrices: Sequence[PackedWeight]) -> ctypes.CDLL | None:
-    if not all(matrix.data.is_cpu and _fits(matrix) for matrix in matrices):
+    if not all(
+        matrix.data.is_cpu and not on_gpu(matrix.data.device) and _fits(matrix) for matrix in matrices
+    ):
         return None
     library, *others = {_library_for(matrix.format) for matrix in matrices}
     return None if others else library
@@ -176,17 +179,3 @@ def random_case(block_format: BlockFormat, library: ctypes.CDLL) -> tuple[torch.
     fast, plain = torch.cat((fast, grouped), 1), torch.cat((plain, x @ weights.T), 1)
     scales = torch.cat((scales, scales[:_CHECK_ROWS]))
     return fast / scales, plain / scales
-
-
-def random_blocks(block_format: BlockFormat, count: int, generator: torch.Generator) -> torch.Tensor:
-    """Random bytes, less the blocks whose scales are not finite or are extreme."""
-    found = torch.empty(0, block_format.block_bytes, dtype=torch.uint8)
-    while len(found) < count:
-        blocks = torch.randint(
-            256, (2 * count, block_format.block_bytes), generator=generator, dtype=torch.uint8
-        )
-        # E4M3's two NaNs would spoil nearly every long block.
-        blocks.masked_fill_((blocks | 128) == 255, 0)
-        peaks = block_format.dequantize(blocks).abs().amax(1)
-        found = torch.cat((found, blocks[(peaks > 1e-12) & (peaks < 1e12)]))
-    return found[:count]

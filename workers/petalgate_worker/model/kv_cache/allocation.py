@@ -5,7 +5,7 @@ recurrent layer a state at exactly that position. So a sequence keeps those for 
 """
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,6 +51,7 @@ class Allocation:
     # That of its last row.
     reserve: int = 0
     snapshots: list[int] = field(default_factory=list)
+    # Once a step has been admitted, a change makes a new list. `PageArrays` relies on that.
     pages: list[int] = field(default_factory=list)
     # By the page's index in the sequence.
     window_pages: dict[int, int] = field(default_factory=dict)
@@ -100,7 +101,7 @@ class Allocation:
         first_draft = max(row.reserve or self.length, self.length - _MAX_DRAFT_TOKENS)
         return {*self.snapshots, *range(first_draft, self.length), self.length}
 
-    def drop_snapshots(self) -> tuple[Iterable[int], Iterable[int], Iterable[int]]:
+    def drop_snapshots(self) -> tuple[Collection[int], ...]:
         """Gives the units that it no longer holds."""
         dropped, self.snapshots, self.keeps_all = self.snapshots, [], False
         pages = self.window_pages.keys() - self.kept_window_pages()

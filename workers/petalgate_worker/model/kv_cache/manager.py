@@ -1,7 +1,7 @@
 """Accounting for the cache: which pages and states each sequence holds. No tensors and no I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from petalgate_worker.model.kv_cache.allocation import Allocation, StateSlots, WindowPages, new_snapshots
@@ -58,11 +58,7 @@ class KVCacheManager:
     @property
     def used_bytes(self) -> int:
         """What running sequences hold. That of evictable ones counts as free."""
-        if not self._evictable:
-            return self.capacity - self._free_bytes
-        running = [entry.units for entry in self._running.values()]
-        pools = enumerate(self._pools)
-        return sum(pool.unit_bytes * len(set().union(*(units[i] for units in running))) for i, pool in pools)
+        return sum(len(pool.running_counts) * pool.unit_bytes for pool in self._pools)
 
     @property
     def extents(self) -> list[int]:
@@ -102,6 +98,7 @@ class KVCacheManager:
         for sequence in sequences:
             if entry := self._running.pop((owner, sequence), None):
                 self._evictable[owner, sequence] = entry
+                self._count_running(entry, -1)
 
     def _compact(self, admission: Admission) -> None:
         """Closes the pools' gaps, if they take too much of the shared budget."""
@@ -125,6 +122,8 @@ class KVCacheManager:
         # An evictable sequence runs again with a row of its own, and becomes the most recently used if forked.
         if source := self._evictable.pop(source_key, None):
             (self._running if source_key == key else self._evictable)[source_key] = source
+            if source_key == key:
+                self._count_running(source, 1)
         source = source or self._running.get(source_key)
         if source is None or source.span != span:
             source = Allocation(self._layout, span, row.arrived)
@@ -142,11 +141,19 @@ class KVCacheManager:
         return Answer(Outcome.DONE, row.start + row.length)
 
     def _extend(self, entry: Allocation, row: Row) -> bool:
-        """Most rows of decoding: they write to units that the sequence already holds alone."""
+        """Most rows of decoding: they write to units that the sequence already holds alone, or to one free page."""
         end, whole = row.start + row.length, row.start // PAGE_TOKENS
         pages, window_pages, states = (pool.ref_counts for pool in self._pools)
-        if len(entry.pages) != _page_count(row) or any(pages[page] > 1 for page in entry.pages[whole:]):
+        lacking = _page_count(row) - len(entry.pages)
+        may_grow = (
+            bool(entry.pages)
+            and not self._layout.needs_snapshots
+            and self._free_bytes >= self._layout.page_bytes
+        )
+        if not 0 <= lacking <= may_grow or any(pages[page] > 1 for page in entry.pages[whole:]):
             return False
+        if lacking:
+            entry.pages = [*entry.pages, self._pools[0].allocate()]
         if self._layout.needs_snapshots:
             plain = row.start == entry.length and row.reserve == end and not new_snapshots(row, self._layout)
             if not plain or whole != (end - 1) // PAGE_TOKENS or not row.start % PAGE_TOKENS:
@@ -253,12 +260,18 @@ class KVCacheManager:
         return True
 
     def _free_sequence(self, key: _Key) -> None:
-        if entry := self._running.pop(key, None) or self._evictable.pop(key, None):
+        if entry := self._running.pop(key, None):
             self._release_units(entry.units)
+        elif entry := self._evictable.pop(key, None):
+            self._release_units(entry.units, running=False)
 
-    def _release_units(self, units: Iterable[Iterable[int]]) -> None:
+    def _release_units(self, units: Iterable[Collection[int]], *, running: bool = True) -> None:
         for pool, each in zip(self._pools, units, strict=True):
-            pool.release(each)
+            pool.release(each, running=running)
+
+    def _count_running(self, entry: Allocation, change: int) -> None:
+        for pool, units in zip(self._pools, entry.units, strict=True):
+            pool.count_running(units, change)
 
 
 def _page_count(row: Row) -> int:

@@ -3,13 +3,20 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.transfer import to_device
 from petalgate_worker.model.kv_cache.allocation import StateSlots, WindowPages
+from petalgate_worker.model.kv_cache.arena import Arena
 from petalgate_worker.model.kv_cache.manager import FRAGMENTATION, Admission, KVCacheManager
 from petalgate_worker.model.kv_cache.spec import PAGE_TOKENS, CacheLayout, KVCacheSpec, LayerCacheSpec
 from petalgate_worker.model.kv_cache.store import PoolTensors
 from petalgate_worker.model.rows import Row
+
+# Until its use says otherwise, a GPU's memory is divided among the pools as sequences of this length need it.
+_TYPICAL_TOKENS = 4096
 
 
 class HybridCache(NamedTuple):
@@ -43,9 +50,22 @@ class SpanCache:
         self._pools = [
             PoolTensors([*pool.values()], rows, capacity // max(size, 1)) for pool, rows, size in sizes
         ]
+        self._arena = Arena(self._pools, int(self._limit_bytes), device) if on_gpu(device) else None
+        if self._arena:
+            pages = _TYPICAL_TOKENS // PAGE_TOKENS
+            typical = [pages, min(pages, 2 * layout.window // PAGE_TOKENS + 2) * bool(layout.window), 3]
+            self._arena.divide(self._shares(typical))
+
+    @property
+    def version(self) -> int:
+        """On a GPU, it changes whenever the tensors move."""
+        return self._arena.version if self._arena else 0
 
     def admit(self, rows: Sequence[tuple[int, Row]], span: range) -> Admission:
-        """See `KVCacheManager.admit`. The tensors are then ready for the step."""
+        """See `KVCacheManager.admit`. The tensors are then ready for the step.
+
+        If this raises, the caller must release the step's sequences. All others are sound.
+        """
         admission = self.manager.admit(rows, span)
         extents, growing = self.manager.extents, []
         for pool, extent, copies in zip(self._pools, extents, admission.copies_by_pool, strict=True):
@@ -55,19 +75,24 @@ class SpanCache:
                 growing.append((pool, pairs))
             else:
                 pool.copy(pairs)
-        self._fit(extents)
-        for pool, pairs in growing:
-            pool.copy(pairs)
-        fresh = [slots.slot for index, slots in admission.states.items() if not rows[index][1].start]
-        for states in self._pools[2].layers if fresh else ():
-            states[fresh] = 0
+        try:
+            self._fit(extents)
+        finally:
+            # Compaction has renumbered the units of other sequences, which must move even so.
+            for pool, pairs in growing:
+                pool.copy([pair for pair in pairs if pair[1] < pool.units])
+        if fresh := [slots.slot for index, slots in admission.states.items() if not rows[index][1].start]:
+            slots = to_device(np.array(fresh), self._device)
+            for states in self._pools[2].layers:
+                states.index_fill_(0, slots, 0)
         return admission
 
     def release(self, owner: int, sequences: Iterable[int] | None, evictable: Iterable[int]) -> None:
         self.manager.mark_evictable(owner, evictable)
         self.manager.release(owner, sequences)
-        for pool, extent in zip(self._pools, self.manager.extents, strict=True):
-            pool.shrink(extent)
+        if not self._arena:
+            for pool, extent in zip(self._pools, self.manager.extents, strict=True):
+                pool.shrink(extent)
 
     def for_step(self, admission: Admission) -> tuple[list[list[int]], dict[int, torch.Tensor], HybridCache]:
         """For the admitted rows, the arguments of `PackedStep`."""
@@ -82,30 +107,33 @@ class SpanCache:
         pages = list(admission.pages.values())
         return pages, kv, HybridCache(self._specs, window_pages, state_slots, states)
 
-    def scratch(self) -> "SpanCache":
-        """An empty cache of the same layers, for one short sequence."""
-        return SpanCache(self._layers, self._layout, self._layout.bytes_for(PAGE_TOKENS), self._device)
-
     def close(self) -> None:
+        self._arena = None
         for pool in self._pools:
             pool.layers.clear()
 
+    @property
+    def _limit_bytes(self) -> float:
+        return (1 + FRAGMENTATION * self._layout.needs_snapshots) * self.manager.capacity
+
+    def _shares(self, units: list[int]) -> list[int]:
+        """All the memory, in these proportions."""
+        wanted = sum(count * size for count, size in zip(units, self._layout.unit_bytes, strict=True))
+        return [count * int(self._limit_bytes) // max(wanted, 1) for count in units]
+
     def _fit(self, needed: list[int]) -> None:
         """Each pool gets the units that it needs. Spare ones are bounded for all the pools together."""
-        sizes = self._layout.unit_bytes
-        limit = (1 + FRAGMENTATION * self._layout.needs_snapshots) * self.manager.capacity
-        share = limit / max(sum(units * size for units, size in zip(needed, sizes, strict=True)), 1)
-        held = sum(
-            max(pool.units, units) * size
-            for pool, units, size in zip(self._pools, needed, sizes, strict=True)
-        )
-        if held <= limit and all(
-            pool.units >= units for pool, units in zip(self._pools, needed, strict=True)
-        ):
+        pools = list(zip(self._pools, needed, self._layout.unit_bytes, strict=True))
+        held = sum(max(pool.units, units) * size for pool, units, size in pools)
+        if held <= self._limit_bytes and all(pool.units >= units for pool, units, _ in pools):
             return
-        for pool, units in zip(self._pools, needed, strict=True):
-            pool.max_units = max(int(units * share), units)
-            if pool.units > pool.max_units:
-                pool.resize(pool.max_units)
-        for pool, units in zip(self._pools, needed, strict=True):
+        shares = list(map(max, self._shares(needed), needed))
+        if self._arena:
+            self._arena.divide(shares)
+            return
+        for pool, share in zip(self._pools, shares, strict=True):
+            pool.max_units = share
+            if pool.units > share:
+                pool.resize(share)
+        for pool, units, _ in pools:
             pool.grow(units)

@@ -1,10 +1,13 @@
-"""The tensors behind one pool of the cache. They grow and shrink with the units in use."""
+"""The tensors behind one pool of the cache. On a CPU they grow and shrink with the units in use."""
 
 import math
 import mmap
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+
+from petalgate_worker.model.gpu.transfer import to_device
 
 _MIN_ROWS = 256
 
@@ -20,7 +23,7 @@ class PoolTensors:
         self.units = 0
         # Growing stops here, unless more units are in use.
         self.max_units = max_units
-        self._unit_rows = unit_rows
+        self.unit_rows = unit_rows
         self._min_units = _MIN_ROWS // unit_rows if unit_rows > 1 else 2
 
     def grow(self, pages: int) -> None:
@@ -35,20 +38,20 @@ class PoolTensors:
         """Takes (from, to) pairs, and reads all sources before it writes a target."""
         if not pairs or not self.layers:
             return
-        sources, targets = torch.tensor(pairs, device=self.layers[0].device).unbind(1)
+        sources, targets = to_device(np.array(pairs), self.layers[0].device).unbind(1)
         for layer in self.layers:
-            units = layer.view(self.units, -1)
+            units = layer.view(len(layer) // self.unit_rows, -1)
             units.index_copy_(0, targets, units.index_select(0, sources))
 
     def resize(self, units: int) -> None:
-        kept = min(units, self.units) * self._unit_rows
+        """If memory runs out on the way, every layer still has at least `self.units`, with what they held."""
+        self.units = min(units, self.units)
+        kept = self.units * self.unit_rows
         # Layer by layer, so that only one layer exists twice.
         for index, old in enumerate(self.layers):
-            self.layers[index] = _empty_like(old, units * self._unit_rows)
+            self.layers[index] = _empty_like(old, units * self.unit_rows)
             self.layers[index][:kept] = old[:kept]
         self.units = units
-        if self.layers and self.layers[0].is_cuda:
-            torch.cuda.empty_cache()
 
     def _with_spare(self, units: int) -> int:
         return max(min(max(units * 3 // 2, self._min_units), self.max_units), units)

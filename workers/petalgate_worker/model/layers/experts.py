@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from petalgate_worker.model.block_formats import PackedWeight
+from petalgate_worker.model.kernels.gpu_matmul import GpuGroupedMatmul, GpuMatrix
 from petalgate_worker.model.kernels.matmul import grouped_matmul_for
 from petalgate_worker.model.layers.fusion import gated_activation
 from petalgate_worker.model.layers.packed import PackedLinear
@@ -93,7 +94,7 @@ class PerExpertLinear:
 
     def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
         experts, order = chosen.flatten().sort()
-        # The one point at which the CPU waits for the device.
+        # On a GPU this waits for the device.
         counts = torch.bincount(experts).tolist()
         inputs = x.index_select(0, order // (len(order) // len(x))).split(counts)
         outputs = torch.cat(
@@ -102,8 +103,13 @@ class PerExpertLinear:
         return torch.empty_like(outputs).index_copy_(0, order, outputs)
 
 
-def grouped_linear(stacks: Sequence[Sequence[PackedWeight]], biases: Tensor | None) -> GroupedLinear:
+def grouped_linear(
+    stacks: Sequence[Sequence[PackedWeight]], biases: Tensor | None, dtype: torch.dtype = torch.float32
+) -> GroupedLinear:
     """`stacks` has one matrix of every expert in each entry, and their products go side by side."""
+    on_gpu = [kernel for each in stacks if (kernel := GpuMatrix.of(each)) and kernel.passes(dtype)]
+    if len(on_gpu) == len(stacks):
+        return GpuGroupedMatmul(on_gpu, biases)
     experts = list(zip(*stacks, strict=True))
     linears = (PackedLinear(each, None if biases is None else biases[i]) for i, each in enumerate(experts))
     return grouped_matmul_for(experts, biases) or PerExpertLinear(linears)

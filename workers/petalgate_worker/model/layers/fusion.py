@@ -14,6 +14,8 @@ from torch import nn
 
 from petalgate_worker.model.attention import PackedStep, Tables
 from petalgate_worker.model.forward_context import ACTIVE
+from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.kernels import gpu_elementwise
 from petalgate_worker.model.kernels.elementwise import elementwise_kernels
 from petalgate_worker.model.layers.packed import PackedLinear
 
@@ -29,6 +31,8 @@ _PLAIN_MLP = {f"{family}MLP" for family in (*_LLAMA_LIKE, *_QWEN_HYBRIDS, "Olmo2
 _PLAIN_NORM = {f"{family}RMSNorm" for family in (*_LLAMA_LIKE, "Mixtral", "Phi3", "GptOss", "MiniMaxM2")}
 # They scale by one plus the weight.
 _ZERO_CENTERED_NORM = {f"{family}RMSNorm" for family in _QWEN_HYBRIDS}
+# So do these, which gain only on a GPU.
+_GEMMA_NORM = {"Gemma2RMSNorm", "Gemma3RMSNorm"}
 SILU_ACTIVATIONS = ("SiLU", "SiLUActivation")
 # Activations, and their kernels in elementwise.c.
 _SILU_GATES = dict.fromkeys(SILU_ACTIVATIONS, "silu_gate")
@@ -46,7 +50,11 @@ def fuse(module: nn.Module, make_linear: LinearFactory) -> nn.Module:
         return _Mlp(module, make_linear, "gate_proj", "up_proj")
     if kind == "Phi3MLP" and isinstance(module.gate_up_proj, PackedLinear):
         return _Mlp(module, make_linear, "gate_up_proj")
-    if kind in _PLAIN_NORM or kind in _ZERO_CENTERED_NORM:
+    if (
+        kind in _PLAIN_NORM
+        or kind in _ZERO_CENTERED_NORM
+        or (kind in _GEMMA_NORM and on_gpu(module.weight.device))
+    ):
         return _Norm(module)
     for name, child in list(module.named_children()):
         setattr(module, name, fuse(child, make_linear))
@@ -56,13 +64,16 @@ def fuse(module: nn.Module, make_linear: LinearFactory) -> nn.Module:
 def gated_activation(activation: nn.Module, *, packed: bool) -> Callable[[torch.Tensor], torch.Tensor]:
     """From [gate, up] side by side to activation(gate) * up."""
     # torch's last bits depend on the batch. That matters only before a packed product, which rounds them.
-    kernel = (_GATES if packed else _SILU_GATES).get(type(activation).__name__)
+    kernel = (_GATES if packed else _SILU_GATES).get(kind := type(activation).__name__)
+    gelu = kind not in SILU_ACTIVATIONS
 
     def apply(expanded: torch.Tensor) -> torch.Tensor:
         if kernel and (kernels := elementwise_kernels(expanded)):
             *leading, size = expanded.shape
             gated = expanded.new_empty(*leading, size // 2)
             getattr(kernels, kernel)(expanded.data_ptr(), gated.data_ptr(), math.prod(leading), size // 2)
+        elif kind in _GATES and gpu_elementwise.can_gate(expanded, gelu=gelu):
+            gated = gpu_elementwise.gate(expanded, gelu=gelu)
         else:
             gate, up = expanded.chunk(2, -1)
             gated = activation(gate).mul_(up)
@@ -119,7 +130,7 @@ class _Norm(nn.Module):
     def __init__(self, plain: Any) -> None:
         super().__init__()
         self._weight = plain.weight.data
-        if type(plain).__name__ in _ZERO_CENTERED_NORM:
+        if type(plain).__name__ not in _PLAIN_NORM:
             self._weight = self._weight.float() + 1
         self._epsilon = plain.variance_epsilon if hasattr(plain, "variance_epsilon") else plain.eps
         self._size = len(self._weight)
@@ -127,6 +138,8 @@ class _Norm(nn.Module):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         if not self._kernels or hidden.dtype != torch.float32:
+            if gpu_elementwise.can_normalize(hidden, self._weight):
+                return gpu_elementwise.rms_norm(hidden, self._weight, self._epsilon)
             wide = hidden.to(self._weight.dtype)
             return torch.rms_norm(wide, [self._size], self._weight, self._epsilon).to(hidden.dtype)
         hidden = hidden.contiguous()

@@ -10,8 +10,17 @@ import torch
 from torch import nn
 
 from petalgate_common.errors import StartupError
+from petalgate_worker.model.block_formats import (
+    NF4_LEVELS,
+    PackedWeight,
+    integer_groups,
+    nf4_groups,
+    pack_nibbles,
+)
+from petalgate_worker.model.gpu.cards import on_gpu
 from petalgate_worker.model.kernels.elementwise import VECTOR_WIDTH, elementwise_kernels
 from petalgate_worker.model.layers.dense import fbgemm_product, has_fbgemm
+from petalgate_worker.model.layers.packed import PackedLinear
 
 _MAX_ROTATION = 64
 _NF4_BLOCK = 64
@@ -24,7 +33,35 @@ def int8_linear(linear: nn.Linear) -> nn.Module:
 
 
 def computes_in_integers(linear: nn.Linear) -> bool:
-    return linear.weight.is_cpu and has_fbgemm() and not linear.weight.shape[1] % VECTOR_WIDTH
+    on_cpu = linear.weight.is_cpu and not on_gpu(linear.weight.device)
+    return on_cpu and has_fbgemm() and not linear.weight.shape[1] % VECTOR_WIDTH
+
+
+def packed_linear(quantize: str, linear: nn.Linear) -> nn.Module:
+    """For a GPU, whose kernels multiply by block formats in place."""
+    return PackedLinear(
+        [pack_matrix(quantize, linear.weight.data)], None if linear.bias is None else linear.bias.data
+    )
+
+
+def pack_matrix(quantize: str, matrix: torch.Tensor) -> PackedWeight:
+    """int8 has a scale for each row. It also takes a matrix whose rows are no whole number of nf4's blocks."""
+    rows, columns = matrix.shape
+    nf4 = quantize == "nf4" and not columns % 32
+    block_format = nf4_groups(math.gcd(columns, _NF4_BLOCK)) if nf4 else integer_groups(8, columns)
+    groups = matrix.reshape(-1, block_format.block_size)
+    scales = groups.abs().amax(1, keepdim=True).float().clamp_(min=1e-12)
+    if nf4:
+        levels = scales.new_tensor(NF4_LEVELS)
+        codes = pack_nibbles(
+            torch.bucketize(groups / scales, (levels[1:] + levels[:-1]) / 2, out_int32=True).byte()
+        )
+    else:
+        # The scale's lowest byte is the zero point.
+        bits = (scales / 127).view(torch.int32) & ~255
+        codes = (groups / bits.view(torch.float32)).round_().add_(128).byte()
+        scales = bits | 128
+    return PackedWeight(block_format, torch.cat((scales.view(torch.uint8), codes), 1).view(rows, -1))
 
 
 def _round_rows(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

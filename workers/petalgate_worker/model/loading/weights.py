@@ -1,5 +1,6 @@
 """Fills copies of a skeleton's modules from a weight source, one tensor at a time."""
 
+import functools
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from petalgate_common.errors import StartupError
 from petalgate_worker.model.attention.latent import LatentProjection
 from petalgate_worker.model.block_formats import FLOAT_FORMATS, PackedWeight
 from petalgate_worker.model.device import Placement
+from petalgate_worker.model.gpu.cards import on_gpu
 from petalgate_worker.model.layers.batch_invariance import use_batch_invariant_activations
 from petalgate_worker.model.layers.dense import fastest_linear
 from petalgate_worker.model.layers.experts import (
@@ -23,7 +25,13 @@ from petalgate_worker.model.layers.experts import (
 from petalgate_worker.model.layers.fusion import LinearFactory, fuse
 from petalgate_worker.model.layers.native_layer import native_layer
 from petalgate_worker.model.layers.packed import OpaqueMatrix, PackedLinear, ReorderedLinear
-from petalgate_worker.model.layers.quantized import Nf4Linear, computes_in_integers, int8_linear
+from petalgate_worker.model.layers.quantized import (
+    Nf4Linear,
+    computes_in_integers,
+    int8_linear,
+    pack_matrix,
+    packed_linear,
+)
 from petalgate_worker.model.loading.gguf.split_matrix import SplitMatrix
 from petalgate_worker.model.loading.source import LinearMethod
 from petalgate_worker.model.tracing.shell import Shell
@@ -35,9 +43,12 @@ _KERNELS: dict[str, LinearFactory] = {"none": fastest_linear, "int8": int8_linea
 
 def load_module(architecture: TracedModel, name: str, placement: Placement) -> nn.Module:
     """A layer, or any other module of the model, by its name in transformers."""
-    loader = _Loader(architecture, placement, _KERNELS[placement.quantize])
+    gpu, make_linear = on_gpu(placement.device), _KERNELS[placement.quantize]
+    if gpu and placement.quantize != "none":
+        make_linear = functools.partial(packed_linear, placement.quantize)
+    loader = _Loader(architecture, placement, make_linear)
     filled = loader.fill(copy_module(architecture.skeleton.get_submodule(name)), name)
-    return native_layer(filled) or fuse(filled, loader.make_linear)
+    return (None if gpu else native_layer(filled)) or fuse(filled, loader.make_linear)
 
 
 def load_shells(architecture: TracedModel, placement: Placement, *parts: Collection[str]) -> list[Shell]:
@@ -153,18 +164,26 @@ class _Loader:
         ]
         if all(map(all, methods)):
             return grouped_linear(
-                [self._stacked([*filter(None, each)]) for each in zip(*methods, strict=True)], biases
+                [self._stacked([*filter(None, each)]) for each in zip(*methods, strict=True)],
+                biases,
+                placement.dtype,
             )
         # One expert at a time, so that a block never has to fit in memory before it is quantised.
         matrices = (torch.cat([self._stored(f"{each}.weight", shape) for each in own]) for own in modules)
+        gpu = on_gpu(placement.device)
+        if gpu and placement.quantize != "none":
+            packed = (pack_matrix(placement.quantize, matrix.to(placement.device)) for matrix in matrices)
+            return grouped_linear([stack(packed, experts.count)], biases, placement.dtype)
         if placement.quantize == "none" and placement.dtype in FLOAT_FORMATS:
             # The CPU kernel widens 16-bit weights as it reads them.
-            as_stored = (placement.device.type, placement.dtype) == ("cpu", torch.float32)
+            as_stored = not gpu and (placement.device.type, placement.dtype) == ("cpu", torch.float32)
             held = (
                 m if as_stored and m.itemsize == 2 else m.to(placement.device, placement.dtype)
                 for m in matrices
             )
-            return grouped_linear([stack(map(PackedWeight.from_floats, held), experts.count)], biases)
+            return grouped_linear(
+                [stack(map(PackedWeight.from_floats, held), experts.count)], biases, placement.dtype
+            )
         return PerExpertLinear(
             self._make_linear(
                 _linear(matrix.to(placement.device, placement.dtype), None if biases is None else biases[i])
@@ -174,7 +193,7 @@ class _Loader:
 
     def _stacked(self, methods: list[LinearMethod]) -> list[PackedWeight]:
         """A mapped file has them stacked already."""
-        in_place = methods[0].mapped and self._placement.device.type == "cpu"
+        in_place = methods[0].mapped and not on_gpu(self._placement.device)
         return list(map(self._load, methods)) if in_place else stack(map(self._load, methods), len(methods))
 
     def _load(self, method: LinearMethod) -> PackedWeight:

@@ -5,6 +5,7 @@ same names, so that kernels can replace them. The replacement acts only while on
 """
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -86,7 +87,9 @@ def replace_recurrent_functions(model: nn.Module) -> None:
 def _replace_in(module_name: str) -> None:
     namespace = vars(sys.modules[module_name])
     for name in _FUNCTIONS.keys() & namespace.keys():
-        namespace[name] = functools.partial(_dispatch, namespace[name], _FUNCTIONS[name])
+        # Unwrapped, it is the torch form. Else the check at start would hand CPU tensors to fla, if that is installed.
+        theirs = inspect.unwrap(namespace[name])
+        namespace[name] = functools.partial(_dispatch, theirs, _FUNCTIONS[name])
 
 
 def _dispatch(theirs: Callable[..., Any], ours: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

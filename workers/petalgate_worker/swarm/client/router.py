@@ -86,6 +86,9 @@ class SwarmRouter:
                 address=self._peer.address_of(node),
                 step_seconds=connection.step_times.mean,
                 stock=isinstance(connection, PetalsConnection),
+                device=connection.welcome.device,
+                kernels=connection.welcome.kernels,
+                kernels_left_out=connection.welcome.kernels_left_out,
             )
             for node, connection in self._connections.live.items()
         ]

@@ -35,7 +35,7 @@ def model_settings(own: WorkerSettings, options: localai.ModelOptions) -> Worker
     """The worker's own settings, overridden by the options in LocalAI's model file."""
     if not options.Model:
         raise StartupError("no model was named; set parameters.model in the model's file")
-    values: dict[str, Any] = {**dict(own), "model": options.Model, "device": _device(own, options.CUDA)}
+    values: dict[str, Any] = {"peer": own.peer, "model": options.Model, "device": _device(own, options.CUDA)}
     if options.Model.lower().endswith(".gguf") and os.path.isfile(options.ModelFile):  # noqa: PTH113
         values["model_folder"] = options.ModelFile
     if options.DType:
@@ -51,7 +51,7 @@ def model_settings(own: WorkerSettings, options: localai.ModelOptions) -> Worker
             raise StartupError(f"unknown option {name!r}; write NAME:VALUE, with one of {known}")
     values["local"] = own.local or not (values["peer"] or own.peer_dir)
     try:
-        return WorkerSettings.model_validate(values)
+        return WorkerSettings.merge(own, **values)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ")

@@ -23,6 +23,7 @@ from petalgate_worker.engine.engine import Engine
 from petalgate_worker.engine.generation import Generation
 from petalgate_worker.engine.route import Router
 from petalgate_worker.engine.structured.grammar import GrammarCompiler
+from petalgate_worker.model.kernels.checks import KERNELS
 from petalgate_worker.tokenization.tokenizer import Tokenizer
 from petalgate_worker.worker.rpc.requests import parse_chat, parse_ids, parse_request
 from petalgate_worker.worker.rpc.responses import encode_response
@@ -57,6 +58,7 @@ class ModelInfo:
     max_active: int
     defaults: pb.Sampling
     local: bool
+    device: str = ""
 
 
 class WorkerService(WorkerServicer):
@@ -97,6 +99,9 @@ class WorkerService(WorkerServicer):
             markers=self._tokenizer.markers,
             counts=self._engine.counts,
             local=self._info.local,
+            device=self._info.device,
+            kernels=KERNELS.in_use,
+            kernels_left_out=KERNELS.left_out,
         )
 
     # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
