@@ -39,8 +39,8 @@ class LocalEngine:
         router = LocalRouter(self.runner, compute, STEP_TOKENS)
         engine = Engine(self.ends, self.tokenizer, router, compute, config, Speculator(0, None, compute))
         running, sequences = asyncio.create_task(engine.run()), []
-        for index, prompts in enumerate(batches):
-            prompts = tuple(Prompt(tuple(each), count) for each in prompts)
+        for index, batch in enumerate(batches):
+            prompts = tuple(Prompt(tuple(each), count) for each in batch)
             with engine.generate(
                 Request("", prompts, SamplingParams(0), index, ignore_eos=True)
             ) as generation:

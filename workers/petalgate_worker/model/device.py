@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 # Their activations outgrow float16.
 _NEEDS_WIDE_RANGE = ("gemma", "vaultgemma")
-# The KV cache's share of the memory that the weights leave. The rest is for other programs, and on a CPU for resizing it.
+# The KV cache's share of the memory that the weights leave. The rest is for other programs, and for resizing.
 KV_SHARE = {"cuda": 0.8, "cpu": 0.5}
 _CGROUP_FILES = (
     ("memory.max", "memory.current"),

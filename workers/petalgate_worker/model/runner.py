@@ -223,7 +223,7 @@ class ModelRunner:
         device, on_device = self.placement.device, None
         if on_gpu(device):
             hidden, *arrays = upload([hidden, *describe_admitted(rows, admission, self._page_arrays)], device)
-            on_device = DeviceMetadata._make(arrays)
+            on_device = DeviceMetadata[torch.Tensor]._make(arrays)
         pages, tensors, hybrid = cache.for_step(admission)
         return self._forward(
             hidden.to(device), PackedStep(rows, pages, tensors, self.placement, hybrid, on_device), span

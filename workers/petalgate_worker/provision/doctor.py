@@ -132,7 +132,7 @@ def _lines(report: Report) -> Iterator[str]:
     yield f"torch {report.torch} ({build}){libraries}"
     yield f"NVIDIA driver {report.driver}" if report.driver else "no NVIDIA driver"
     for each in report.devices:
-        free = each.free_bytes and f"{format_size(each.free_bytes)} free"
+        free = f"{format_size(each.free_bytes)} free" if each.free_bytes else None
         facts = each.name, each.capability and f"compute capability {each.capability}", free, each.dtype
         yield f"\n{each.device}: {', '.join(filter(None, facts))}"
         yield f"  cannot serve: {each.problem}" if each.problem else "  can serve"

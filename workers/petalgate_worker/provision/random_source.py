@@ -32,7 +32,7 @@ class RandomSource(WeightSource):
         return self._format is not None
 
     def linear_method(self, matrix: TensorSpec) -> LinearMethod | None:
-        return self._format and _RandomMatrix(matrix, self._format, self._device)
+        return _RandomMatrix(matrix, self._format, self._device) if self._format else None
 
     def read(self, tensor: TensorSpec) -> torch.Tensor:
         values = torch.empty(tensor.shape, device=self._device)

@@ -1,13 +1,13 @@
 """The swarm, over Petals and hivemind. Importing this package makes `import petals` work."""
 
 import importlib
+import importlib.util
 import logging
 import os
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-import hivemind
 import transformers.utils
 
 # Petals was written against hivemind 1.1.10, which exported these at the top.
@@ -32,6 +32,8 @@ def _no_download(*args: object, **kwargs: object) -> NoReturn:
 
 
 def _make_petals_importable() -> None:
+    import hivemind
+
     for module, names in _MOVED.items():
         for name in names:
             setattr(hivemind, name, getattr(importlib.import_module(module), name))
@@ -53,4 +55,6 @@ def _make_petals_importable() -> None:
         logging.getLogger(package).setLevel(logging.INFO if verbose else logging.CRITICAL)
 
 
-_make_petals_importable()
+# The framing, a node's server and a worker's connection work without hivemind, as `make gpu-report` needs.
+if importlib.util.find_spec("hivemind"):
+    _make_petals_importable()

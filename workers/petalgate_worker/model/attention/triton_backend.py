@@ -161,5 +161,5 @@ def random_cases(call: AttentionCall, device: torch.device) -> Iterator[tuple[Te
             with no_emulation():
                 twin = TorchBackend(AttentionMetadata(rows, pages), spec, Placement(device, torch.float32))
                 plain = twin.attend(caches[1], projected.float().clone(), tables, scores)
-            metadata = DeviceMetadata._make(upload(describe_step(rows, pages), device))
+            metadata = DeviceMetadata[Tensor]._make(upload(describe_step(rows, pages), device))
             yield TritonBackend(metadata, spec).attend(caches[0], projected, tables, scores), plain

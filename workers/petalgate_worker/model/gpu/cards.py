@@ -6,7 +6,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,7 +47,7 @@ def no_emulation() -> Iterator[None]:
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return _INTERPRETER
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     capability = found.major, found.minor
     return Card(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)
 

@@ -53,7 +53,7 @@ def fuse(module: nn.Module, make_linear: LinearFactory) -> nn.Module:
     if (
         kind in _PLAIN_NORM
         or kind in _ZERO_CENTERED_NORM
-        or (kind in _GEMMA_NORM and on_gpu(module.weight.device))
+        or (kind in _GEMMA_NORM and on_gpu(next(module.parameters()).device))
     ):
         return _Norm(module)
     for name, child in list(module.named_children()):

@@ -4,14 +4,17 @@ A proof is an HMAC over the ids of its sender and its receiver. libp2p authentic
 stream, so a proof is of no use to anyone else, nor in the other direction, and needs no nonce or clock.
 """
 
+from __future__ import annotations
+
 import enum
 import logging
 import time
-from typing import Literal
-
-from hivemind.p2p import PeerID
+from typing import TYPE_CHECKING, Literal
 
 from petalgate_common.security.secret import Secret
+
+if TYPE_CHECKING:
+    from hivemind.p2p import PeerID
 
 _log = logging.getLogger(__name__)
 
