@@ -9,10 +9,9 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)
-    import triton.runtime.autotuner
+    from tests.kernels.interpreter import adapt_interpreter
 
-    # fla times several forms of each kernel, which needs a card. Here the first form wins.
-    triton.runtime.autotuner.Autotuner._bench = lambda *_, **__: [0.0] * 3
+    adapt_interpreter()
 
 
 def pytest_generate_tests(metafunc):

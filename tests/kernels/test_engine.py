@@ -99,13 +99,13 @@ def test_a_gguf_file_gives_the_logits_of_its_plain_form(zoo, placement, kernels)
 
 
 def test_dividing_the_memory_anew_keeps_every_sequence(zoo, placement, monkeypatch):
-    # Nearly all of it starts in the pool of pages, so the states must take some back.
-    monkeypatch.setattr(span_cache, "_TYPICAL_TOKENS", 2**14)
+    # No pool gets a spare unit, so the tensors move whenever one grows.
+    monkeypatch.setattr(span_cache.SpanCache, "_shares", lambda *_: [0] * 3)
     model = family_model(zoo, "qwen3_5")
-    engine = LocalEngine(model, placement, kv_bytes=2**20)
+    engine = LocalEngine(model, placement)
     before = engine.runner._cache.version
     assert_greedy(model, engine.generate([PROMPTS[1]], [*PROMPTS, [5, 6]], count=3), placement.dtype)
-    assert engine.runner._cache.version > before
+    assert engine.runner._cache.version > before + 1
 
 
 class Broken:

@@ -8,7 +8,7 @@ import sys
 def import_all(name):
     package = importlib.import_module(name)
     for module in pkgutil.walk_packages(package.__path__, f"{name}."):
-        if not module.name.endswith("__main__"):
+        if not module.name.endswith("__main__") and ".triton_src." not in module.name:
             importlib.import_module(module.name)
 
 

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import given
@@ -13,6 +15,7 @@ from transformers import (
 from petalgate_worker.engine.sampling.logits_processors import process_logits
 from petalgate_worker.engine.sampling.metadata import SamplingMetadata, SamplingParams
 from petalgate_worker.engine.sampling.sampler import Sampler
+from petalgate_worker.engine.sampling.token_counts import TokenCounter
 from petalgate_worker.worker.rpc.requests import sampling_defaults
 
 VOCAB = 50
@@ -136,3 +139,16 @@ def test_defaults_come_from_the_generation_config_where_they_are_usable():
     found = sampling_defaults({"temperature": 0.6, "top_k": 20, "top_p": None, "repetition_penalty": -1})
     assert (found.temperature, found.top_k, found.top_p, found.repetition_penalty) == (0.6, 20, 1, 1)
     assert sampling_defaults({"do_sample": False, "temperature": 0.6}).temperature == 0
+
+
+_TOKENS = st.lists(st.integers(0, 9), max_size=5)
+
+
+@given(_TOKENS, st.lists(st.tuples(_TOKENS, _TOKENS), max_size=5))
+def test_running_counts_equal_a_count_of_the_whole_history(prompt, steps):
+    counter, reply = TokenCounter(len(prompt)), []
+    for added, draft in steps:
+        reply += added
+        tokens, counts = counter.count(prompt + reply, draft)
+        assert dict(zip(tokens, counts, strict=True)) == dict.fromkeys(prompt, 0) | Counter(reply + draft)
+        assert len(tokens) == len({*prompt, *reply, *draft})

@@ -7,9 +7,11 @@ from petalgate_common.config.provision_messages import PrepareRequest, ResourceR
 from petalgate_common.errors import StartupError
 from petalgate_worker.engine.sampling.metadata import SamplingMetadata, SamplingParams
 from petalgate_worker.engine.sampling.sampler import Sampler
+from petalgate_worker.model import device as device_module
 from petalgate_worker.model.architecture import Architecture
-from petalgate_worker.model.device import Placement, list_devices
+from petalgate_worker.model.device import Placement, choose_dtype, list_devices
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
+from petalgate_worker.model.gpu import cards
 from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.model.rows import Row
 from petalgate_worker.model.runner import ModelRunner, StepInput
@@ -110,7 +112,7 @@ def test_up_spreads_nodes_over_gpus_and_divides_their_memory(tiny):
     assert [node.device for node in result.nodes] == ["cuda:0", "cuda:1"] * 2
     for device, size in free.items():
         limits = [process.max_memory for process in result.nodes + result.workers if process.device == device]
-        assert 0.75 * size < sum(limits) < size
+        assert 0.65 * size < sum(limits) < size
 
 
 def test_workers_that_hold_the_blocks_share_the_memory(tiny):
@@ -150,7 +152,57 @@ def test_a_plan_that_cannot_work_is_refused(tiny, options, message):
         plan(tiny, {"cpu": 8 * GIB}, **options)
 
 
-def test_auto_takes_the_cpu_for_packed_weights_even_beside_a_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    cases = [("auto", False), ("auto", True), ("cuda", True)]
-    assert [list_devices(asked, packed=packed)[0].type for asked, packed in cases] == ["cuda", "cpu", "cuda"]
+def test_a_node_for_each_card_takes_blocks_by_its_memory(tiny):
+    result = plan(tiny, {"cuda:0": 8 * GIB, "cuda:1": 24 * GIB}, nodes=2, workers=1)
+    assert [(node.device, node.blocks) for node in result.nodes] == [("cuda:1", (0, 3)), ("cuda:0", (3, 4))]
+    result = plan(tiny, {"cuda:0": 2 * GIB, "cuda:1": 2 * GIB, "cuda:2": 80 * GIB}, nodes=3, workers=1)
+    assert [node.blocks for node in result.nodes] == [(0, 2), (2, 3), (3, 4)]
+
+
+CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
+CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Makes torch report cards of these capabilities, and a build for these targets."""
+
+    def install(built, *capabilities):
+        def card_of(device):
+            return cards.Card("Card", capabilities[device.index], 1, 1)
+
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(built))
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
+        monkeypatch.setattr(cards.importlib.util, "find_spec", lambda _: True)
+        for module in (cards, device_module):
+            monkeypatch.setattr(module, "card_of", card_of)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("built", "packed", "indexes"),
+    [(CU130, False, [2, 3, 4]), (CU126, False, [0, 1, 2]), (CU126, True, [1, 2]), ([], False, [None])],
+)
+def test_auto_takes_the_cards_that_this_torch_can_use(install, built, packed, indexes):
+    install(built, (6, 1), (7, 0), (8, 9), (12, 0), (13, 0))
+    assert [device.index for device in list_devices("auto", packed=packed)] == indexes
+
+
+def test_a_card_without_kernels_takes_packed_weights_only_if_asked(install):
+    install(CU126, (6, 1))
+    assert [list_devices(asked, packed=True)[0].type for asked in ("auto", "cuda")] == ["cpu", "cuda"]
+    install(CU130, (6, 1))
+    with pytest.raises(StartupError, match=r"no code for the Card \(sm_61\); see `petalgate doctor`"):
+        list_devices("cuda")
+
+
+def test_gemma_never_gets_float16(install):
+    install(CU126, (7, 5), (8, 0))
+    chosen = [
+        choose_dtype("auto", torch.device("cuda", i), kind)
+        for i in (0, 1)
+        for kind in ("llama", "gemma3_text")
+    ]
+    assert chosen == [torch.float16, torch.float32, torch.bfloat16, torch.bfloat16]

@@ -52,7 +52,7 @@ def context(output):
 
 
 def test_spans_follow_the_memory_that_the_workers_leave(plan):
-    assert commands(plan("24G,16G,8G")) == [("up", "0:14"), ("join", "14:26"), ("join", "26:32")]
+    assert commands(plan("24G,16G,8G")) == [("up", "0:14"), ("join", "14:27"), ("join", "27:32")]
 
 
 @pytest.mark.parametrize(
@@ -73,8 +73,9 @@ def test_a_machine_that_adds_no_context_gets_no_blocks(plan, memory, options, he
 def test_the_processes_themselves_are_counted(plan):
     with pytest.raises(StartupError, match=r"does not fit.* The processes take .* on each other machine"):
         plan("900M,250M,250M", model=SMOL, device="cpu")
-    # On a GPU each has a context of 500 MiB, and a step of 256 tokens has 46 MiB of activations.
-    assert re.search(r" 546\.0 MiB .* join --blocks \S+ --max-memory 7646M", plan("24G,8G"))
+    # On a GPU each has a context of 500 MiB, and a step of 2,048 tokens has 368 MiB of activations.
+    # A dequantised tile takes 64 MiB, and graphs and workspaces 256.
+    assert re.search(r" 1\.2 GiB .* join --blocks \S+ --max-memory 7004M", plan("24G,8G"))
 
 
 def test_joins_that_choose_their_own_blocks_arrive_at_the_plan(plan):
@@ -122,7 +123,7 @@ def test_a_draft_model_and_its_cache_are_counted_for_each_worker(plan, tmp_path)
     (draft := tmp_path / "draft").mkdir()
     (draft / "config.json").write_text(json.dumps(EIGHT_BILLION | {"num_hidden_layers": 2}))
     block, embedding_and_head, token = 218_112_000 * 2, 128256 * 4096 * 4, 4096
-    output = plan("32G", draft_model=str(draft))
+    output = plan("34G", draft_model=str(draft))
     limit = int(re.search(r"--max-memory (\d+)M", output)[1]) * 2**20
     spare = limit - 32 * block - 2 * embedding_and_head - 2 * (2 * block + embedding_and_head)
     assert 0.8 * spare / (36 * token) > 32768

@@ -136,7 +136,8 @@ class Footprint:
 
     def enforce(self, settings: ModelSettings) -> None:
         """Holds the calling process to --max-memory on a GPU, with its overhead. Call it before loading weights."""
-        if settings.max_memory:
+        # Without a cache it has no spare memory, and its use does not grow with the contexts.
+        if settings.max_memory and self.token_bytes:
             limit = max(settings.max_memory, self.needed_bytes)
             loading_end = self.loading_peak_bytes - self.process_bytes + SLACK_BYTES
             cap_memory(self.device, max(limit + self._step_bytes, loading_end))

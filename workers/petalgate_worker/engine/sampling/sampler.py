@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from petalgate_worker.engine.sampling.logits_processors import process_logits
-from petalgate_worker.engine.sampling.metadata import SamplingMetadata
+from petalgate_worker.engine.sampling.metadata import SamplingMetadata, SamplingParams
 from petalgate_worker.model.gpu.cards import on_gpu
 from petalgate_worker.model.gpu.transfer import upload
 
@@ -22,6 +22,8 @@ _GREEDY_BELOW = 1e-5
 _OFFSETS = 2**18
 # Sampling makes several tensors as large as the logits. With this many rows they stay in a CPU's cache.
 _CPU_ROWS = 4
+# On a GPU they take about 48 bytes for each logit of this many rows.
+_GPU_ROWS = 32
 
 
 class Sampler:
@@ -75,15 +77,33 @@ class Sampler:
 
     def _sample_random(self, logits: torch.Tensor, metadata: Sequence[SamplingMetadata]) -> torch.Tensor:
         options = [item.sampling for item in metadata]
-        top_k = [option.top_k if option.top_k < self._vocab_size else 0 for option in options]
         reals = [[(o.temperature, o.min_p, o.top_p if o.top_p < 1 else np.inf)] for o in options]
-        arrays = np.array(reals, np.float32), np.array(top_k)[:, None], _offsets(metadata)
-        columns, k, offsets = upload(arrays, self._device)
+        top_k = [[self._top_k(option)] for option in options]
+        tensors = upload([np.array(reals, np.float32), np.array(top_k), _offsets(metadata)], self._device)
+        parts = [slice(start, start + _GPU_ROWS) for start in range(0, len(metadata), _GPU_ROWS)]
+        tokens = [
+            self._gumbel_max(logits[part], metadata[part], *(each[part] for each in tensors))
+            for part in parts
+        ]
+        return torch.cat(tokens) if tokens[1:] else tokens[0]
+
+    def _top_k(self, option: SamplingParams) -> int:
+        return option.top_k if option.top_k < self._vocab_size else 0
+
+    def _gumbel_max(
+        self,
+        logits: torch.Tensor,
+        metadata: Sequence[SamplingMetadata],
+        columns: torch.Tensor,
+        k: torch.Tensor,
+        offsets: torch.Tensor,
+    ) -> torch.Tensor:
+        options = [item.sampling for item in metadata]
         temperature, min_p, top_p = columns.unbind(2)
         if any(option.temperature != 1 for option in options):
             logits /= temperature
-        if any(top_k):
-            floor = logits.topk(max(top_k)).values.gather(1, (k - 1).clamp_(min=0))
+        if top_k := max(map(self._top_k, options)):
+            floor = logits.topk(top_k).values.gather(1, (k - 1).clamp_(min=0))
             logits.masked_fill_(logits < floor.masked_fill_(k == 0, -torch.inf), -torch.inf)
         best = logits.amax(dim=-1, keepdim=True) if any(option.min_p for option in options) else None
         scores = self.noise(metadata, offsets).add_(logits)
