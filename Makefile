@@ -39,7 +39,8 @@ test-kernels: .venv-kernels/.installed
 	rm -rf .venv-kernels
 	$(PYTHON) -m venv .venv-kernels
 	sh scripts/install_torch.sh .venv-kernels .venv
-	.venv-kernels/bin/python -m pip install --quiet -r $< transformers==5.17.0 triton==3.6.0 'numpy<2.4'
+	.venv-kernels/bin/python -m pip install --quiet transformers==5.17.0 triton==3.6.0 'numpy<2.4'
+	.venv-kernels/bin/python -m pip install --quiet --no-deps -r $<
 	@touch $@
 
 # Installs nothing. Without .venv it runs on the machine's own Python.

@@ -68,8 +68,6 @@ async def dense(workload: Workload, folder: Path) -> _Figures:
     async with workload.engine(model, LocalRouter(runner, compute, workload.step_tokens), compute) as engine:
         kv_bytes = (workload.short_prompt + workload.reply / 2) * token_bytes
         yield {"dense_1": await workload.single_rate(engine), "dense_1_work": weight_bytes + kv_bytes}
-        await compute.wait_idle()
-        _profile(runner, folder / "profile.txt", "unquantised")
         prompts = workload.prompts(workload.sequences, workload.context)
         await prefill_rate(engine, prompts[:1])
         attention = 2 * workload.context * config.hidden_size * len(span)
@@ -81,6 +79,9 @@ async def dense(workload: Workload, folder: Path) -> _Figures:
             "dense_many": statistics.median(rates),
             "dense_many_work": weight_bytes / len(prompts) + kv_bytes,
         }
+        # Last, since the profiler slows every later launch.
+        await compute.wait_idle()
+        _profile(runner, folder / "profile.txt", "unquantised")
 
 
 async def packed(workload: Workload, folder: Path) -> _Figures:

@@ -47,12 +47,12 @@ def matmul_launches(dtype):
 
     for name in BLOCK_FORMATS:
         gpu_matmul.GpuMatrix([weight(name)]).multiply(
-            torch.zeros(1, 3072, dtype=dtype), gpu_matmul.Tiling(16, 32, 128, 4)
+            torch.zeros(1, 3072, dtype=dtype), gpu_matmul.Tiling(1, 32, 256, 4)
         )
     for experts in (1, 256):
         list(gpu_matmul.random_cases(weight("Q4_K"), experts, dtype))
     ordered = gpu_matmul.GpuMatrix([weight("INT4", torch.arange(16), torch.arange(3072))])
-    ordered.multiply(torch.zeros(64, 3072), gpu_matmul.Tiling(64, 64, 64))
+    ordered.multiply(torch.zeros(64, 3072), ordered._tilings[-1][0])
 
 
 def small_launches(dtype):

@@ -66,10 +66,12 @@ def tolerance(dtype, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_kernel_attends_as_sdpa_does(case, device, dtype):
+    splits = iter((32, 1, 32, 2))
+
     def make(rows, windows, spec):
         pages = [[0] * 9] * 3 if spec.window else [each.pages for each in windows]
         arrays = describe_step(rows, pages, windows if spec.window else ())
-        return TritonBackend(DeviceMetadata._make(upload(arrays, device)), spec)
+        return TritonBackend(DeviceMetadata._make(upload(arrays, device)), spec, next(splits))
 
     assert largest_error(steps(device, dtype, make, **CASES[case])) <= tolerance(dtype, case)
 

@@ -6,7 +6,7 @@ import torch
 from petalgate_worker.model.block_formats import PackedWeight, ggml_formats, random_blocks
 from petalgate_worker.model.kernels.checks import TOLERANCES, largest_error
 from petalgate_worker.model.kernels.gpu_matmul import FORMATS, GpuGroupedMatmul
-from petalgate_worker.model.layers import packed
+from petalgate_worker.model.layers import packed, quantized
 from petalgate_worker.model.layers.experts import grouped_linear, stack
 from petalgate_worker.model.layers.packed import PackedLinear
 from petalgate_worker.model.layers.quantized import pack_matrix
@@ -42,7 +42,7 @@ def test_each_format_multiplies_as_its_reference_dequantises(name, device, dtype
     # Neither the rows nor the columns fill whole tiles, where the format allows that.
     weight = matrix(name, 37, 275)
     product = PackedLinear([weight.to(device)])
-    for tokens in (1, 17, 130):
+    for tokens in (1, 5, 17, 130):
         x = inputs(tokens, weight, device, dtype)
         assert_close(product.forward(x[None])[0], x.float().cpu() @ weight.dequantize().T, dtype)
     assert not kernels.left_out
@@ -90,7 +90,8 @@ def test_experts_of_two_formats_take_the_plain_form(device):
     ("quantize", "columns", "bits", "error"),
     [("int8", 96, 8.4, 0.01), ("nf4", 128, 4.5, 0.1), ("nf4", 96, 5, 0.1), ("nf4", 72, 8.5, 0.01)],
 )
-def test_quantize_packs_a_matrix_once(quantize, columns, bits, error, device):
+def test_quantize_packs_a_matrix_once(quantize, columns, bits, error, device, monkeypatch):
+    monkeypatch.setattr(quantized, "_PACKED_AT_ONCE", 4 * columns)
     dense = torch.randn(9, columns, generator=torch.Generator().manual_seed(0))
     weight = pack_matrix(quantize, dense.to(device))
     assert 8 * weight.data.numel() <= bits * dense.numel()

@@ -174,7 +174,7 @@ def install(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(built))
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
-        monkeypatch.setattr(cards.importlib.util, "find_spec", lambda _: True)
+        monkeypatch.setattr(cards, "_start_triton", lambda: None)
         for module in (cards, device_module):
             monkeypatch.setattr(module, "card_of", card_of)
 

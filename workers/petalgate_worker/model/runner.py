@@ -99,6 +99,8 @@ class ModelRunner:
         self._page_arrays, self._out_of_memory_at = PageArrays(), -math.inf
         self._static: StaticSteps | None = None
         if gpu:
+            # What loading, or an earlier span, has freed would count as used.
+            torch.cuda.empty_cache()
             self._time_scratch_step(min(max_step_tokens, architecture.context_length))
             room = int(room_for_cache(placement.device) / (1 + FRAGMENTATION * self.layout.needs_snapshots))
             if room < kv_bytes:
@@ -160,6 +162,7 @@ class ModelRunner:
         self._static = None
         self._layers.clear()
         self._cache.close()
+        torch.cuda.empty_cache()
 
     @torch.inference_mode()
     def time_one_token(self) -> float:

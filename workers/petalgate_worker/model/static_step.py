@@ -52,6 +52,7 @@ class StaticSteps:
         )
         input_bytes = self._outputs.nbytes + self.sizes[-1] * _METADATA_BYTES + 4 * _MAX_PAGES
         self._inputs = self._outputs.new_zeros(input_bytes, dtype=torch.uint8)
+        self._recorder = GraphRecorder(placement.device)
         self._forget_graphs()
 
     def passes(self, model: str) -> bool:
@@ -100,7 +101,8 @@ class StaticSteps:
 
     def _forget_graphs(self) -> None:
         self._graphs: dict[int, Callable[[], object]] = {}
-        self._recorder, self._version = GraphRecorder(self._placement.device), self._cache.version
+        self._version = self._cache.version
+        self._recorder.renew()
 
     def _cases(self) -> Iterator[tuple[Tensor, Tensor]]:
         generator, device = torch.Generator().manual_seed(0), self._placement.device

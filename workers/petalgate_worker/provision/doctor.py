@@ -45,8 +45,8 @@ class Report(BaseModel):
 
 
 def print_diagnosis(settings: DoctorSettings) -> None:
-    # The report has what the checks would log.
-    logging.getLogger("petalgate_worker.model").setLevel(logging.ERROR)
+    # The report has the same. On a GPU the checks take minutes, and their lines show the progress.
+    logging.getLogger("petalgate_worker.model.kernels.loader").setLevel(logging.ERROR)
     report = diagnose(settings)
     print(report.model_dump_json(indent=2) if settings.json else "\n".join(_lines(report)))
     sys.stdout.flush()
@@ -77,7 +77,8 @@ def diagnose(settings: DoctorSettings) -> Report:
 
 
 def _try(device: torch.device, asked_dtype: str) -> DeviceReport:
-    _log.info("checking %s; on a GPU, compiling the kernels takes a few minutes the first time", device)
+    if device.type == "cuda":
+        _log.info("checking %s; compiling the kernels takes a few minutes the first time", device)
     dtype, card = choose_dtype(asked_dtype, device), card_of(device) if device.type == "cuda" else None
     report = DeviceReport(
         device=str(device),

@@ -59,8 +59,10 @@ class AttentionCall(NamedTuple):
 class TritonBackend(AttentionBackend):
     """It reads only arrays on the device, so a CUDA graph of it serves any step with the same padding."""
 
-    def __init__(self, metadata: DeviceMetadata[Tensor], spec: KVCacheSpec) -> None:
-        self._spec, self._pages = spec, metadata.pages
+    def __init__(
+        self, metadata: DeviceMetadata[Tensor], spec: KVCacheSpec, max_splits: int = _MAX_SPLITS
+    ) -> None:
+        self._spec, self._pages, self._max_splits = spec, metadata.pages, max_splits
         self._slots, self._decode, self._prefill = (
             (metadata.window_slots, metadata.window_decode_tiles, metadata.window_prefill_tiles)
             if spec.window
@@ -100,7 +102,7 @@ class TritonBackend(AttentionBackend):
             )
         if tiles := len(self._decode):
             tiling = _tiling(card, dim, projected.dtype, decoding=True)
-            splits = min(-(-4 * card.multiprocessors // (tiles * programs(tiling, 1))), _MAX_SPLITS)
+            splits = min(-(-4 * card.multiprocessors // (tiles * programs(tiling, 1))), self._max_splits)
             partials = projected.new_empty(tiles, heads, splits, dim, dtype=torch.float32)
             totals = partials.new_empty(tiles, heads, splits)
             kernels.attend[tiles, programs(tiling, 1), splits](
@@ -145,11 +147,16 @@ def random_cases(call: AttentionCall, device: torch.device) -> Iterator[tuple[Te
     generator, dim = torch.Generator().manual_seed(0), call.spec.head_dim
     randn = functools.partial(torch.randn, generator=generator)
     sinks = None if call.sinks is None else randn(call.heads).to(device, call.sinks)
-    scores, pages = Scores(dim**-0.5, 2.0 if call.softcap else None, sinks), [[4, 1, 5, 0, 3], [2, 6]]
-    steps = [Row(0, 0, 70, 1), Row(1, 0, 1, 1)], [Row(0, 70, 2, 1), Row(1, 1, 17, 1)]
-    for spec in (replace(call.spec, window=66), replace(call.spec, window=50, chunked=True)):
+    scores, pages = (
+        Scores(dim**-0.5, 2.0 if call.softcap else None, sinks),
+        [[4, 1, 5, 0, 3, 9, 7, 11, 8, 10], [2, 6]],
+    )
+    steps = [Row(0, 0, 150, 1), Row(1, 0, 1, 1)], [Row(0, 150, 2, 1), Row(1, 1, 17, 1)]
+    # With one split, a decoding token goes through several tiles of keys, as it does in a long context.
+    kinds = (replace(call.spec, window=140), 1), (replace(call.spec, window=80, chunked=True), _MAX_SPLITS)
+    for spec, splits in kinds:
         caches = [
-            torch.zeros(7 * PAGE_TOKENS, *spec.token_shape, dtype=spec.dtype, device=device) for _ in "ab"
+            torch.zeros(12 * PAGE_TOKENS, *spec.token_shape, dtype=spec.dtype, device=device) for _ in "ab"
         ]
         for rows in steps:
             tokens, tables = sum(row.length for row in rows), None
@@ -162,4 +169,7 @@ def random_cases(call: AttentionCall, device: torch.device) -> Iterator[tuple[Te
                 twin = TorchBackend(AttentionMetadata(rows, pages), spec, Placement(device, torch.float32))
                 plain = twin.attend(caches[1], projected.float().clone(), tables, scores)
             metadata = DeviceMetadata[Tensor]._make(upload(describe_step(rows, pages), device))
-            yield TritonBackend(metadata, spec).attend(caches[0], projected, tables, scores), plain
+            fast = TritonBackend(metadata, spec, splits).attend(caches[0], projected, tables, scores)
+            # Each token on its own scale, since a mean over many values is small.
+            peaks = plain.abs().amax(2, keepdim=True)
+            yield fast / peaks, plain / peaks

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -55,7 +54,19 @@ def card_of(device: torch.device) -> Card:
 def why_no_triton(device: torch.device) -> str | None:
     if card_of(device).capability < _MIN_TRITON_CAPABILITY:
         return "Triton needs a Volta card or a newer one"
-    return None if importlib.util.find_spec("triton") else "Triton is not installed"
+    return _start_triton() if device.type == "cuda" else None
+
+
+@functools.cache
+def _start_triton() -> str | None:
+    """Triton compiles a C module to reach the driver."""
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        return f"Triton cannot start; it needs a C compiler and Python's headers ({type(error).__name__}: {error!s:.200})"
+    return None
 
 
 def why_unusable(device: torch.device) -> str | None:

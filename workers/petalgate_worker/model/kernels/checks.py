@@ -99,7 +99,6 @@ class KernelRegistry:
     ) -> str | None:
         path = result_path(GPU_RESULTS, card_of(device), library_versions(), name, repr(variant))
         try:
-            _start_triton(device)
             with contextlib.suppress(KeyError):
                 known: str | None = recall(path)
                 if cached or known == _FATAL:
@@ -109,10 +108,11 @@ class KernelRegistry:
         except Exception as cause:
             try:
                 require_working_device()
-            except DeviceLostError:
-                # This process ends, and the next one does without the kernel.
+            except DeviceLostError as lost:
                 remember(path, _FATAL)
-                raise
+                raise DeviceLostError(
+                    f"start again, which leaves out the kernel {name}: in its check {lost}"
+                ) from cause
             # Not kept, since the cause may be the machine's, such as a missing compiler.
             _log.debug("the check of %s failed", name, exc_info=True)
             return f"{type(cause).__name__}: {' '.join(str(cause).split())[-300:]}"
@@ -131,15 +131,6 @@ def largest_error(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
 def library_versions() -> dict[str, str]:
     names = ("triton", "fla-core", "transformers")
     return {name: each.version for name in names for each in importlib.metadata.distributions(name=name)}
-
-
-@functools.cache
-def _start_triton(device: torch.device) -> None:
-    """Raises if Triton cannot reach the driver or a C compiler, which no earlier verdict would show."""
-    if device.type == "cuda":
-        import triton
-
-        triton.runtime.driver.active.get_current_target()
 
 
 KERNELS = KernelRegistry()

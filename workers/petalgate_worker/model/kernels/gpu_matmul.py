@@ -19,8 +19,6 @@ FORMATS = {
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
 }
-# With more tokens than this, it pays to dequantise once and leave the product to cuBLAS.
-MAX_FUSED_TOKENS = 128
 # Up to this many choices of experts each get a tile, which spares sorting them.
 _MAX_UNSORTED = 32
 _CHECK_ROWS = 67
@@ -34,8 +32,12 @@ class Tiling(NamedTuple):
     splits: int = 1
 
 
-_FEW_TOKENS = Tiling(16, 32, 128), Tiling(16, 64, 64)
-_MANY_TOKENS = (Tiling(64, 64, 64),)
+# Those that are timed for one token, for up to 16, and for more.
+_TILINGS = (
+    (Tiling(1, 32, 256), Tiling(1, 8, 512), Tiling(16, 32, 128)),
+    (Tiling(16, 32, 128), Tiling(16, 64, 64)),
+    (Tiling(64, 64, 64),),
+)
 _SPLITS = 4, 1, 2, 8
 
 
@@ -47,6 +49,10 @@ class GpuMatrix:
         first = self._first = matrices[0]
         self.experts, (self.rows, self.columns) = len(matrices), first.shape
         self.device, block = first.data.device, first.format
+        # Before Ampere, Triton uses no tensor cores, and large tiles spill their registers.
+        self._tilings = _TILINGS if card_of(self.device).capability >= (8, 0) else _TILINGS[:2]
+        # With more tokens, it pays to dequantise once and leave the product to cuBLAS.
+        self.max_tokens = 128 if self._tilings[2:] else 16
         self._table = None if block.table is None else _table_on(block, self.device)
         self._orders = _stacked([m.row_order for m in matrices]), _stacked([m.column_order for m in matrices])
         self._constants = block.name, block.block_size, block.block_bytes, first.data.shape[1]
@@ -81,7 +87,7 @@ class GpuMatrix:
 
     def multiply_chosen(self, x: Tensor, routing: "Routing", out: Tensor, first: int) -> None:
         """Writes each choice's product to its row of `out`, from column `first`."""
-        tiling, count = (_FEW_TOKENS if routing.bounds is None else _MANY_TOKENS)[0], len(out)
+        tiling, count = self._tilings[0 if routing.bounds is None else -1][0], len(out)
         tiles = count if routing.bounds is None else count // tiling.tokens + min(count, self.experts)
         self._launch(x, out[None], first, tiling, tiles, routing)
 
@@ -96,7 +102,7 @@ class GpuMatrix:
         return result
 
     def _tuned(self, x: Tensor) -> Tiling:
-        shapes = _FEW_TOKENS if len(x) <= _FEW_TOKENS[0].tokens else _MANY_TOKENS
+        shapes = self._tilings[(len(x) > 1) + (len(x) > 16)]
         job = self._variant, self.rows, x.dtype, shapes
         return fastest(
             _candidates(shapes, self.rows, self.device), functools.partial(self.multiply, x), self.device, job
@@ -112,6 +118,7 @@ class GpuMatrix:
             *(x, self._first.data, self._table, *self._orders, *routing, out),
             *(count, count // len(x), self.experts, self.rows, self.columns, width, first, splits),
             *(*self._constants, power_of_two(self.experts), *tiling[:3]),
+            num_warps=4 if self._tilings[2:] and tiling.rows * tiling.columns <= 4096 else 8,
             num_stages=2,
         )
 
@@ -177,8 +184,8 @@ def random_cases(like: PackedWeight, experts: int, dtype: torch.dtype) -> Iterat
             yield GpuGroupedMatmul([kernel], None)(x[:tokens], chosen), products.flatten(0, 1)
         return
     yield kernel.dequantize(data[0], dtype), like.format.dequantize(on_host[0].data).to(device)
-    for tiling in (*_FEW_TOKENS, *_MANY_TOKENS):
-        for some, splits in ((x[: tiling.tokens + 3], 1), (x[:1], 2)):
+    for tiling in sorted(set().union(*kernel._tilings)):
+        for some, splits in ((x[: tiling.tokens + 1], 1), (x[:1], 2)):
             yield kernel.multiply(some, tiling._replace(splits=splits)), some.float() @ plain[0].T
 
 

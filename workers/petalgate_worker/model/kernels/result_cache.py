@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,8 @@ def remember(path: Path, result: object) -> None:
 
 
 def forget(folder: str) -> None:
-    shutil.rmtree(user_cache_path("petalgate") / folder, ignore_errors=True)
+    for path in (user_cache_path("petalgate") / folder).glob("*.json"):
+        path.unlink(missing_ok=True)
 
 
 @functools.cache

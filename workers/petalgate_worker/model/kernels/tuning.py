@@ -20,6 +20,7 @@ _ROUNDS = 5
 _FLUSH_BYTES = 128 * 2**20
 
 _choices: dict[object, int] = {}
+_recorder = functools.cache(GraphRecorder)
 
 
 def fastest(candidates: Sequence[_T], run: Callable[[_T], object], device: torch.device, job: object) -> _T:
@@ -40,10 +41,8 @@ def _milliseconds(function: Callable[[], object], device: torch.device) -> float
         # The interpreter's speed says nothing, so the first candidate wins.
         return math.inf
     # As a graph, since launching from Python takes longer than these kernels do.
-    replay, flush = (
-        GraphRecorder(device).record(function),
-        torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device),
-    )
+    (recorder := _recorder(device)).renew()
+    replay, flush = recorder.record(function), torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
     rounds = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_ROUNDS)]
     for start, end in rounds:
         flush.zero_()

@@ -12,7 +12,7 @@ from torch import nn
 from petalgate_worker.model.block_formats import FLOAT_FORMATS, PackedWeight
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.gpu.cards import on_gpu
-from petalgate_worker.model.kernels.gpu_matmul import MAX_FUSED_TOKENS, GpuMatrix
+from petalgate_worker.model.kernels.gpu_matmul import GpuMatrix
 from petalgate_worker.model.kernels.matmul import Matmul, matmul_for
 
 # `plain_product` dequantises this many weights at a time.
@@ -54,7 +54,7 @@ class _GpuProduct:
         kernel, for_cublas = self._kernel, self._weight.format == FLOAT_FORMATS.get(x.dtype)
         if for_cublas or not kernel or not kernel.passes(x.dtype):
             return plain_product(self._weight, x)
-        if x.shape[:-1].numel() > MAX_FUSED_TOKENS:
+        if x.shape[:-1].numel() > kernel.max_tokens:
             return plain_product(self._weight, x, kernel)
         return kernel.multiply(x.reshape(-1, kernel.columns).contiguous()).view(*x.shape[:-1], -1)
 

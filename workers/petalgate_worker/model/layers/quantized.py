@@ -24,6 +24,8 @@ from petalgate_worker.model.layers.packed import PackedLinear
 
 _MAX_ROTATION = 64
 _NF4_BLOCK = 64
+# Packing makes copies of about 9 bytes for each of this many weights.
+_PACKED_AT_ONCE = 2**23
 # Without VNNI, x86 sums pairs of products in 16 bits, which 8-bit activations would overflow.
 _ACTIVATION_LEVELS = 63
 
@@ -49,7 +51,14 @@ def pack_matrix(quantize: str, matrix: torch.Tensor) -> PackedWeight:
     rows, columns = matrix.shape
     nf4 = quantize == "nf4" and not columns % 32
     block_format = nf4_groups(math.gcd(columns, _NF4_BLOCK)) if nf4 else integer_groups(8, columns)
-    groups = matrix.reshape(-1, block_format.block_size)
+    data = matrix.new_empty(rows, block_format.row_bytes(columns), dtype=torch.uint8)
+    count = max(_PACKED_AT_ONCE // columns, 1)
+    for source, target in zip(matrix.split(count), data.split(count), strict=True):
+        target.copy_(_pack_groups(source.reshape(-1, block_format.block_size), nf4=nf4).view_as(target))
+    return PackedWeight(block_format, data)
+
+
+def _pack_groups(groups: torch.Tensor, *, nf4: bool) -> torch.Tensor:
     scales = groups.abs().amax(1, keepdim=True).float().clamp_(min=1e-12)
     if nf4:
         levels = scales.new_tensor(NF4_LEVELS)
@@ -61,7 +70,7 @@ def pack_matrix(quantize: str, matrix: torch.Tensor) -> PackedWeight:
         bits = (scales / 127).view(torch.int32) & ~255
         codes = (groups / bits.view(torch.float32)).round_().add_(128).byte()
         scales = bits | 128
-    return PackedWeight(block_format, torch.cat((scales.view(torch.uint8), codes), 1).view(rows, -1))
+    return torch.cat((scales.view(torch.uint8), codes), 1)
 
 
 def _round_rows(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -45,7 +45,7 @@ def matmul(
         wanted = results < count
     elif bounds is None:
         expert = tl.load(routing + tile)
-        results, wanted = tile + lanes * 0, lanes == 0
+        results, wanted = tile + lanes, lanes == 0
     else:
         each = tl.arange(0, MAX_EXPERTS)
         sizes = tl.load(bounds + each + 1, each < experts, 0) - tl.load(bounds + each, each < experts, 0)
@@ -63,7 +63,8 @@ def matmul(
     inputs = x + (results // repeats).to(tl.int64)[:, None] * columns
     steps = tl.cdiv(tl.cdiv(columns, TILE_K), splits)
     start = tl.program_id(2) * steps
-    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    # A dot takes 16 tokens at least. One token is multiplied weight by weight, and summed at the end.
+    total = tl.zeros((TILE_N, TILE_K) if TILE_M == 1 else (TILE_M, TILE_N), tl.float32)
     for step in range(start, tl.minimum(start + steps, tl.cdiv(columns, TILE_K))):
         column = step * TILE_K + tl.arange(0, TILE_K)
         inside = column < columns
@@ -81,7 +82,12 @@ def matmul(
             TILE_N,
             TILE_K,
         )
-        total = tl.dot(values, tl.trans(weights.to(values.dtype)), total, input_precision="ieee")
+        if TILE_M == 1:
+            total += weights.to(tl.float32) * values.to(tl.float32)
+        else:
+            total = tl.dot(values, tl.trans(weights.to(values.dtype)), total, input_precision="ieee")
+    if TILE_M == 1:
+        total = tl.sum(total, 1)[None, :]
     target = own if row_order is None else tl.load(row_order + stored)
     place = (
         (tl.program_id(2) * count + results).to(tl.int64)[:, None] * out_stride + out_first + target[None, :]
