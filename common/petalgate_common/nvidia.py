@@ -1,6 +1,7 @@
 """This machine's NVIDIA cards, as the driver lists them. It needs no torch, and sees cards that torch cannot use."""
 
 import csv
+import importlib.metadata
 import os
 import subprocess
 from typing import NamedTuple
@@ -37,10 +38,13 @@ def driver_cards() -> list[DriverCard]:
 
 
 def count_cards(device: str) -> int:
-    """How many cards that --device may use."""
-    if device == "cpu":
+    """How many cards that --device may use with the installed torch. Importing that would take seconds."""
+    torch = next(iter(importlib.metadata.distributions(name="torch")), None)
+    if device == "cpu" or not torch or torch.version.endswith("+cpu"):
         return 0
-    count, visible = len(driver_cards()), os.environ.get("CUDA_VISIBLE_DEVICES")
+    cuda_13 = any("cu13" in name for name in torch.requires or ())
+    count = sum(card.torch_build == "cu130" or not cuda_13 for card in driver_cards())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
         count = min(count, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
     return min(count, 1) if device.startswith("cuda:") else count

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.support.models import reference
 from tests.support.nvidia import P40, RTX_3090, RTX_5090, with_cards
 from tests.support.processes import PETALGATE, ROOT
 
@@ -52,3 +53,23 @@ def test_status_shows_each_nodes_kernels(tiny_swarm):
     table = subprocess.check_output(command, text=True).partition("Kernels")[2]
     assert table.count("float32") == 3
     assert table.count("attention") == 2
+
+
+def test_a_wrong_kernel_name_gets_a_hint():
+    command = [PETALGATE, "node", "--without-kernel", "norm,graph"]
+    ran = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ran.returncode == 1
+    assert "did you mean 'graphs'?" in ran.stderr
+
+
+def test_a_swarm_on_the_gpus_path_serves_without_its_kernels(launch, tiny):
+    """As on a Pascal card."""
+    names = "attention,norm,gate,matmul"
+    environment = {"TRITON_INTERPRET": "1", "XDG_CACHE_HOME": str(launch.folder)}
+    swarm = launch.up(model=tiny, workers=1, nodes=2, without_kernel=names, kv_memory="8M", env=environment)
+    prompt = list(range(10, 50))
+    text = swarm.text(prompt=prompt, max_tokens=12, temperature=0, ignore_eos=True)
+    assert text == reference(tiny).text(reference(tiny).greedy(prompt, 12))
+    assert "attention is left out, and its plain form serves: --without-kernel names it" in swarm.process.log
+    left_out = [node["kernels_left_out"] for node in swarm.status()["nodes"]]
+    assert left_out == [["attention", "gate", "graphs", "norm"]] * 2

@@ -1,6 +1,7 @@
 """Makes Triton's interpreter quicker, and able to run fla's kernels."""
 
 import builtins
+import dataclasses
 
 from triton.runtime import autotuner, interpreter
 
@@ -29,5 +30,8 @@ def adapt_interpreter():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_anew
+    # It tests every integer operation for overflow, and ignores the result unless it is debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     # fla times several forms of each kernel, which needs a card. Here the first form wins.
     autotuner.Autotuner._bench = lambda *_, **__: [0.0] * 3

@@ -108,6 +108,25 @@ def test_dividing_the_memory_anew_keeps_every_sequence(zoo, placement, monkeypat
     assert engine.runner._cache.version > before + 1
 
 
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5"])
+def test_rejected_drafts_and_parts_of_a_span_give_transformers_logits(family, zoo, placement):
+    engine, prompt = LocalEngine(model := family_model(zoo, family), placement), PROMPTS[0][:30]
+
+    def check(sequence, ids, start, reserve, spans):
+        row = Row(sequence, start, len(ids) - start, len(ids) - start, reserve=reserve)
+        hidden = engine.ends.embed(ids[start:], [row])
+        for owner, span in enumerate(spans):
+            ((_, hidden),) = engine.runner.run([StepInput(owner, [row], hidden)], span)
+        error = largest_error([(engine.ends.logits(hidden).cpu(), reference(model).logits(ids)[start:])])
+        assert error < (1e-3 if placement.dtype == torch.float32 else 0.15)
+
+    for sequence, spans in enumerate(([range(4)], [range(1), range(1, 4)])):
+        check(sequence, prompt, 0, 30, spans)
+        # Of three draft tokens, which reach a new page, the first is accepted.
+        check(sequence, [*prompt, 5, 6, 7, 8], 30, 31, spans)
+        check(sequence, [*prompt, 5, 6, 9], 32, 33, spans)
+
+
 class Broken:
     """A kernel whose every launch goes wrong."""
 

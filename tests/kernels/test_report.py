@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from petalgate_common.process import SETTINGS_VARIABLE
+
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
 
@@ -39,3 +41,27 @@ def test_the_report_goes_on_past_a_failure(tmp_path):
     assert code
     assert "- tests: FAILED" in text
     assert "- limits: passed" in text
+
+
+def test_doctor_goes_on_past_a_kernel_that_loses_the_device(tmp_path):
+    # Each new process meets the fault again, unless it leaves the kernel out.
+    (tmp_path / "sitecustomize.py").write_text(
+        """
+import torch
+from petalgate_worker.model.kernels import gpu_elementwise
+from petalgate_worker.provision import doctor
+
+def lose_device(*_):
+    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, lose_device
+    raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+gpu_elementwise.gate_cases = lose_device
+doctor.try_device = lambda placement: gpu_elementwise.can_gate(torch.ones(1, 8, device=placement.device), gelu=False)
+"""
+    )
+    variables = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), SETTINGS_VARIABLE: "{}"}
+    command = [sys.executable, "-m", "petalgate_worker", "doctor"]
+    output = subprocess.check_output(
+        command, env=os.environ | variables | {"XDG_CACHE_HOME": str(tmp_path)}, text=True
+    )
+    assert re.search(r"can serve\n +gate +left out: its check caused a fatal CUDA error", output)

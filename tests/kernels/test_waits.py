@@ -10,9 +10,9 @@ from petalgate_worker.engine.sampling.output_head import HeadInput, OutputHead
 from petalgate_worker.engine.sampling.sampler import Sampler
 from petalgate_worker.model.device import Placement, choose_dtype
 from petalgate_worker.model.gpu.cards import no_emulation
-from petalgate_worker.model.gpu.transfer import download
 from petalgate_worker.model.rows import Row
 from petalgate_worker.model.runner import StepInput
+from petalgate_worker.node.step_queue import QueuedStep, StepQueue
 from tests.kernels.local_engine import LocalEngine
 from tests.kernels.traffic import Traffic
 from tests.support.families import FAMILIES
@@ -36,7 +36,7 @@ def node_step(engine, sequences):
     for position in (0, 1):
         step = StepInput(0, [Row(i, position, 1, 1) for i in range(sequences)], torch.randn(sequences, 64))
         with Traffic(step.hidden).watching() as counts:
-            download(runner.run([step], runner.span)[0].hidden)
+            StepQueue(runner, None, 32)._run([QueuedStep(step, runner.span, None, None)])
     runner.release(0)
     return counts
 

@@ -24,7 +24,18 @@ import time
 from pathlib import Path
 
 # Variables that take effect while Python starts or a library loads. A fork cannot have other values for them.
-_READ_AT_IMPORT = ("PYTHONPATH", "LD_", "OMP_", "GOMP_", "MKL_", "ATEN_", "TORCH_", "CUDA_", "TRANSFORMERS_")
+_READ_AT_IMPORT = (
+    "PYTHONPATH",
+    "LD_",
+    "OMP_",
+    "GOMP_",
+    "MKL_",
+    "ATEN_",
+    "TORCH_",
+    "CUDA_",
+    "TRITON_",
+    "TRANSFORMERS_",
+)
 _SUPERVISORS = {"up", "join", "start"}
 _MAX_REQUEST_BYTES = 2**20
 # Room for a fork's command line, which is written over the template's.

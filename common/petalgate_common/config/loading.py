@@ -71,7 +71,9 @@ def validate_settings(kind: type[_S], values: dict[str, Any], origins: dict[str,
         if problem["type"] not in ("value_error", "missing") and not secret:
             message += f", got {problem['input']!r}"
         if problem["type"] == "literal_error":
-            choices = typing.get_args(plain_type(kind.model_fields[keys[0]].annotation))
+            field = kind.model_fields[keys[0]]
+            one_value = typing.get_args(field.annotation)[0] if is_repeated(field) else field.annotation
+            choices = typing.get_args(plain_type(one_value))
             message += _suggestion(str(problem["input"]), choices)
         where = [origins.get(key, cli_name(kind, key)) for key in keys]
         raise StartupError(": ".join([*where, message])) from error

@@ -1,7 +1,7 @@
 """The options of each command. Flags, `PETALGATE_*` variables and config keys all come from these fields."""
 
 import os
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from platformdirs import user_data_path
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -178,7 +178,7 @@ class ModelSettings(ProcessOptions):
     """Most memory for one process's KV cache. Default: a share of what the weights leave."""
     max_step_tokens: int = Field(default=256, ge=1, le=8192)
     """Most tokens in one step; longer prompts go in chunks. On a GPU the default is 2048."""
-    without_kernel: tuple[values.GpuKernel, ...] = ()
+    without_kernel: Annotated[tuple[values.GpuKernel, ...], values.COMMA_SEPARATED] = ()
     """Use torch in place of attention, matmul, experts, norm, gate, recurrent, fla or graphs on a GPU; repeatable."""
     step_timeout: Seconds = 120
     """Seconds that one step may take before its process counts as hung."""

@@ -194,7 +194,7 @@ def test_a_card_without_kernels_takes_packed_weights_only_if_asked(install):
     install(CU126, (6, 1))
     assert [list_devices(asked, packed=True)[0].type for asked in ("auto", "cuda")] == ["cpu", "cuda"]
     install(CU130, (6, 1))
-    with pytest.raises(StartupError, match=r"no code for the Card \(sm_61\); see `petalgate doctor`"):
+    with pytest.raises(StartupError, match=r"no code for the Card \(sm_61\); fix that"):
         list_devices("cuda")
 
 

@@ -7,9 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from petalgate_worker.model.kv_cache import arena, store
+from petalgate_worker.model.kv_cache import arena, manager, store
 from petalgate_worker.model.rows import Outcome, Row
 from petalgate_worker.model.runner import StepInput
+from tests.support.families import family_model
 from tests.workers.model.test_runner import Model, tokens
 
 
@@ -51,3 +52,14 @@ def test_a_step_that_fails_midway_leaves_no_half_written_tokens(tiny, monkeypatc
         broken.setattr(model.runner._layers[2], "forward", lambda *_, **__: 1 / 0)
         model.step((1, ids[:11], 10, None))
     assert model.step((1, ids, 11, None))[0].outcome is Outcome.MISS
+
+
+def test_memory_that_runs_out_in_a_compaction_leaves_no_sequence_with_anothers_units(zoo, monkeypatch):
+    model, ids = Model(family_model(zoo, "qwen3_5")), tokens(21)
+    model.step((1, tokens(40, seed=1), 0, None), (2, ids[:20], 0, None))
+    model.runner.release(0, [1])
+    with monkeypatch.context() as scarce:
+        scarce.setattr(manager, "FRAGMENTATION", -1)
+        scarce.setattr(store.PoolTensors, "copy", mock.Mock(side_effect=torch.OutOfMemoryError))
+        assert model.step((3, ids[:2], 0, None))[0].outcome is Outcome.FULL
+    assert model.step((2, ids, 20, None))[0].outcome is Outcome.MISS

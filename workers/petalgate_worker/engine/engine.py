@@ -144,8 +144,9 @@ class Engine:
                 if allocation.held:
                     self._fail(allocation.sequence, errors.StepFailedError(reason))
             self._scheduler.fail(step)
-            # After a fatal CUDA error this raises, so that the process ends and can be started again.
+            # If either raises, the process ends and can be started again.
             await self._compute(require_working_device)
+            await self._compute(lambda: self._model.logits(self._model.embed([0])).cpu())
         else:
             # 6. Hand the sequences back to the scheduler, which requeues those that a hop did not run.
             self._scheduler.complete(step, outcomes, time.monotonic())

@@ -55,11 +55,9 @@ class Sequence(SequenceState):
         request, matcher, position = self.request, self.matcher, self.generated + len(draft)
         allowed = matcher.allowed(self.tokens) if matcher else None
         must_go_on = position < request.min_tokens or (matcher and matcher.trigger.must_go_on)
-        counted = self._counter.count(self.tokens, draft) if request.sampling.penalises else None
+        history = self._counter.history(self.tokens, draft) if request.sampling.penalises else ()
         banned = tuple(self.stop_ids) if must_go_on else ()
-        return SamplingMetadata(
-            request.sampling, self.index % request.n, position, (), banned, allowed, counted
-        )
+        return SamplingMetadata(request.sampling, self.index % request.n, position, history, banned, allowed)
 
     def restore_progress(self, progress: ResumeState) -> None:
         """Restores the state that the previous worker had after these tokens. A new request has none."""

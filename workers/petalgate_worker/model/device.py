@@ -70,7 +70,9 @@ def list_devices(asked: str, *, packed: bool = False) -> list[torch.device]:
         return gpus or [torch.device("cpu")]
     cause = f"torch sees {len(counted)} GPUs" if torch.version.cuda else "this torch was built without CUDA"
     cause = next(filter(None, problems.values()), cause)
-    raise StartupError(f"--device {asked} is missing: {cause}; see `petalgate doctor`, or use --device cpu")
+    raise StartupError(
+        f"--device {asked} is missing: {cause}; fix that as `petalgate doctor` shows, or use --device cpu"
+    )
 
 
 @functools.cache

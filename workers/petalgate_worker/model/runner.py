@@ -3,9 +3,8 @@
 import functools
 import itertools
 import logging
-import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,8 +35,8 @@ from petalgate_worker.model.tracing.traced_model import STEP_TOKENS, TracedModel
 
 _log = logging.getLogger(__name__)
 
-# A step that runs out of memory this soon after another raises, so that no sequence is tried again without end.
-_OUT_OF_MEMORY_SECONDS = 10
+# How many sequences are remembered to have been in a step that ran out of memory.
+_MAX_RETRIED = 8192
 
 
 class StepInput(NamedTuple):
@@ -96,7 +95,7 @@ class ModelRunner:
         (self._shell,) = load_shells(architecture, placement, ())
         self._ids = CacheIds(architecture.kv_reset_lengths)
         self._specs = architecture.cache_specs(span, placement.dtype, placement.kv_dtype)
-        self._page_arrays, self._out_of_memory_at = PageArrays(), -math.inf
+        self._page_arrays, self._retried = PageArrays(), deque[float](maxlen=_MAX_RETRIED)
         self._static: StaticSteps | None = None
         if gpu:
             # What loading, or an earlier span, has freed would count as used.
@@ -127,7 +126,7 @@ class ModelRunner:
     def run(self, inputs: Sequence[StepInput], span: range) -> list[StepResult]:
         """Runs the steps as one batch through `span`, which may be any part of this runner's.
 
-        If it fails, its sequences lose their cache, and no others do. Out of memory, their rows are answered FULL.
+        If it fails, its sequences lose their cache. Out of memory, their rows are answered FULL the first time.
         """
         rows = [(step.owner, self._ids.with_cache_ids(row)) for step in inputs for row in step.rows]
         try:
@@ -137,7 +136,7 @@ class ModelRunner:
             for owner, row in rows:
                 self._cache.manager.release(owner, [row.sequence])
             self._update_occupancy()
-            if not self._may_retry(error):
+            if not self._may_retry(error, {row.arrived for _, row in rows}):
                 raise
             found, hidden = [Answer(Outcome.FULL, 0)] * len(rows), inputs[0].hidden[:0]
         answers, outcomes = iter(found), (answer.outcome is Outcome.DONE for answer in found)
@@ -193,12 +192,14 @@ class ModelRunner:
             "or hold fewer blocks"
         )
 
-    def _may_retry(self, error: Exception) -> bool:
+    def _may_retry(self, error: Exception, arrivals: set[float]) -> bool:
+        """Once for each sequence, which keeps its time of arrival when it is replayed under another id."""
         if not isinstance(error, torch.OutOfMemoryError | MemoryError):
             return False
         _log.warning("a step ran out of memory; if that recurs, lower --max-step-tokens or --kv-memory")
-        before, self._out_of_memory_at = self._out_of_memory_at, time.monotonic()
-        return self._out_of_memory_at - before > _OUT_OF_MEMORY_SECONDS
+        first_time = arrivals.isdisjoint(self._retried)
+        self._retried += arrivals
+        return first_time
 
     def _admit_and_run(
         self, rows: list[tuple[int, Row]], states: list[torch.Tensor], span: range

@@ -1,7 +1,9 @@
 """`petalgate doctor`: what each device is, whether it can serve, and which kernels pass their check on it."""
 
 import logging
+import os
 import platform
+import shlex
 import sys
 from collections.abc import Iterator
 
@@ -12,13 +14,19 @@ from petalgate_common.config.launch_settings import DoctorSettings
 from petalgate_common.config.values import format_size
 from petalgate_common.errors import StartupError
 from petalgate_common.nvidia import DriverCard, driver_cards
+from petalgate_common.roles import exec_role
 from petalgate_worker.model.device import Placement, choose_dtype, free_bytes, list_devices
-from petalgate_worker.model.gpu.cards import card_of, use_device, why_unusable
+from petalgate_worker.model.gpu.cards import card_of, on_gpu, use_device, why_unusable
+from petalgate_worker.model.gpu.faults import FatalKernelError
 from petalgate_worker.model.kernels.checks import KERNELS, library_versions
 from petalgate_worker.model.kernels.result_cache import GPU_RESULTS, forget
 from petalgate_worker.provision.device_trial import try_device
 
 _log = logging.getLogger(__name__)
+
+# Counts the new processes that have gone on after a kernel lost the device.
+_RESTARTS_VARIABLE = "_PETALGATE_DOCTOR_RESTARTS"
+_MAX_RESTARTS = 8
 
 
 class DeviceReport(BaseModel):
@@ -56,13 +64,14 @@ def print_diagnosis(settings: DoctorSettings) -> None:
 
 def diagnose(settings: DoctorSettings) -> Report:
     """Every check runs anew, and replaces what earlier processes have found."""
-    forget(GPU_RESULTS)
     cards, problem = driver_cards(), None
     try:
         usable = list_devices(settings.device)
     except StartupError as error:
         usable, problem = [], str(error)
-    tried = [_try(device, settings.dtype) for device in usable]
+    if any(map(on_gpu, usable)) and _RESTARTS_VARIABLE not in os.environ:
+        forget(GPU_RESULTS)
+    tried = [_try(device, settings) for device in usable]
     problem = problem or next(
         (f"{each.device} cannot serve: {each.problem}" for each in tried if each.problem), None
     )
@@ -76,10 +85,10 @@ def diagnose(settings: DoctorSettings) -> Report:
     )
 
 
-def _try(device: torch.device, asked_dtype: str) -> DeviceReport:
+def _try(device: torch.device, settings: DoctorSettings) -> DeviceReport:
     if device.type == "cuda":
         _log.info("checking %s; compiling the kernels takes a few minutes the first time", device)
-    dtype, card = choose_dtype(asked_dtype, device), card_of(device) if device.type == "cuda" else None
+    dtype, card = choose_dtype(settings.dtype, device), card_of(device) if device.type == "cuda" else None
     report = DeviceReport(
         device=str(device),
         name=card.name if card else f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
@@ -92,6 +101,10 @@ def _try(device: torch.device, asked_dtype: str) -> DeviceReport:
         report.free_bytes = free_bytes(device)
         try_device(Placement(device, dtype))
     except Exception as error:
+        restarts = int(os.environ.get(_RESTARTS_VARIABLE, "0"))
+        if isinstance(error, FatalKernelError) and restarts < _MAX_RESTARTS:
+            os.environ[_RESTARTS_VARIABLE] = str(restarts + 1)
+            exec_role("doctor", settings)
         report.problem = " ".join(f"{type(error).__name__}: {error}".split())
     report.kernels = dict(sorted(KERNELS.problems.items()))
     return report
@@ -112,15 +125,20 @@ def _unusable(cards: list[DriverCard]) -> Iterator[DeviceReport]:
     for device, card, problem in found:
         name, capability = (card.name, _dotted(card.capability)) if card else ("a GPU", None)
         yield DeviceReport(
-            device=device, name=name, capability=capability, problem=problem, advice=_advice(card)
+            device=device, name=name, capability=capability, problem=problem, advice=_advice(card, cards)
         )
 
 
-def _advice(card: DriverCard | None) -> str:
+def _advice(card: DriverCard | None, cards: list[DriverCard]) -> str:
     if not card or not card.torch_build:
         return "install NVIDIA's driver 580 or a newer one, and run `petalgate doctor` again"
-    torch_pin = f"torch=={torch.__version__.partition('+')[0]}"
-    return f"pip install uv && uv pip install --reinstall-package torch --torch-backend={card.torch_build} {torch_pin}"
+    # One build must serve all the cards that it can.
+    old = card.capability < (10, 0) and any(each.torch_build == "cu126" for each in cards)
+    python, pin = shlex.quote(sys.executable), f"torch=={torch.__version__.partition('+')[0]}"
+    options = (
+        f"--python {python} --reinstall-package torch --torch-backend={'cu126' if old else card.torch_build}"
+    )
+    return f"{python} -m pip install uv && {python} -m uv pip install {options} {pin}"
 
 
 def _dotted(capability: tuple[int, ...]) -> str:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from petalgate_worker.engine.sampling.metadata import SamplingMetadata
-from petalgate_worker.engine.sampling.token_counts import TokenCounter
+from petalgate_worker.engine.sampling.token_counts import CountedHistory, Occurrences, TokenCounter
 from petalgate_worker.model.gpu.transfer import upload
 
 
@@ -36,9 +36,7 @@ def process_logits(logits: torch.Tensor, metadata: Sequence[SamplingMetadata]) -
     for row, item in enumerate(metadata):
         sampling = item.sampling
         if sampling.penalises:
-            tokens, counts = item.occurrences or TokenCounter(len(item.history) - item.position).count(
-                item.history
-            )
+            tokens, counts = _occurrences(item)
             if sampling.repetition_penalty != 1:
                 scaled.add(row, tokens, sampling.repetition_penalty)
             if sampling.presence_penalty or sampling.frequency_penalty:
@@ -63,3 +61,9 @@ def process_logits(logits: torch.Tensor, metadata: Sequence[SamplingMetadata]) -
         flat.index_add_(0, shift_indices, shifts)
     if masks:
         logits[rows] = logits[rows].masked_fill_(allowed.view(len(masks), -1) == 0, -torch.inf)
+
+
+def _occurrences(item: SamplingMetadata) -> Occurrences:
+    if isinstance(item.history, CountedHistory):
+        return item.history.occurrences
+    return TokenCounter(len(item.history) - item.position).count(item.history)

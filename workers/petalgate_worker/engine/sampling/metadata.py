@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from petalgate_worker.engine.sampling.token_counts import Occurrences
-
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -29,9 +27,8 @@ class SamplingMetadata(NamedTuple):
     choice: int
     # The number of tokens that were generated before this one.
     position: int
-    # The prompt and the reply so far. Penalties need it, or else `occurrences`.
+    # The prompt and the reply so far. Needed only for penalties, which count it unless it is a `CountedHistory`.
     history: Sequence[int] = ()
     banned: Sequence[int] = ()
     # A byte per token, zero for those that a grammar forbids.
     allowed: bytes | None = None
-    occurrences: Occurrences | None = None

@@ -14,6 +14,10 @@ class Occurrences(NamedTuple):
     in_reply: NDArray[np.int64]
 
 
+class CountedHistory(list[int]):
+    occurrences: Occurrences
+
+
 class TokenCounter:
     """Belongs to one sequence, and runs on the compute thread."""
 
@@ -21,6 +25,12 @@ class TokenCounter:
         self._prompt_length, self._read = prompt_length, 0
         self._indexes: dict[int, int] = {}
         self._tokens, self._in_reply = array("q"), array("q")
+
+    def history(self, tokens: Sequence[int], draft: Collection[int]) -> CountedHistory:
+        history = CountedHistory(tokens)
+        history.extend(draft)
+        history.occurrences = self.count(tokens, draft)
+        return history
 
     def count(self, tokens: Sequence[int], draft: Collection[int] = ()) -> Occurrences:
         """`tokens` may only have grown since the last call. The `draft` counts for this call alone."""

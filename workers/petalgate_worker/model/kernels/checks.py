@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from petalgate_worker.model.gpu.cards import card_of, why_no_triton
-from petalgate_worker.model.gpu.faults import DeviceLostError, require_working_device
+from petalgate_worker.model.gpu.faults import DeviceLostError, FatalKernelError, require_working_device
 from petalgate_worker.model.kernels.result_cache import GPU_RESULTS, recall, remember, result_path
 
 _log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 # As a share of the twin's largest value.
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
-_FATAL = "it once caused a fatal CUDA error; after `petalgate doctor` it is tried again"
+_FATAL = "its check caused a fatal CUDA error"
 
 # Runs small random cases, and gives the kernel's result and the twin's for each.
 Cases = Callable[[], Iterable[tuple[Tensor, Tensor]]]
@@ -110,7 +110,7 @@ class KernelRegistry:
                 require_working_device()
             except DeviceLostError as lost:
                 remember(path, _FATAL)
-                raise DeviceLostError(
+                raise FatalKernelError(
                     f"start again, which leaves out the kernel {name}: in its check {lost}"
                 ) from cause
             # Not kept, since the cause may be the machine's, such as a missing compiler.

@@ -32,6 +32,8 @@ class Admission:
     window_copies: list[tuple[int, int]] = field(default_factory=list)
     states: dict[int, StateSlots] = field(default_factory=dict)
     state_copies: list[tuple[int, int]] = field(default_factory=list)
+    # Whether the copies also move units of sequences that are not in the step.
+    compacted: bool = False
 
     @property
     def copies_by_pool(self) -> tuple[list[tuple[int, int]], ...]:
@@ -94,6 +96,10 @@ class KVCacheManager:
         for sequence in sequences:
             self._free_sequence((owner, sequence))
 
+    def clear(self) -> None:
+        for key in (*self._running, *self._evictable):
+            self._free_sequence(key)
+
     def mark_evictable(self, owner: int, sequences: Iterable[int]) -> None:
         for sequence in sequences:
             if entry := self._running.pop((owner, sequence), None):
@@ -104,7 +110,7 @@ class KVCacheManager:
         """Closes the pools' gaps, if they take too much of the shared budget."""
         if sum(pool.extent * pool.unit_bytes for pool in self._pools) <= (1 + FRAGMENTATION) * self.capacity:
             return
-        moves = [pool.compact() for pool in self._pools]
+        moves, admission.compacted = [pool.compact() for pool in self._pools], True
         for entry in (*self._running.values(), *self._evictable.values()):
             entry.renumber(*moves)
         for copies, moved in zip(admission.copies_by_pool, moves, strict=True):

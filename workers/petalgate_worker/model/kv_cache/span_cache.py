@@ -64,27 +64,16 @@ class SpanCache:
     def admit(self, rows: Sequence[tuple[int, Row]], span: range) -> Admission:
         """See `KVCacheManager.admit`. The tensors are then ready for the step.
 
-        If this raises, the caller must release the step's sequences. All others are sound.
+        If this raises, the caller must release the step's sequences. Any others that remain are sound.
         """
         admission = self.manager.admit(rows, span)
-        extents, growing = self.manager.extents, []
-        for pool, extent, copies in zip(self._pools, extents, admission.copies_by_pool, strict=True):
-            # A unit past the tensors' end is new, and holds nothing yet.
-            pairs = [pair for pair in copies if pair[0] < pool.units]
-            if extent > pool.units:
-                growing.append((pool, pairs))
-            else:
-                pool.copy(pairs)
         try:
-            self._fit(extents)
-        finally:
-            # Compaction has renumbered the units of other sequences, which must move even so.
-            for pool, pairs in growing:
-                pool.copy([pair for pair in pairs if pair[1] < pool.units])
-        if fresh := [slots.slot for index, slots in admission.states.items() if not rows[index][1].start]:
-            slots = to_device(np.array(fresh), self._device)
-            for states in self._pools[2].layers:
-                states.index_fill_(0, slots, 0)
+            self._prepare_tensors(rows, admission)
+        except Exception:
+            if admission.compacted:
+                # Any sequence may now name units that were never moved there. They all miss, and are replayed.
+                self.manager.clear()
+            raise
         return admission
 
     def release(self, owner: int, sequences: Iterable[int] | None, evictable: Iterable[int]) -> None:
@@ -115,6 +104,23 @@ class SpanCache:
     @property
     def _limit_bytes(self) -> float:
         return (1 + FRAGMENTATION * self._layout.needs_snapshots) * self.manager.capacity
+
+    def _prepare_tensors(self, rows: Sequence[tuple[int, Row]], admission: Admission) -> None:
+        extents, growing = self.manager.extents, []
+        for pool, extent, copies in zip(self._pools, extents, admission.copies_by_pool, strict=True):
+            # A unit past the tensors' end is new, and holds nothing yet.
+            pairs = [pair for pair in copies if pair[0] < pool.units]
+            if extent > pool.units:
+                growing.append((pool, pairs))
+            else:
+                pool.copy(pairs)
+        self._fit(extents)
+        for pool, pairs in growing:
+            pool.copy(pairs)
+        if fresh := [slots.slot for index, slots in admission.states.items() if not rows[index][1].start]:
+            slots = to_device(np.array(fresh), self._device)
+            for states in self._pools[2].layers:
+                states.index_fill_(0, slots, 0)
 
     def _shares(self, units: list[int]) -> list[int]:
         """All the memory, in these proportions."""
