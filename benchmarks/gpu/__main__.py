@@ -19,6 +19,8 @@ _TOTAL_SECONDS = 470
 _CHECK_SECONDS = 170
 # In the order of their worth, with the most seconds for each.
 _BENCHMARKS = {"limits": 30, "dense": 110, "packed": 80, "spans": 70, "transformers": 70}
+# Triton's interpreter gets this many times as long for everything.
+_CPU_SLOWDOWN = 10
 # On a CPU all the tests would take too long, and `make test-kernels` runs them.
 _CPU_TESTS = "test_a_padded_step or test_a_seed"
 
@@ -30,9 +32,9 @@ class _Stage(NamedTuple):
 
 
 class _Report:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, slowdown: int) -> None:
         self.folder, self.outcomes = folder, dict[str, str]()
-        self._deadline = time.monotonic() + _TOTAL_SECONDS
+        self._slowdown, self._deadline = slowdown, time.monotonic() + slowdown * _TOTAL_SECONDS
         self._running: list[_Stage] = []
         folder.mkdir(parents=True, exist_ok=True)
         for name in ("results.jsonl", "benchmarks.log", "doctor.txt", "tests.log", "profile.txt"):
@@ -53,7 +55,8 @@ class _Report:
         """Waits for the stages that run, and stops those that take longer."""
         for name, process, started in self._running:
             try:
-                code = process.wait(max(min(started + seconds, self._deadline) - time.monotonic(), 0))
+                deadline = min(started + self._slowdown * seconds, self._deadline)
+                code = process.wait(max(deadline - time.monotonic(), 0))
                 outcome = f"FAILED with exit code {code}" if code else "passed"
             except subprocess.TimeoutExpired:
                 outcome = "FAILED: out of time"
@@ -79,7 +82,8 @@ def main() -> int:
     )
     parser.add_argument("--only", action="append", choices=stages, help="run this stage; repeat for more")
     options = parser.parse_args()
-    report, wanted, on_cpu = _Report(options.out), options.only or stages, options.device == "cpu"
+    wanted, on_cpu, factor = options.only or stages, options.device == "cpu", 3 if options.only else 1
+    report = _Report(options.out, _CPU_SLOWDOWN if on_cpu else 1)
     os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     if on_cpu:
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -90,12 +94,12 @@ def main() -> int:
     if "tests" in wanted:
         chosen = ("-k", _CPU_TESTS) if on_cpu else ("-m", "not slow", "-n", min(os.cpu_count() or 1, 12))
         report.start("tests", "tests.log", "pytest", "tests/kernels", "-v", "--tb=short", *chosen)
-    report.finish(_CHECK_SECONDS * (2 if on_cpu else 1))
+    report.finish(_CHECK_SECONDS * factor)
     for name in filter(wanted.__contains__, _BENCHMARKS):
         report.start(
             name, "benchmarks.log", "benchmarks.gpu.stages", name, options.device, options.blocks, options.out
         )
-        report.finish(_BENCHMARKS[name] * (3 if options.only or on_cpu else 1))
+        report.finish(_BENCHMARKS[name] * factor)
     print(f"\n{(options.out / 'report.md').read_text()}\nThe logs and the profile are in {options.out}")
     return any("FAILED" in outcome for outcome in report.outcomes.values())
 

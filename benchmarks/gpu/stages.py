@@ -22,6 +22,7 @@ from petalgate_worker.model.kernels.checks import KERNELS, library_versions
 from petalgate_worker.model.rows import Row
 from petalgate_worker.model.runner import ModelRunner, StepInput
 from petalgate_worker.model.tracing.traced_model import TracedModel
+from tests.kernels.interpreter import adapt_interpreter
 
 _Figures = AsyncIterator[dict[str, object]]
 _STEP_SECONDS = 600
@@ -135,21 +136,24 @@ def _profile(runner: ModelRunner, path: Path, title: str) -> None:
         runner.run([StepInput(1, [Row(0, 0, 1, 1)], hidden)], runner.span)[0].hidden.cpu()
     runner.release(1)
     order = "self_device_time_total" if on_card else "self_cpu_time_total"
-    with path.open("a") as file:
-        print(
-            title,
-            profile.key_averages().table(order, row_limit=25, max_name_column_width=80),
-            sep="\n",
-            file=file,
-        )
+    _append(path, f"{title}\n{profile.key_averages().table(order, row_limit=25, max_name_column_width=80)}")
 
 
 async def _main(name: str, device: str, blocks: str, folder: str) -> None:
     logging.basicConfig(level=logging.INFO, format=f"%(relativeCreated)6d ms {name}: %(message)s")
+    if device == "cpu":
+        adapt_interpreter()
     stage = {"limits": limits, "dense": dense, "packed": packed, "spans": spans}.get(name, plain_transformers)
     async for figures in stage(Workload.on(device, int(blocks)), Path(folder)):
-        with Path(folder, "results.jsonl").open("a") as file:
-            print(json.dumps(figures | {f"{name}, kernels left out": KERNELS.left_out}), file=file)
+        _append(
+            Path(folder, "results.jsonl"),
+            json.dumps(figures | {f"{name}, kernels left out": KERNELS.left_out}),
+        )
+
+
+def _append(path: Path, text: str) -> None:
+    with path.open("a") as file:
+        print(text, file=file)
 
 
 if __name__ == "__main__":

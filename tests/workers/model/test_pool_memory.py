@@ -33,9 +33,15 @@ def test_memory_that_runs_out_in_a_resize_harms_no_other_sequence(tiny, monkeypa
     model.step((1, kept[:20], 0, None), (2, tokens(30, seed=1), 0, None))
     long = StepInput(0, [Row(3, 0, 1, 1, reserve=4000)], model.head.embed([1]))
     # Two of the four layers have grown by then.
-    outcomes = [allocate, allocate, mock.Mock(side_effect=torch.OutOfMemoryError)] * 2
+    enough = iter([True, True, False] * 2)
+
+    def allocate_or_fail(*args):
+        if not next(enough):
+            raise torch.OutOfMemoryError
+        return allocate(*args)
+
     with monkeypatch.context() as scarce:
-        scarce.setattr(store, "_empty_like", lambda *args: outcomes.pop(0)(*args))
+        scarce.setattr(store, "_empty_like", allocate_or_fail)
         assert model.runner.run([long], range(4))[0].answers[0].outcome is Outcome.FULL
         # Else a step that can never fit would be tried without end.
         with pytest.raises(torch.OutOfMemoryError):

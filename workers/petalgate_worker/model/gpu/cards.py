@@ -65,7 +65,7 @@ def _start_triton() -> str | None:
 
         triton.runtime.driver.active.get_current_target()
     except Exception as error:
-        return f"Triton cannot start; it needs a C compiler and Python's headers ({type(error).__name__}: {error!s:.200})"
+        return f"Triton cannot start; it needs a C compiler and Python's headers ({error!r:.200})"
     return None
 
 
