@@ -1,6 +1,7 @@
 """Tiny models through the whole engine on the GPU's code path, beside plain transformers on the CPU."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -210,6 +211,14 @@ def test_the_cache_takes_what_the_trial_step_leaves(hybrid, placement, monkeypat
     assert 2**17 < runner.layout.bytes_for(runner.capacity_tokens) <= 2**18
     monkeypatch.setattr(runner_module, "room_for_cache", lambda _: 0)
     with pytest.raises(StartupError, match="too little memory"):
+        LocalEngine(hybrid, placement)
+
+
+def test_no_room_for_the_trial_step_names_the_option(hybrid, placement, monkeypatch):
+    monkeypatch.setattr(
+        runner_module.ModelRunner, "_time_scratch_step", mock.Mock(side_effect=torch.OutOfMemoryError)
+    )
+    with pytest.raises(StartupError, match="a step of 32 tokens; lower --max-step-tokens"):
         LocalEngine(hybrid, placement)
 
 

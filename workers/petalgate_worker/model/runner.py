@@ -98,10 +98,7 @@ class ModelRunner:
         self._page_arrays, self._retried = PageArrays(), deque[float](maxlen=_MAX_RETRIED)
         self._static: StaticSteps | None = None
         if gpu:
-            # What loading, or an earlier span, has freed would count as used.
-            torch.cuda.empty_cache()
-            self._time_scratch_step(min(max_step_tokens, architecture.context_length))
-            room = int(room_for_cache(placement.device) / (1 + FRAGMENTATION * self.layout.needs_snapshots))
+            room = self._room_after_trial(min(max_step_tokens, architecture.context_length))
             if room < kv_bytes:
                 _log.warning(
                     "a trial step leaves the KV cache %s, not %s", *map(format_size, (room, kv_bytes))
@@ -182,6 +179,19 @@ class ModelRunner:
         started = time.perf_counter()
         self._run_admitted(scratch, admission, [row], hidden, self.span).cpu()
         return time.perf_counter() - started
+
+    def _room_after_trial(self, tokens: int) -> int:
+        """The bytes that a GPU has left for the cache, beside the weights and a full step."""
+        # What loading, or an earlier span, has freed would count as used.
+        torch.cuda.empty_cache()
+        try:
+            self._time_scratch_step(tokens)
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                f"too little memory on {self.placement.device} for a step of {tokens} tokens; "
+                "lower --max-step-tokens, or hold fewer blocks"
+            ) from error
+        return int(room_for_cache(self.placement.device) / (1 + FRAGMENTATION * self.layout.needs_snapshots))
 
     def _tokens_within(self, kv_bytes: int) -> int:
         if tokens := self.layout.tokens_within(kv_bytes):
