@@ -85,9 +85,9 @@ async def _open_model(
     footprint = await compute(measure, architecture, span, placement, settings)
     kv_bytes, draft_tokens = footprint.own_caches(settings)
     footprint.enforce(settings)
-    # Before the KV caches, which take what a GPU has left.
-    embedding_and_head = await compute(EmbeddingAndHead, architecture, placement)
     draft_model = await compute(DraftModel, draft, placement, tokenizer, draft_tokens) if draft else None
+    # Before the blocks' KV cache, which takes what a GPU has left.
+    embedding_and_head = await compute(EmbeddingAndHead, architecture, placement)
 
     opening: contextlib.AbstractAsyncContextManager[Router]
     if settings.local:
