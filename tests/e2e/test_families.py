@@ -159,6 +159,8 @@ def test_the_nodes_of_a_route_may_differ_in_type_and_quantisation(launch, tiny):
 
 def test_blocks_that_only_stock_servers_run_are_refused_at_start(launch, zoo, tiny):
     model = zoo.get("bloom", family="bloom")
+    # Else the first check of the target model would add its own lines to the log.
+    Architecture(open_source(str(tiny))).require_supported()
     local = {"local": True, "addr": "127.0.0.1:0"}
     for process in [
         launch.role("node", model=model, blocks="0:1"),

@@ -80,6 +80,8 @@ async def _open_model(
     checkpoint = architecture.checkpoint
     tokenizer = await compute(Tokenizer, checkpoint, architecture.vocab_size, _read_template(settings))
     draft = await compute(_open_architecture, settings.draft_model) if settings.draft_model else None
+    if settings.local:
+        await compute(architecture.require_own_blocks)
     span = range(architecture.num_blocks if settings.local else 0)
     measure = functools.partial(Footprint.measure, worker=True, draft=draft)
     footprint = await compute(measure, architecture, span, placement, settings)
