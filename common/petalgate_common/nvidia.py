@@ -25,7 +25,7 @@ class DriverCard(NamedTuple):
 
 
 def driver_cards() -> list[DriverCard]:
-    """None without a driver."""
+    """Empty without a driver."""
     command = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     try:
         text = subprocess.check_output(

@@ -78,7 +78,7 @@ def test_the_kernel_attends_as_sdpa_does(case, device, dtype):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_card_without_the_kernel_attends_in_bounded_slices(case, device, dtype, monkeypatch):
-    monkeypatch.setattr(torch_backend, "SLICE_BYTES", 1)
+    monkeypatch.setattr(torch_backend, "GPU_TILE_BYTES", 1)
     gather, gathered = torch_backend._gather, []
 
     def make(rows, windows, spec):

@@ -16,11 +16,10 @@ from petalgate_common.config.settings import ModelSettings
 from petalgate_common.config.values import format_size
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.device import KV_SHARE, Placement, require_memory, usable_bytes
-from petalgate_worker.model.gpu.memory import SLACK_BYTES, cap_memory
+from petalgate_worker.model.gpu.memory import GPU_TILE_BYTES, SLACK_BYTES, cap_memory
 from petalgate_worker.model.kv_cache.manager import FRAGMENTATION
 from petalgate_worker.model.kv_cache.spec import PAGE_TOKENS, CacheLayout
 from petalgate_worker.model.layers.dense import has_fbgemm
-from petalgate_worker.model.layers.packed import GPU_TILE_BYTES
 
 _log = logging.getLogger(__name__)
 
@@ -96,7 +95,6 @@ class Footprint:
         step_bytes = min(tokens, _MAX_LOGIT_ROWS) * model.vocab_size * torch.float32.itemsize if worker else 0
         step_bytes += tokens * model.activations_per_token * dtype.itemsize if blocks else 0
         if not on_cpu:
-            # For dequantised weights, or the keys and scores of torch's attention.
             step_bytes += GPU_TILE_BYTES + SLACK_BYTES
         cache = model.cache_layout(blocks, dtype, placement.kv_dtype, tokens)
         savings = sum(size.halving_bytes for size in parts.values())

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from petalgate_worker.engine.sampling.logits_processors import process_logits
 from petalgate_worker.engine.sampling.metadata import SamplingMetadata, SamplingParams
-from petalgate_worker.model.gpu.cards import on_gpu
-from petalgate_worker.model.gpu.transfer import upload
+from petalgate_worker.model.gpu.cards import on_cpu
+from petalgate_worker.model.gpu.transfer import to_device, upload
 
 # Below this, dividing by the temperature overflows and the result is greedy anyway.
 _GREEDY_BELOW = 1e-5
@@ -32,7 +32,7 @@ class Sampler:
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._vocab_size = vocab_size
         self._device = device
-        self._on_cpu = device.type == "cpu" and not on_gpu(device)
+        self._on_cpu = on_cpu(device)
         # Tabulation hashing: a row's noise XORs one slice of each table, which costs a fraction of running a
         # generator over the vocabulary. SHAKE fills them because its output can never change.
         size = 4 * (_OFFSETS + vocab_size)
@@ -54,7 +54,7 @@ class Sampler:
             return self._sample_random(logits, metadata)
         tokens = logits.max(dim=-1).indices
         if random:
-            (rows,) = upload([np.array(random)], self._device)
+            rows = to_device(np.array(random), self._device)
             tokens[rows] = self._sample_random(logits[rows], [metadata[index] for index in random])
         return tokens
 
@@ -63,7 +63,7 @@ class Sampler:
     ) -> torch.Tensor:
         """`offsets` are those of `_offsets`, if they are on the device already."""
         size, (first, second) = self._vocab_size, self._tables
-        offsets = upload([_offsets(metadata)], self._device)[0] if offsets is None else offsets
+        offsets = to_device(_offsets(metadata), self._device) if offsets is None else offsets
         if self._on_cpu:
             bits = torch.empty(len(metadata), size, dtype=torch.int32)
             for row, (a, b) in zip(bits, offsets.tolist(), strict=True):

@@ -12,7 +12,7 @@ from torch import Tensor
 from petalgate_worker.model.attention.backend import AttentionBackend, AttentionMetadata, Scores, Tables
 from petalgate_worker.model.attention.torch_backend import TorchBackend
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.cards import on_cpu
 from petalgate_worker.model.kernels.loader import load_checked
 from petalgate_worker.model.kv_cache.spec import PAGE_TOKENS, KVCacheSpec
 from petalgate_worker.model.rows import Row
@@ -73,11 +73,9 @@ class CpuBackend(AttentionBackend):
 
 def library_for(spec: KVCacheSpec, placement: Placement) -> ctypes.CDLL | None:
     """None where the kernel cannot serve."""
-    on_cpu = (
-        placement.device.type == "cpu" and not on_gpu(placement.device) and placement.dtype == torch.float32
-    )
+    usable = on_cpu(placement.device) and placement.dtype == torch.float32
     fits = spec.head_dim <= _MAX_HEAD_DIM and not spec.head_dim % (16 if spec.latent else 8)
-    return _library(spec.head_dim, spec.dtype, spec.latent) if on_cpu and fits else None
+    return _library(spec.head_dim, spec.dtype, spec.latent) if usable and fits else None
 
 
 @functools.cache

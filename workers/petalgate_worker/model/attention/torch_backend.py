@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from petalgate_worker.model.attention.backend import AttentionBackend, AttentionMetadata, Scores, Tables
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.memory import GPU_TILE_BYTES
 from petalgate_worker.model.kv_cache.spec import INT8_SCALE_BYTES, PAGE_TOKENS, KVCacheSpec
 from petalgate_worker.model.rows import Row
 
@@ -23,8 +24,6 @@ _SHORT_ROW_TOKENS = 16
 # Bounds the copy of keys and values that one call makes.
 _GROUP_SLOTS = 65536
 _FREE_PADDING_SLOTS = 256
-# On a GPU, a call goes through its context in slices whose keys, values and scores take about this much.
-SLICE_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -211,7 +210,7 @@ def _attend_in_slices(group: _Group, query: Tensor, cache: Tensor, scores: Score
     """An online softmax, so that a step's memory does not grow with its contexts."""
     by_head, slots = _by_head(group, query, cache).contiguous(), group.slots.view(group.rows, -1)
     key_bytes = 3 * torch.float32.itemsize * (group.rows * cache[0].numel() + query.shape[:2].numel())
-    size, width = max(SLICE_BYTES // key_bytes, PAGE_TOKENS), slots.shape[1]
+    size, width = max(GPU_TILE_BYTES // key_bytes, PAGE_TOKENS), slots.shape[1]
     result = torch.zeros_like(by_head, dtype=torch.float32)
     # A finite start keeps a query that sees nothing of a slice from becoming NaN.
     totals = result[..., :1] - 1e30

@@ -31,6 +31,11 @@ def on_gpu(device: torch.device) -> bool:
     return device.type == "cuda" or (_emulating and device.type == "cpu")
 
 
+def on_cpu(device: torch.device) -> bool:
+    """Whether the CPU's own kernels and layouts apply. Neither this nor `on_gpu` holds for `meta`."""
+    return device.type == "cpu" and not _emulating
+
+
 @contextlib.contextmanager
 def no_emulation() -> Iterator[None]:
     """For work that belongs on the CPU even where there is a GPU."""
@@ -74,12 +79,12 @@ def why_unusable(device: torch.device) -> str | None:
     if not torch.cuda.is_available():
         return f"the driver cannot run CUDA {torch.version.cuda}, for which this torch was built"
     card, built = card_of(device), torch.cuda.get_arch_list()
-    if has_code_for(card.capability, built):
+    if _has_code_for(card.capability, built):
         return None
     return "this torch has no code for the {} (sm_{}{})".format(card.name, *card.capability)
 
 
-def has_code_for(capability: tuple[int, int], built: Sequence[str]) -> bool:
+def _has_code_for(capability: tuple[int, int], built: Sequence[str]) -> bool:
     """Machine code (`sm_80`) runs on later cards of its generation, and PTX (`compute_80`) on all later ones."""
     targets = [
         (found[1], divmod(int(found[2]), 10)) for name in built if (found := re.match(r"(\w+)_(\d+)", name))

@@ -6,6 +6,8 @@ import torch
 
 # For CUDA graphs, cuBLAS's workspaces and the allocator's rounding, none of which a trial step shows.
 SLACK_BYTES = 256 * 2**20
+# For a tile of dequantised weights, or a slice of the keys, values and scores of torch's attention.
+GPU_TILE_BYTES = 2**26
 
 _caps: dict[torch.device, int] = {}
 

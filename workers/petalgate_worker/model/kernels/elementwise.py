@@ -6,7 +6,7 @@ import functools
 import torch
 from torch.nn import functional
 
-from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.cards import on_cpu
 from petalgate_worker.model.kernels.loader import load_checked
 
 # The kernels work on this many values at a time.
@@ -15,9 +15,7 @@ VECTOR_WIDTH = 8
 
 def elementwise_kernels(tensor: torch.Tensor) -> ctypes.CDLL | None:
     """The kernels, if they can work on tensors like this one."""
-    return (
-        _kernels() if tensor.is_cpu and tensor.dtype == torch.float32 and not on_gpu(tensor.device) else None
-    )
+    return _kernels() if on_cpu(tensor.device) and tensor.dtype == torch.float32 else None
 
 
 @functools.cache

@@ -51,11 +51,11 @@ def can_normalize(x: Tensor, weight: Tensor) -> bool:
 
 
 def can_gate(x: Tensor, *, gelu: bool) -> bool:
+    if not on_gpu(x.device):
+        return False
     variant = x.dtype, x.shape[-1], gelu
     cases = functools.partial(gate_cases, x.device, *variant)
-    return on_gpu(x.device) and KERNELS.passes(
-        KernelName("gate"), x.device, variant, cases, TOLERANCES[x.dtype]
-    )
+    return KERNELS.passes(KernelName("gate"), x.device, variant, cases, TOLERANCES[x.dtype])
 
 
 def norm_cases(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from petalgate_worker.model.block_formats import BlockFormat, PackedWeight, random_blocks
-from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.cards import on_cpu
 from petalgate_worker.model.kernels.loader import address_of, load, load_checked, runnable
 
 _log = logging.getLogger(__name__)
@@ -126,9 +126,7 @@ def grouped_matmul_for(
 
 
 def _shared_library(matrices: Sequence[PackedWeight]) -> ctypes.CDLL | None:
-    if not all(
-        matrix.data.is_cpu and not on_gpu(matrix.data.device) and _fits(matrix) for matrix in matrices
-    ):
+    if not all(on_cpu(matrix.data.device) and _fits(matrix) for matrix in matrices):
         return None
     library, *others = {_library_for(matrix.format) for matrix in matrices}
     return None if others else library

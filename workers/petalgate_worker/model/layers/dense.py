@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.cards import on_cpu
 
 _TYPICAL_ROWS = 16
 # Bounds the copies that the check of a large matrix makes.
@@ -17,7 +17,7 @@ _FBGEMM_BLOCK_COLUMNS = 512
 
 def fastest_linear(linear: nn.Linear) -> nn.Module:
     weight = linear.weight
-    if weight.device.type != "cpu" or on_gpu(weight.device) or weight.dtype != torch.float32:
+    if not on_cpu(weight.device) or weight.dtype != torch.float32:
         return linear
     # The operators are private to torch, and some builds (macOS) have neither FBGEMM nor oneDNN.
     if has_fbgemm() and _fits_16_bits(weight.data):

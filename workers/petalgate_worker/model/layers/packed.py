@@ -12,13 +12,12 @@ from torch import nn
 from petalgate_worker.model.block_formats import FLOAT_FORMATS, PackedWeight
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.memory import GPU_TILE_BYTES
 from petalgate_worker.model.kernels.gpu_matmul import GpuMatrix
 from petalgate_worker.model.kernels.matmul import Matmul, matmul_for
 
 # `plain_product` dequantises this many weights at a time.
 _TILE_WEIGHTS = 2**20
-# On a GPU it takes this much memory: 4 bytes a weight at most with the kernel, and about 16 with torch.
-GPU_TILE_BYTES = 2**26
 
 
 class PackedLinear(nn.Module):
@@ -97,6 +96,7 @@ def plain_product(weight: PackedWeight, x: torch.Tensor, kernel: GpuMatrix | Non
     if weight.format == FLOAT_FORMATS.get(x.dtype):
         result = _float_product(weight.data.view(x.dtype), x)
     else:
+        # On a GPU a weight takes 4 bytes at most with the kernel, and about 16 with torch.
         count = GPU_TILE_BYTES // (4 if kernel else 16) if on_gpu(x.device) else _TILE_WEIGHTS
         dequantize = (
             functools.partial(kernel.dequantize, dtype=x.dtype) if kernel else weight.format.dequantize

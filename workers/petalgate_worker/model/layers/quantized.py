@@ -17,7 +17,7 @@ from petalgate_worker.model.block_formats import (
     nf4_groups,
     pack_nibbles,
 )
-from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.cards import on_cpu
 from petalgate_worker.model.kernels.elementwise import VECTOR_WIDTH, elementwise_kernels
 from petalgate_worker.model.layers.dense import fbgemm_product, has_fbgemm
 from petalgate_worker.model.layers.packed import PackedLinear
@@ -35,8 +35,7 @@ def int8_linear(linear: nn.Linear) -> nn.Module:
 
 
 def computes_in_integers(linear: nn.Linear) -> bool:
-    on_cpu = linear.weight.is_cpu and not on_gpu(linear.weight.device)
-    return on_cpu and has_fbgemm() and not linear.weight.shape[1] % VECTOR_WIDTH
+    return on_cpu(linear.weight.device) and has_fbgemm() and not linear.weight.shape[1] % VECTOR_WIDTH
 
 
 def packed_linear(quantize: str, linear: nn.Linear) -> nn.Module:

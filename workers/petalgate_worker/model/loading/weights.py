@@ -12,7 +12,7 @@ from petalgate_common.errors import StartupError
 from petalgate_worker.model.attention.latent import LatentProjection
 from petalgate_worker.model.block_formats import FLOAT_FORMATS, PackedWeight
 from petalgate_worker.model.device import Placement
-from petalgate_worker.model.gpu.cards import on_gpu
+from petalgate_worker.model.gpu.cards import on_cpu, on_gpu
 from petalgate_worker.model.layers.batch_invariance import use_batch_invariant_activations
 from petalgate_worker.model.layers.dense import fastest_linear
 from petalgate_worker.model.layers.experts import (
@@ -170,13 +170,12 @@ class _Loader:
             )
         # One expert at a time, so that a block never has to fit in memory before it is quantised.
         matrices = (torch.cat([self._stored(f"{each}.weight", shape) for each in own]) for own in modules)
-        gpu = on_gpu(placement.device)
-        if gpu and placement.quantize != "none":
+        if on_gpu(placement.device) and placement.quantize != "none":
             packed = (pack_matrix(placement.quantize, matrix.to(placement.device)) for matrix in matrices)
             return grouped_linear([stack(packed, experts.count)], biases, placement.dtype)
         if placement.quantize == "none" and placement.dtype in FLOAT_FORMATS:
             # The CPU kernel widens 16-bit weights as it reads them.
-            as_stored = not gpu and (placement.device.type, placement.dtype) == ("cpu", torch.float32)
+            as_stored = on_cpu(placement.device) and placement.dtype == torch.float32
             held = (
                 m if as_stored and m.itemsize == 2 else m.to(placement.device, placement.dtype)
                 for m in matrices
@@ -193,7 +192,7 @@ class _Loader:
 
     def _stacked(self, methods: list[LinearMethod]) -> list[PackedWeight]:
         """A mapped file has them stacked already."""
-        in_place = methods[0].mapped and not on_gpu(self._placement.device)
+        in_place = methods[0].mapped and on_cpu(self._placement.device)
         return list(map(self._load, methods)) if in_place else stack(map(self._load, methods), len(methods))
 
     def _load(self, method: LinearMethod) -> PackedWeight:

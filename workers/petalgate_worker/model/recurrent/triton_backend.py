@@ -20,7 +20,7 @@ from petalgate_worker.model.recurrent.torch_backend import RecurrentBackend
 from petalgate_worker.model.rows import Row
 
 # From this length on, a row is worth fla's several launches.
-CHUNKED_FROM_TOKENS = 128
+_CHUNKED_FROM_TOKENS = 128
 
 _Pairs = Iterator[tuple[Tensor, Tensor]]
 
@@ -47,7 +47,7 @@ class TritonRecurrentBackend(RecurrentBackend):
 
     def scan(self, states: Tensor, scan: Scan) -> Tensor:
         device, like = states.device, _types(*(None if each is None else each[0] for each in scan[:5]))
-        variant, long = (like, scan.normalize), any(row.length >= CHUNKED_FROM_TOKENS for row in self._rows)
+        variant, long = (like, scan.normalize), any(row.length >= _CHUNKED_FROM_TOKENS for row in self._rows)
         cases = functools.partial(scan_cases, device, like, scan.normalize)
         if not KERNELS.passes(
             KernelName("recurrent", "scan"), device, variant, cases, TOLERANCES[torch.float32]
@@ -94,14 +94,14 @@ class TritonRecurrentBackend(RecurrentBackend):
         )
         offsets = itertools.accumulate((row.length for row in self._rows), initial=0)
         for row, slots, offset in zip(self._rows, self._slots, offsets, strict=False) if chunked else ():
-            if row.length >= CHUNKED_FROM_TOKENS:
+            if row.length >= _CHUNKED_FROM_TOKENS:
                 _scan_in_chunks(states, scan, result, row, slots, offset)
         return result
 
     @functools.cached_property
     def _short_rows(self) -> Tensor:
         """The rows that fla takes have a length of 0 here."""
-        return self._state_rows * (self._state_rows[:, 1:2] < CHUNKED_FROM_TOKENS)
+        return self._state_rows * (self._state_rows[:, 1:2] < _CHUNKED_FROM_TOKENS)
 
     def _require_rows(self) -> None:
         if not self._rows:
@@ -171,7 +171,7 @@ def scan_cases(
     device: torch.device, like: tuple[Any, ...], normalize: bool, *, chunked: bool = False
 ) -> _Pairs:
     rand = functools.partial(torch.rand, generator=torch.Generator().manual_seed(0))
-    length = CHUNKED_FROM_TOKENS + 5 if chunked else 5
+    length = _CHUNKED_FROM_TOKENS + 5 if chunked else 5
     fast, plain = _both_backends(device, length)
     # Keys are no longer than 1, and decays near 1, so that a state neither explodes nor forgets.
     spread = like[1][1][-1] ** -0.5
