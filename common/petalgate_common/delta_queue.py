@@ -40,12 +40,15 @@ class DeltaQueue(abc.ABC, Generic[_D]):
         self._error = self._error or error
         self._changed.set()
 
+    async def readable(self) -> bool:
+        """Waits for a delta, and takes none, so it may be cancelled. False once all have been read."""
+        while not self._pending and not self.finished:
+            await self._wait_for_change()
+        return bool(self._pending)
+
     async def __aiter__(self) -> AsyncIterator[list[_D]]:
-        while self._pending or not self.finished:
-            if self._pending:
-                yield self._take()
-            else:
-                await self._wait_for_change()
+        while await self.readable():
+            yield self._take()
 
     def _take(self) -> list[_D]:
         deltas, self._pending = list(self._pending.values()), {}

@@ -67,7 +67,9 @@ class Authenticator:
     async def by_key(self, authorization: str) -> Caller:
         scheme, _, key = authorization.partition(" ")
         if scheme.lower() != "bearer" or not key.strip():
-            raise BadKeyError("this gateway needs a key, in the header Authorization: Bearer KEY")
+            raise BadKeyError(
+                "this gateway needs a key, in the header Authorization: Bearer KEY, or X-Api-Key"
+            )
         return await self.by_owner(digest_of(key.strip()))
 
     async def by_owner(self, digest: str) -> Caller:

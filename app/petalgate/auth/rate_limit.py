@@ -1,4 +1,4 @@
-"""Lets each key run one /tokenize or /detokenize call at a time, since those bypass the dispatcher's queue."""
+"""Lets each key count tokens or compile schemas for one call at a time, since that bypasses the dispatcher's queue."""
 
 import asyncio
 import contextlib

@@ -1,32 +1,34 @@
 """A conversation with its tools, made into a prompt, a constraint and a parser for one model."""
 
 import dataclasses
+import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from petalgate.chat.output_parser import OutputParser, ReasoningMode
-from petalgate.chat.tool_formats import HERMES, TOOL_CALL_FORMATS, Tool, ToolCallFormat, tool_call_constraint
+from petalgate.chat.grammar.reply import ReplyGrammar
+from petalgate.chat.grammar.tool_calls import Arguments, compile_arguments
+from petalgate.chat.parsing.output_parser import OutputParser, ReasoningMode
+from petalgate.chat.tools import Tool
 from petalgate.json_values import Json, check_depth
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
 from petalgate.pool.request import ChatPrompt, Constraint
+from petalgate_common.chat_formats import registry, rewrites
+from petalgate_common.chat_formats.spec import THINK, Chat, ReasoningFormat, ToolFormat
+from petalgate_common.chat_formats.writing import fill
 from petalgate_proto.v1 import worker_pb2 as pb
 
 _MAX_ARGUMENT_DEPTH = 100
 _TEMPLATE_TOOL_FIELDS = ("name", "description", "parameters")
-_to_json = json.JSONEncoder(ensure_ascii=False).encode
-_TOOL_PROMPT = """You can call these tools:
-{tools}
-
-To call one, reply with:
-<tool_call>
-{{"name": "TOOL NAME", "arguments": {{...}}}}
-</tool_call>
-Its result comes back inside <tool_response> tags. If you need no tool, answer in plain words."""
+_BY_CALL_FORMAT = {pb.CallFormat.Value(name): each for name, each in registry.BY_CALL_FORMAT.items()}
+# An id that `call_id` made from one that the model wrote.
+_WITH_WRITTEN_ID = re.compile(r"call_[0-9a-f]{24}_([a-zA-Z0-9]{9})")
 
 
 class Call(NamedTuple):
@@ -53,11 +55,16 @@ class ToolConfig:
     # The one tool that must be called.
     named: str | None = None
     parallel: bool = True
+    # The only tools that may be called. The prompt still shows them all, so it stays cached.
+    allowed: Collection[str] | None = None
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """Fits messages and tools to one model: gives the prompt, the constraint and the parser of the reply."""
+    """Fits messages and tools to one model: gives the prompt, the constraint and the parser of the reply.
+
+    `constraint` can take seconds, so a route calls it on a thread. The rest then runs on the event loop.
+    """
 
     model: pb.WorkerState
     turns: Sequence[Turn]
@@ -65,38 +72,77 @@ class Conversation:
     # The structured output that the request asks for.
     output: Constraint | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    # The reply goes on from the last turn, which is the assistant's.
+    continued: bool = False
+
+    @cached_property
+    def reasoning(self) -> ReasoningFormat:
+        if not self.model.HasField("chat_format"):
+            return THINK
+        given = self.model.chat_format
+        own = ReasoningFormat("", given.reasoning_start, given.reasoning_end)
+        return registry.REASONING_FORMATS.get(given.reasoning, own)
 
     def parser(self, generation: Generation) -> OutputParser:
-        # Under a grammar, only a model that has <think> as a token can begin with it.
-        free = "<think>" in self.model.markers or not (self.output or self._forced)
-        mode: ReasoningMode = "open" if generation.opens_reasoning else "possible" if free else "no"
-        names = {tool.name for tool in self._tools}
-        return OutputParser(mode, self._format if names else None, names, parallel=self.tool_config.parallel)
+        # Under a grammar, only a model whose reasoning opens with one token can begin with it.
+        free = self.reasoning.start in self.model.markers or not (self.output or self._forced)
+        possible = free and not (self.continued and self.turns[-1].content)
+        mode: ReasoningMode = "open" if generation.opens_reasoning else "possible" if possible else "no"
+        tools = {name: arguments.node for name, arguments in self._arguments.items()}
+        call_format, parallel = self._format if tools else None, self.tool_config.parallel
+        return OutputParser(mode, call_format, tools, parallel=parallel, markers=self.reasoning)
 
-    def call_id(self, request_id: str, choice: int, index: int) -> str:
-        return self._format.call_id(f"{request_id}/{choice}/{index}")
+    def call_id(self, request_id: str, choice: int, index: int, written: str = "") -> str:
+        """It holds the id that the model wrote, so that the next prompt can."""
+        digest = _digest(f"{request_id}/{choice}/{index}")
+        if _WITH_WRITTEN_ID.fullmatch(with_written := f"call_{digest[:24]}_{written}"):
+            return with_written
+        return digest[:9] if self._format.past_id == "$id" else f"call_{digest[:24]}"
 
     def constraint(self) -> Constraint | None:
-        constraint = self._tool_constraint()
-        return constraint and dataclasses.replace(constraint, after_reasoning=True)
+        # A continued turn has its headers in the prompt.
+        reasoning = (
+            dataclasses.replace(self.reasoning, answer_start="", channels=False)
+            if self.continued
+            else self.reasoning
+        )
+        grammar = ReplyGrammar(self._format, reasoning, self.model.markers, native=bool(self._native_format))
+        if self._arguments:
+            if self.output and self.output.kind != "json_schema":
+                raise InvalidRequestError("tools cannot be used with a regex, a choice or a grammar", "tools")
+            strict = {tool.name for tool in self._tools if tool.strict and tool.name in self._arguments}
+            parallel = self.tool_config.parallel and self.tool_config.named is None
+            found = grammar.calls(
+                self._arguments, strict, forced=self._forced, parallel=parallel, otherwise=self.output
+            )
+        else:
+            found = self.output and grammar.answer(self.output)
+        return found and dataclasses.replace(found, after_reasoning=True)
 
     def chat(self) -> ChatPrompt:
+        if self.continued:
+            self._check_continued()
         functions = [{key: getattr(tool, key) for key in _TEMPLATE_TOOL_FIELDS} for tool in self._tools]
+        chat = Chat(self._messages(), [{"type": "function", "function": each} for each in functions])
+        fits_chats = self.model.HasField("chat_format")
+        if not fits_chats:
+            chat = self._fit(chat)
         variables = {key: value for key, value in self.variables.items() if key != "tools"}
-        if self.model.call_format in TOOL_CALL_FORMATS:
-            turns = self.turns if self._format.separator else _one_call_at_a_time(self.turns)
-            if self._format.short_ids and any(turn.role == "tool" for turn in turns):
-                turns = _system_as_user(turns)
-            messages = [self._native_message(turn) for turn in turns]
-            if functions:
-                variables["tools"] = [{"type": "function", "function": each} for each in functions]
-        else:
-            messages = _tools_as_text(self.turns, functions)
-        return ChatPrompt(json.dumps(messages), json.dumps(variables) if variables else "")
+        variables |= {"tools": chat.tools} if chat.tools else {}
+        as_text = fits_chats and not self._native_format
+        return ChatPrompt(
+            json.dumps(chat.messages), json.dumps(variables) if variables else "", self.continued, as_text
+        )
 
     @property
-    def _format(self) -> ToolCallFormat:
-        return TOOL_CALL_FORMATS.get(self.model.call_format, HERMES)
+    def _native_format(self) -> ToolFormat | None:
+        if self.model.HasField("chat_format"):
+            return registry.TOOL_FORMATS.get(self.model.chat_format.tools)
+        return _BY_CALL_FORMAT.get(self.model.call_format)
+
+    @property
+    def _format(self) -> ToolFormat:
+        return self._native_format or registry.BUILT_IN
 
     @property
     def _tools(self) -> Sequence[Tool]:
@@ -106,65 +152,74 @@ class Conversation:
     def _forced(self) -> bool:
         return self.tool_config.mode == "required" or self.tool_config.named is not None
 
-    def _tool_constraint(self) -> Constraint | None:
-        tools, named, forced = self._tools, self.tool_config.named, self._forced
-        allowed = [tool for tool in tools if named in (None, tool.name)]
-        if forced and not allowed:
-            wanted = "a tool call" if named is None else f"the tool {named!r}"
-            message = f"tool_choice asks for {wanted}, which tools does not offer"
-            raise InvalidRequestError(message, "tool_choice")
-        if not allowed:
-            return self.output
-        if len({tool.name for tool in tools}) < len(tools):
+    @cached_property
+    def _arguments(self) -> dict[str, Arguments]:
+        """Of each tool that may be called."""
+        tools, config = self._tools, self.tool_config
+        names = {tool.name for tool in tools}
+        if len(names) < len(tools):
             raise InvalidRequestError("two tools have the same name", "tools")
-        if self.output and self.output.kind != "json_schema":
-            raise InvalidRequestError("tools cannot be used with a regex, a choice or a grammar", "tools")
-        parallel = self.tool_config.parallel and named is None
-        return tool_call_constraint(
-            self._format, self.model.markers, allowed, forced=forced, parallel=parallel, otherwise=self.output
-        )
+        chosen = config.allowed if config.named is None else [config.named]
+        allowed = [tool for tool in tools if chosen is None or tool.name in chosen]
+        missing = sorted(set(chosen or ()) - names)
+        if missing or (self._forced and not allowed):
+            wanted = f"the tool {missing[0]!r:.200}" if missing else "a tool call"
+            raise InvalidRequestError(
+                f"tool_choice asks for {wanted}, which tools does not offer", "tool_choice"
+            )
+        return compile_arguments(allowed, self._format.arguments, self.model.markers) if allowed else {}
 
-    def _native_message(self, turn: Turn) -> Json:
-        def template_id(call_id: str) -> str:
-            return self._format.call_id(call_id) if self._format.short_ids else call_id
+    def _check_continued(self) -> None:
+        if self.turns[-1].role != "assistant" or self.turns[-1].calls:
+            raise InvalidRequestError(
+                "only an assistant's message without calls can be continued", "messages"
+            )
+        if self._forced:
+            raise InvalidRequestError("a continued message cannot be made to call a tool", "tool_choice")
+        if not self.model.HasField("chat_format"):
+            raise InvalidRequestError(
+                "this model's workers must be upgraded to continue a message", "messages"
+            )
 
-        message = _plain_message(turn)
-        if turn.call_id is not None:
-            message["tool_call_id"] = template_id(turn.call_id)
-        if turn.calls:
-            message["tool_calls"] = [
-                {"id": template_id(c.id), "type": "function", "function": _function(c)} for c in turn.calls
-            ]
-        return message
+    def _messages(self) -> list[Json]:
+        messages, count = [], 0
+        # By the client's id, the latest call's id in the template and its tool's name.
+        known: dict[str | None, tuple[str, str]] = {}
+        for turn in self.turns:
+            role, name = "system" if turn.role == "developer" else turn.role, turn.name
+            message: Json = {"role": role, "content": turn.content}
+            if turn.call_id is not None:
+                message["tool_call_id"], called = known.get(turn.call_id) or (
+                    self._past_id(turn.call_id, "", count),
+                    "",
+                )
+                name = name or called
+            for call in turn.calls:
+                known[call.id], count = (self._past_id(call.id, call.name, count), call.name), count + 1
+                written = {"id": known[call.id][0], "type": "function", "function": _function(call)}
+                message.setdefault("tool_calls", []).append(written)
+            optional = {"name": name, "reasoning_content": turn.reasoning}
+            messages.append(message | {key: value for key, value in optional.items() if value})
+        return messages
+
+    def _past_id(self, given: str, name: str, index: int) -> str:
+        short = written[1] if (written := _WITH_WRITTEN_ID.fullmatch(given)) else _digest(given)[:9]
+        return fill(self._format.past_id, id=short, name=name, index=index) or given
+
+    def _fit(self, chat: Chat) -> Chat:
+        """For a worker that does not fit a chat to its template: the rewrites that its format is known to need."""
+        if not self._native_format:
+            return rewrites.tools_as_text(rewrites.calls_as_text(chat, self._format), self._format)
+        if self._format.separator is None:
+            return rewrites.one_call_per_turn(chat)
+        # Mistral's templates drop the system text unless the last turn is the user's.
+        if self._format.past_id and any(turn.role == "tool" for turn in self.turns):
+            return rewrites.system_as_user(rewrites.later_system_as_user(chat))
+        return chat
 
 
-def _one_call_at_a_time(turns: Sequence[Turn]) -> list[Turn]:
-    """Llama 3's template refuses a turn with several calls, so each call gets its own, before its result."""
-    result: list[Turn] = []
-    pending: dict[str | None, Turn] = {}
-    for turn in turns:
-        if len(turn.calls) > 1:
-            pending |= {call.id: Turn("assistant", calls=(call,)) for call in turn.calls}
-        else:
-            result += [pending.pop(turn.call_id), turn] if turn.call_id in pending else [turn]
-    return result
-
-
-def _system_as_user(turns: Sequence[Turn]) -> list[Turn]:
-    """Mistral's templates drop the system text unless the last turn is the user's."""
-    system = [turn.content for turn in turns if turn.role in ("system", "developer")]
-    result = [turn for turn in turns if turn.role not in ("system", "developer")]
-    first = next((index for index, turn in enumerate(result) if turn.role == "user"), None)
-    if first is None:
-        return list(turns)
-    result[first] = dataclasses.replace(result[first], content="\n\n".join([*system, result[first].content]))
-    return result
-
-
-def _plain_message(turn: Turn) -> Json:
-    optional = {"name": turn.name, "reasoning_content": turn.reasoning}
-    role = "system" if turn.role == "developer" else turn.role
-    return {"role": role, "content": turn.content, **{key: value for key, value in optional.items() if value}}
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _function(call: Call) -> Json:
@@ -175,23 +230,3 @@ def _function(call: Call) -> Json:
         arguments = call.arguments
     check_depth(arguments, "a tool call's arguments", _MAX_ARGUMENT_DEPTH)
     return {"name": call.name, "arguments": arguments}
-
-
-def _tools_as_text(turns: Sequence[Turn], functions: list[Json]) -> list[Json]:
-    """For a chat template without tool support: tools, calls and results become ordinary message text."""
-    messages: list[Json] = []
-    for before, turn in zip([None, *turns], turns, strict=False):
-        message = _plain_message(turn)
-        calls = (f"<tool_call>\n{_to_json(_function(call))}\n</tool_call>" for call in turn.calls)
-        message["content"] = "\n".join(filter(None, [turn.content, *calls]))
-        if turn.role == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{turn.content}\n</tool_response>"}
-            if before and before.role == "tool":
-                message["content"] = f"{messages.pop()['content']}\n{message['content']}"
-        messages.append(message)
-    if functions:
-        prompt = _TOOL_PROMPT.format(tools="\n".join(map(_to_json, functions)))
-        if messages and messages[0]["role"] == "system":
-            prompt = f"{messages.pop(0)['content']}\n\n{prompt}"
-        messages.insert(0, {"role": "system", "content": prompt})
-    return messages

@@ -5,7 +5,7 @@ import hashlib
 import secrets
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from petalgate.pool.errors import GenerationCancelledError
 from petalgate.pool.request import Delta, FinishReason, GenerationRequest
@@ -39,6 +39,8 @@ class Generation(DeltaQueue[Delta]):
         self.on_end: Callable[[], None] = lambda: None
         self._message = _first_message(request, defaults)
         self._unfinished = request.choices
+        # The prompts whose limit, if they have one, lies beyond the context length.
+        self._open_ended: set[int] = set()
         self._accepted = self._queued = False
 
     @property
@@ -71,19 +73,37 @@ class Generation(DeltaQueue[Delta]):
         self._queued = True
         self._changed.set()
 
-    def add_prompt(self, token_ids: tuple[int, ...]) -> None:
-        self._message.prompts.add(token_ids=token_ids, max_tokens=self.request.max_tokens)
+    def add_prompt(self, token_ids: tuple[int, ...], context_length: int = sys.maxsize) -> None:
+        """`context_length` is the longest that any worker has."""
+        limit = self.request.max_tokens
+        if limit is None or len(token_ids) + limit > context_length:
+            self._open_ended.add(len(self._message.prompts))
+        self._message.prompts.add(token_ids=token_ids, max_tokens=limit)
         self.prompt_tokens += len(token_ids)
 
-    def context_length_needed(self) -> int:
-        """With no limit of its own, a request runs to the context length of whichever worker has it."""
-        so_far = max(len(progress.token_ids) for progress in self._message.resume)
-        reply = so_far + 1 if self.request.max_tokens is None else self.request.max_tokens
-        return max(len(prompt.token_ids) for prompt in self._message.prompts) + reply
+    def add_stop_tokens(self, token_ids: Sequence[int]) -> None:
+        self._message.sampling.stop_token_ids.extend(() if self.request.sampling.ignore_eos else token_ids)
 
-    def message(self, fingerprint: str) -> pb.GenerateRequest:
-        """The request with the progress so far; the same for the first worker and for every later one."""
+    def context_length_needed(self) -> int:
+        """With no limit that it can reach, a reply runs to the context length of whichever worker has it."""
+        n, resume = self.request.n, self._message.resume
+
+        def reply(index: int) -> int:
+            if index not in self._open_ended:
+                return self.request.max_tokens or 0
+            return max(
+                len(progress.token_ids) + (not progress.finished)
+                for progress in resume[index * n : (index + 1) * n]
+            )
+
+        return max(len(prompt.token_ids) + reply(index) for index, prompt in enumerate(self._message.prompts))
+
+    def message(self, fingerprint: str, context_length: int = sys.maxsize) -> pb.GenerateRequest:
+        """The request with the progress so far, for a worker of this context length."""
         self._message.fingerprint = fingerprint
+        if (limit := self.request.max_tokens) is not None:
+            for prompt in (self._message.prompts[index] for index in self._open_ended):
+                prompt.max_tokens = max(min(limit, context_length - len(prompt.token_ids)), 1)
         return self._message
 
     def likely_reply_tokens(self) -> int:
@@ -96,7 +116,9 @@ class Generation(DeltaQueue[Delta]):
         tokens = 0
         for message in response.deltas:
             finish = _FINISH.get(message.finish_reason)
-            delta = Delta(message.choice, message.text, list(message.token_ids), finish)
+            delta = Delta(
+                message.choice, message.text, list(message.token_ids), finish, stop_string=message.stop_string
+            )
             progress = self._message.resume[delta.choice]
             if message.logprobs:
                 delta.logprobs = list(message.logprobs)

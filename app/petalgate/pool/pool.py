@@ -15,7 +15,7 @@ from petalgate.pool.event_log import EventLog
 from petalgate.pool.generation import Generation
 from petalgate.pool.metrics import GatewayMetrics, GenerationMetrics
 from petalgate.pool.registry import WorkerRegistry
-from petalgate.pool.request import ChatPrompt, GenerationRequest, Prompt
+from petalgate.pool.request import ChatPrompt, FillInPrompt, GenerationRequest, Prompt
 from petalgate.pool.rpc_errors import WorkerLostError, translate_errors
 from petalgate.pool.worker_client import WorkerClient
 from petalgate_common.async_tasks import race
@@ -125,6 +125,8 @@ class WorkerPool:
         for prompt in prompts:
             if isinstance(prompt, ChatPrompt):
                 request.inputs.add(chat=pb.Chat(**vars(prompt)))
+            elif isinstance(prompt, FillInPrompt):
+                request.inputs.add(fill_in=pb.FillIn(**vars(prompt)))
             elif isinstance(prompt, str):
                 request.inputs.add(text=prompt)
         response = pb.TokenizeResponse()
@@ -145,10 +147,14 @@ class WorkerPool:
         tokenized = await self.tokenize(queued.model, request.prompts, context_length)
         prompts = [tuple(result.token_ids) for result in tokenized]
         generation.opens_reasoning = tokenized[0].opens_reasoning
+        generation.add_stop_tokens(tokenized[0].stop_token_ids)
         for token_ids in prompts:
-            if refusal := context_length_error(len(token_ids), request.max_tokens, context_length):
+            # Clients send a fixed limit whatever the context length, so only the prompt and one token must fit.
+            if refusal := context_length_error(
+                len(token_ids), 0 if request.max_tokens == 0 else None, context_length
+            ):
                 raise TooLongError(refusal)
-            generation.add_prompt(token_ids)
+            generation.add_prompt(token_ids, context_length)
         queued.prefixes = prefix_keys(prompts[0], request.owner)
 
         while not generation.finished:
@@ -184,7 +190,8 @@ class WorkerPool:
             if tokens >= _CRASH_RESET_TOKENS:
                 queued.crash_count = 0
 
-        call = client.generate(generation.message(queued.fingerprint or ""), on_response)
+        context_length = client.state.window if client.state else 0
+        call = client.generate(generation.message(queued.fingerprint or "", context_length), on_response)
         try:
             with translate_errors(client, call):
                 await call
@@ -204,7 +211,10 @@ class WorkerPool:
         crash_count = 0
         while crash_count < MAX_CRASHES - 1:
             if ready := self.dispatcher.ready(model):
-                client = self.registry.clients[random.choice(ready).address]
+                clients = [self.registry.clients[worker.address] for worker in ready]
+                client = random.choice(
+                    [each for each in clients if _chat_format(each) == _chat_format(clients[0])]
+                )
                 call = getattr(client.stub, method)(request, timeout=_UNARY_TIMEOUT_SECONDS)
                 try:
                     with translate_errors(client, call):
@@ -239,3 +249,8 @@ class WorkerPool:
         for model in self.dispatcher.models():
             self.metrics.add_model(model)
         self.dispatcher.dispatch(time.monotonic())
+
+
+def _chat_format(client: WorkerClient) -> pb.ChatFormat | None:
+    """A prompt is built for the state of the first ready worker, and one of another release may not take it."""
+    return client.state.chat_format if client.state else None

@@ -14,9 +14,17 @@ FinishReason = Literal["stop", "length"]
 class ChatPrompt:
     messages_json: str
     variables_json: str = ""
+    continue_final_message: bool = False
+    tools_as_text: bool = False
 
 
-Prompt = str | ChatPrompt | tuple[int, ...]
+@dataclass(frozen=True)
+class FillInPrompt:
+    prefix: str
+    suffix: str
+
+
+Prompt = str | ChatPrompt | FillInPrompt | tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class GenerationRequest:
     prompts: tuple[Prompt, ...]
     sampling: SamplingParams = field(default_factory=SamplingParams)
     n: int = 1
-    # None: up to the context length.
+    # The reply also ends at the context length.
     max_tokens: int | None = None
     constraint: Constraint | None = None
     # How many alternatives to give with each token's logprob.
@@ -87,11 +95,12 @@ class Delta:
     # These two come whole, in a choice's first delta.
     prompt_logprobs: Sequence[TokenScore] = ()
     embedding: Sequence[float] = ()
+    stop_string: str = ""
 
     def merge(self, later: "Delta") -> None:
         self.text += later.text
         self.token_ids += later.token_ids
-        self.finish = later.finish
+        self.finish, self.stop_string = later.finish, later.stop_string
         self.logprobs += later.logprobs
         self.prompt_logprobs = self.prompt_logprobs or later.prompt_logprobs
         self.embedding = self.embedding or later.embedding

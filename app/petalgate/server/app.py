@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 
 from petalgate.api.admin import cluster, metrics
 from petalgate.api.admin import routes as admin
+from petalgate.api.anthropic import routes as messages
 from petalgate.api.openai import chat, completions, embeddings, models, tokenize
 from petalgate.api.openai.responses import routes as responses
 from petalgate.auth.authenticator import Authenticator
@@ -28,7 +29,7 @@ from petalgate.server.middleware.auth import AuthMiddleware
 from petalgate.server.middleware.request_log import RequestLogMiddleware
 from petalgate_common.config.settings import GatewaySettings
 
-_API_MODULES = (chat, completions, responses, embeddings, tokenize, models, admin, metrics, cluster)
+_API_MODULES = (chat, completions, responses, messages, embeddings, tokenize, models, admin, metrics, cluster)
 
 
 def create_app(

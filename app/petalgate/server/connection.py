@@ -93,7 +93,8 @@ def http_protocol_class(settings: GatewaySettings, metrics: GatewayMetrics) -> t
                 request_id = adopt_request_id(mark_rejected(cycle.scope, status) if self._in_body else "")
                 if not self._in_body:
                     log_request(metrics, "other", "other", status, 0)
-                body = dumps(build_error_body(status, code, message, None))
+                path = cycle.scope["path"] if self._in_body else ""
+                body = dumps(build_error_body(status, code, message, None, path))
                 head = (
                     f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
                     f"content-length: {len(body)}\r\nx-request-id: {request_id}\r\nconnection: close\r\n\r\n"

@@ -183,6 +183,8 @@ def output_from_events(events: Iterable[Json]) -> list[Json]:
             output[-1]["content"].append(event["part"])
         elif event["type"] == "response.function_call_arguments.delta":
             output[-1]["arguments"] += event["delta"]
+        elif event["type"] == "response.custom_tool_call_input.delta":
+            output[-1]["input"] += event["delta"]
         elif event["type"].endswith("_text.delta"):
             output[-1]["content"][0]["text"] += event["delta"]
     return output

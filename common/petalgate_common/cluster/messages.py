@@ -39,6 +39,8 @@ class ClusterDefaults(ClusterMessage):
     quantize: values.Quantize
     max_context: int | None = Field(ge=2)
     kv_dtype: values.KvDtype = "auto"
+    tool_format: values.ToolFormatName = "auto"
+    reasoning_format: values.ReasoningFormatName = "auto"
 
 
 class ClusterConfig(ClusterMessage):
@@ -52,8 +54,11 @@ class ClusterConfig(ClusterMessage):
     defaults: ClusterDefaults
 
     def digest(self) -> str:
-        # A machine of a release without --kv-dtype must arrive at the same digest. Nodes may differ in it.
-        return hashlib.sha256(self.model_dump_json(exclude={"defaults": {"kv_dtype"}}).encode()).hexdigest()
+        # A machine of a release without these options must arrive at the same digest. Nodes may differ in the first.
+        unset = (key for key in ("tool_format", "reasoning_format") if getattr(self.defaults, key) == "auto")
+        return hashlib.sha256(
+            self.model_dump_json(exclude={"defaults": {"kv_dtype", *unset}}).encode()
+        ).hexdigest()
 
 
 class VersionInfo(ClusterMessage):

@@ -199,6 +199,10 @@ class WorkerOptions(ModelSettings, GrpcOptions, _Recovery):
     """A small model with the same tokenizer, which each worker runs to draft tokens."""
     chat_template: UserPath | None = None
     """File with a Jinja chat template, in place of the model's own."""
+    tool_format: values.ToolFormatName = "auto"
+    """How the model writes tool calls, such as hermes, qwen-xml, harmony or built-in. auto reads its template."""
+    reasoning_format: values.ReasoningFormatName = "auto"
+    """How the model marks its reasoning, such as think or mistral. none leaves it in the reply's text."""
     steps_in_flight: int | None = Field(default=None, ge=1, le=16)
     """Steps on a route at once. Default: one per node, or one where the nodes share a CPU under `up`."""
 

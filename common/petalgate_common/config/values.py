@@ -9,6 +9,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from petalgate_common.chat_formats.registry import REASONING_FORMATS, TOOL_FORMATS
+
 _UNITS = "KMGT"
 
 
@@ -50,6 +52,15 @@ def family_of(host: str) -> socket.AddressFamily:
 def format_size(size_bytes: float) -> str:
     power = min(max((int(abs(size_bytes)).bit_length() - 1) // 10, 1), len(_UNITS))
     return f"{size_bytes / 1024**power:.1f} {_UNITS[power - 1]}iB"
+
+
+def _one_of(*names: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in names:
+            raise ValueError(f"expected one of {', '.join(names)}")
+        return name
+
+    return AfterValidator(check)
 
 
 def _parse_size(value: object) -> object:
@@ -125,6 +136,8 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Quantize = Literal["none", "int8", "nf4"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16", "int8"]
 GpuKernel = Literal["attention", "matmul", "experts", "norm", "gate", "recurrent", "fla", "graphs"]
+ToolFormatName = Annotated[str, _one_of("auto", *TOOL_FORMATS, "built-in")]
+ReasoningFormatName = Annotated[str, _one_of("auto", *REASONING_FORMATS)]
 Size = Annotated[int, BeforeValidator(_parse_size), Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1, le=2**31)]

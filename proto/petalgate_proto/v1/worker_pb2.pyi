@@ -315,7 +315,7 @@ class Constraint(_message.Message):
     trigger: _builtins.str
     """If set, the reply is free until it holds this text, and may end without it."""
     after_reasoning: _builtins.bool
-    """The reply may first reason, in a <think> that it or the prompt opens."""
+    """The reply may first reason, between the markers of `ChatFormat`, which it or the prompt opens."""
     uncut: _builtins.bool
     """No stop string or stop token ends the reply once the constraint applies."""
     fallback_grammar: _builtins.str
@@ -412,12 +412,15 @@ class Delta(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     EMBEDDING_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     text: _builtins.str
     """Whole characters, and no part of a stop string, so it may lag behind the ids."""
     finish_reason: Global___FinishReason.ValueType
     cached_tokens: _builtins.int
     """With a choice's first token: how much of its prompt was found in the cache."""
+    stop_string: _builtins.str
+    """With FINISH_REASON_STOP: the stop string that ended the choice, if one did."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -441,10 +444,11 @@ class Delta(_message.Message):
         prompt_logprobs: _abc.Iterable[Global___TokenScore] | None = ...,
         embedding: _abc.Iterable[_builtins.float] | None = ...,
         cached_tokens: _builtins.int = ...,
+        stop_string: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choice", b"choice", "embedding", b"embedding", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choice", b"choice", "embedding", b"embedding", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -710,24 +714,52 @@ class TokenizeInput(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
+    FILL_IN_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     @_builtins.property
     def chat(self) -> Global___Chat: ...
+    @_builtins.property
+    def fill_in(self) -> Global___FillIn: ...
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         chat: Global___Chat | None = ...,
+        fill_in: Global___FillIn | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "fill_in", b"fill_in", "input", b"input", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "fill_in", b"fill_in", "input", b"input", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "chat"]  # noqa: Y015
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "chat", "fill_in"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___TokenizeInput: _TypeAlias = TokenizeInput  # noqa: Y015
+
+@_typing.final
+class FillIn(_message.Message):
+    """The texts on both sides of a gap, for a model that has fill-in-the-middle tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFIX_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
+    prefix: _builtins.str
+    suffix: _builtins.str
+    def __init__(
+        self,
+        *,
+        prefix: _builtins.str = ...,
+        suffix: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix", "suffix", b"suffix"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FillIn: _TypeAlias = FillIn  # noqa: Y015
 
 @_typing.final
 class Chat(_message.Message):
@@ -735,19 +767,27 @@ class Chat(_message.Message):
 
     MESSAGES_JSON_FIELD_NUMBER: _builtins.int
     VARIABLES_JSON_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    TOOLS_AS_TEXT_FIELD_NUMBER: _builtins.int
     messages_json: _builtins.str
     """The list of messages, as the chat template takes it."""
     variables_json: _builtins.str
     """An object of further variables for the template, such as `tools`."""
+    continue_final_message: _builtins.bool
+    """The prompt ends inside the last message, which is the assistant's."""
+    tools_as_text: _builtins.bool
+    """Tools, calls and results become text in the built-in format, whatever the template knows of them."""
     def __init__(
         self,
         *,
         messages_json: _builtins.str = ...,
         variables_json: _builtins.str = ...,
+        continue_final_message: _builtins.bool = ...,
+        tools_as_text: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages_json", b"messages_json", "variables_json", b"variables_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_final_message", b"continue_final_message", "messages_json", b"messages_json", "tools_as_text", b"tools_as_text", "variables_json", b"variables_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -779,19 +819,25 @@ class TokenIds(_message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     OPENS_REASONING_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     opens_reasoning: _builtins.bool
-    """In a result: the prompt ends in an open <think>."""
+    """In a result: the prompt ends with the marker that opens reasoning."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In a result: further tokens that should end the reply to this prompt."""
+
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         opens_reasoning: _builtins.bool = ...,
+        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["opens_reasoning", b"opens_reasoning", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["opens_reasoning", b"opens_reasoning", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -896,6 +942,7 @@ class WorkerState(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     KERNELS_LEFT_OUT_FIELD_NUMBER: _builtins.int
+    CHAT_FORMAT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     model: _builtins.str
@@ -912,6 +959,7 @@ class WorkerState(_message.Message):
     waiting: _builtins.int
     num_blocks: _builtins.int
     call_format: Global___CallFormat.ValueType
+    """For callers that do not know `chat_format`."""
     local: _builtins.bool
     """It holds all the blocks itself."""
     device: _builtins.str
@@ -926,7 +974,7 @@ class WorkerState(_message.Message):
 
     @_builtins.property
     def markers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Those markers of tool calls that are single tokens. They show in the text, unlike other control tokens."""
+        """The markers of calls and reasoning that are single tokens. They show in the text, unlike other control tokens."""
 
     @_builtins.property
     def counts(self) -> Global___Counts: ...
@@ -934,6 +982,10 @@ class WorkerState(_message.Message):
     def kernels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def kernels_left_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def chat_format(self) -> Global___ChatFormat:
+        """A worker without it also lacks `FillIn`, `Delta.stop_string` and the flags of `Chat`."""
+
     def __init__(
         self,
         *,
@@ -958,16 +1010,49 @@ class WorkerState(_message.Message):
         device: _builtins.str = ...,
         kernels: _abc.Iterable[_builtins.str] | None = ...,
         kernels_left_out: _abc.Iterable[_builtins.str] | None = ...,
+        chat_format: Global___ChatFormat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "counts", b"counts", "defaults", b"defaults", "pid", b"pid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "counts", b"counts", "defaults", b"defaults", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pid) -> _WhichOneofReturnType__pid | None: ...
 
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
+
+@_typing.final
+class ChatFormat(_message.Message):
+    """How the model writes tool calls and reasoning, by the names of --tool-format and --reasoning-format."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOLS_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
+    REASONING_START_FIELD_NUMBER: _builtins.int
+    REASONING_END_FIELD_NUMBER: _builtins.int
+    tools: _builtins.str
+    """Empty if the template knows no format of ours."""
+    reasoning: _builtins.str
+    """Empty for a model with markers of its own."""
+    reasoning_start: _builtins.str
+    reasoning_end: _builtins.str
+    def __init__(
+        self,
+        *,
+        tools: _builtins.str = ...,
+        reasoning: _builtins.str = ...,
+        reasoning_start: _builtins.str = ...,
+        reasoning_end: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reasoning", b"reasoning", "reasoning_end", b"reasoning_end", "reasoning_start", b"reasoning_start", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChatFormat: _TypeAlias = ChatFormat  # noqa: Y015
 
 @_typing.final
 class Counts(_message.Message):

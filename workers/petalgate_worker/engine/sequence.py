@@ -50,6 +50,14 @@ class Sequence(SequenceState):
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    @property
+    def stop_string(self) -> str:
+        """The request's stop string that ended the sequence, if one did."""
+        special = (
+            text for text in self.request.stop if self._tokenizer.silent_ids.get(text) == self.tokens[-1]
+        )
+        return self._detokenizer.stop_string or (next(special, "") if self.generated else "")
+
     def sampling_metadata(self, draft: Collection[int] = ()) -> SamplingMetadata:
         """For the token after `draft`. Runs on the compute thread, since a grammar's mask takes time."""
         request, matcher, position = self.request, self.matcher, self.generated + len(draft)

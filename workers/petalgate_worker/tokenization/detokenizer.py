@@ -12,6 +12,7 @@ class IncrementalDetokenizer:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
+        self.stop_string = ""
 
     def push(self, piece: bytes, *, last: bool = False, may_stop: bool = True) -> str:
         """The text that this piece releases. With `last`, nothing stays held."""
@@ -20,10 +21,11 @@ class IncrementalDetokenizer:
             self._held = ""
             return text
         # The match that ends first wins, so the result does not depend on how the text was split.
-        matches = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
+        matches = [(at + len(stop), at, stop) for stop in self._stop if (at := text.find(stop)) >= 0]
         if matches:
             self.stopped = True
-            return text[: min(matches)[1]]
+            _, at, self.stop_string = min(matches)
+            return text[:at]
         partial_matches = () if last else (_partial_match(text, stop) for stop in self._stop)
         safe = min(partial_matches, default=len(text))
         self._held = text[safe:]

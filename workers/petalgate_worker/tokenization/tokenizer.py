@@ -9,30 +9,22 @@ from typing import Any
 
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from petalgate_common.chat_formats.registry import BY_CALL_FORMAT
+from petalgate_common.chat_formats.spec import THINK, Chat
 from petalgate_common.errors import StartupError
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.errors import InvalidRequestError, TooLongError
 from petalgate_worker.model.loading.source import WeightSource
-from petalgate_worker.tokenization.role_alternation import alternate_roles
+from petalgate_worker.tokenization import fill_in
+from petalgate_worker.tokenization.chat_template import ChatTemplate
 from petalgate_worker.tokenization.vocabulary import token_bytes
 
-# Added tokens that stay in the text of a reply, because the gateway parses them.
-_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
-_CALL_FORMATS = {
-    pb.CALL_FORMAT_HERMES: r'<tool_call>\s*\{"name": ?"probe_call"',
-    pb.CALL_FORMAT_MISTRAL: r'\[TOOL_CALLS\] ?\[\{"name": ?"probe_call"',
-    pb.CALL_FORMAT_MISTRAL_ARGS: r"\[TOOL_CALLS\]probe_call(\[CALL_ID\]\w+)?\[ARGS\]",
-    pb.CALL_FORMAT_LLAMA3: r'\{"name": ?"probe_call", ?"parameters"',
-}
-_PROBE_TOOL = {"name": "probe_tool", "description": "d", "parameters": {"type": "object", "properties": {}}}
-_PROBE_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "probe_call", "arguments": {"k": "v"}}}
-_PROBE_MESSAGES: list[Any] = [
-    {"role": "user", "content": "q"},
-    {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
-    {"role": "tool", "tool_call_id": _PROBE_CALL["id"], "content": "r"},
-]
+# A gateway that knows no `chat_format` looks for these in any model's reply.
+_COMMON_TEXTS = (*THINK.texts, *(text for each in BY_CALL_FORMAT.values() for text in each.texts))
+_MARKER = re.compile(r"[^\w\s].{3,}")
+# The most tokens that a marker of reasoning takes, with the white space after it.
+_TAIL_TOKENS = 64
 _PLAIN_CHAT = [{"role": role, "content": "q"} for role in ("system", "user", "assistant", "user")]
 # A tag, but not one of reasoning, which a template may look for in what the assistant wrote.
 _TURN_DELIMITER = re.compile(r"(?!.*think)(<.+>|\[.+\])", re.IGNORECASE)
@@ -45,7 +37,14 @@ class Tokenizer:
     the model lacks. In a chat message they are plain text.
     """
 
-    def __init__(self, checkpoint: WeightSource, vocab_size: int, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: WeightSource,
+        vocab_size: int,
+        chat_template: str | None = None,
+        tool_format: str = "auto",
+        reasoning_format: str = "auto",
+    ) -> None:
         checkpoint.fetch_tokenizer()
         try:
             self._templates = checkpoint.load_tokenizer()
@@ -62,10 +61,19 @@ class Tokenizer:
         # A tokenizer can have tokens that the model has no row for, as Gemma 3 1B's image token.
         beyond = {index: token for index, token in added.items() if index >= vocab_size}
         added = {index: token for index, token in added.items() if index < vocab_size}
-        self.markers = {token.content: index for index, token in added.items() if token.content in _MARKERS}
+        by_text = {token.content: index for index, token in added.items()}
+        self._template = ChatTemplate(self._templates, by_text, tool_format, reasoning_format)
+        self.reasoning, calls = self._template.reasoning, self._template.tool_format
+        texts = "\n".join([*_COMMON_TEXTS, *self.reasoning.texts, *(calls.texts if calls else ())])
+        # The added tokens that stay in the text of a reply, because the gateway parses them.
+        self.markers = {text: i for text, i in by_text.items() if text in texts and _MARKER.fullmatch(text)}
+        self._fill_in = fill_in.fill_in_tokens(by_text)
+        self.fill_in_stop_ids = [by_text[t] for t in (*self._fill_in, *fill_in.END_TOKENS) if t in by_text]
         special = {index: token for index, token in added.items() if token.special}
         reserved = special | beyond | self._turn_delimiters(added)
-        self._controls = reserved | {index: added[index] for index in self.markers.values()}
+        self._controls = reserved | {
+            i: added[i] for i in [*self.markers.values(), *map(by_text.__getitem__, self._fill_in)]
+        }
         self._control_pattern = _any_of(self._controls.values())
         self._reserved_pattern = _any_of(reserved.values())
         self._nonce = secrets.token_hex(12)
@@ -79,6 +87,7 @@ class Tokenizer:
         self.silent_ids = {special[index].content: index for index in silent}
         self._longest_token = max(map(len, self.token_bytes))
         eos = [*_configured_eos_ids(checkpoint), self._templates.eos_token_id]
+        eos += map(by_text.get, calls.stop_tokens if calls else ())
         self.eos_ids = frozenset(index for index in eos if index is not None and 0 <= index < vocab_size)
 
     def encode(self, text: str, max_tokens: int | None = None, *, bare: bool = False) -> list[int]:
@@ -88,7 +97,13 @@ class Tokenizer:
         return ids[1:] if two_bos and self._backend.encode("").ids[:1] == ids[:1] else ids
 
     def encode_chat(
-        self, messages: list[Any], max_tokens: int | None = None, variables: dict[str, Any] | None = None
+        self,
+        messages: list[Any],
+        max_tokens: int | None = None,
+        variables: dict[str, Any] | None = None,
+        *,
+        tools_as_text: bool = False,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """Only the template makes control tokens; one that is written out in a message stays text."""
         if not self._templates.chat_template:
@@ -96,69 +111,81 @@ class Tokenizer:
                 "this model has no chat template; use /v1/completions, or start it with --chat-template FILE"
             )
         escaped: list[str] = []
-        # Templates look for </think> in what the assistant wrote, so its markers are not escaped.
-        control, reserved = self._control_pattern, self._reserved_pattern
-        messages = [
-            self._escape(m, reserved if m.get("role") == "assistant" else control, escaped) for m in messages
-        ]
+        control = self._control_pattern
         variables = self._escape(variables or {}, control, escaped)
-        text = self._render_chat(messages, variables)
+        chat = Chat([self._escape_message(m, escaped) for m in messages], variables.pop("tools", None) or [])
+        text = self._template.render(chat, variables, as_text=tools_as_text, continued=continue_final_message)
         start = getattr(self._templates, "chat_start", "")
-        text = start + text.removeprefix(start)
-        if not escaped:
-            return self._within_model(self._encode(self._backend, text, max_tokens))
-        # The template's control tokens become aliases, and the escaped ones become their text again.
-        text = control.sub(lambda match: self._alias(match[0]), text)
-        text = re.sub(f"{self._nonce}([0-9]+)_", lambda match: escaped[int(match[1])], text)
-        backend, originals = self._aliased
-        return self._within_model([originals.get(i, i) for i in self._encode(backend, text, max_tokens)])
+        return self._encode_escaped(start + text.removeprefix(start), escaped, max_tokens)
+
+    def encode_fill_in(self, prefix: str, suffix: str, max_tokens: int | None = None) -> list[int]:
+        """A control token that the prefix or the suffix spells stays text."""
+        if not self._fill_in:
+            raise InvalidRequestError(
+                "suffix needs a model with fill-in-the-middle tokens, and this one has none"
+            )
+        escaped: list[str] = []
+        text = fill_in.fill_in_prompt(
+            self._fill_in, *self._escape([prefix, suffix], self._control_pattern, escaped)
+        )
+        return self._encode_escaped(text, escaped, max_tokens, add_special=True)
 
     def decode(self, token_ids: Iterable[int]) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=False))
 
     def opens_reasoning(self, token_ids: Sequence[int]) -> bool:
-        return b"".join(self.token_bytes[token] for token in token_ids[-16:]).rstrip().endswith(b"<think>")
+        start, tail = (
+            self.reasoning.start,
+            b"".join(self.token_bytes[token] for token in token_ids[-_TAIL_TOKENS:]),
+        )
+        endings = start.encode(), (start + self.reasoning.label).rstrip().encode()
+        return bool(start) and tail.rstrip().endswith(endings)
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
 
     @cached_property
+    def chat_format(self) -> pb.ChatFormat:
+        calls, reasoning = self._template.tool_format, self.reasoning
+        return pb.ChatFormat(
+            tools=calls.name if calls else "",
+            reasoning=reasoning.name,
+            reasoning_start=reasoning.start,
+            reasoning_end=reasoning.end,
+        )
+
+    @cached_property
     def call_format(self) -> pb.CallFormat.ValueType:
-        """Found by rendering a tool call, since a template that knows no tools drops them silently."""
-        try:
-            text = self._render(_PROBE_MESSAGES, {"tools": [{"type": "function", "function": _PROBE_TOOL}]})
-        except Exception:
-            return pb.CALL_FORMAT_UNSPECIFIED
-        for call_format, pattern in _CALL_FORMATS.items():
-            if "probe_tool" in text and re.search(pattern, text):
-                return call_format
+        """For a gateway that knows no `chat_format`."""
+        if (calls := self._template.tool_format) and self._template.shows_tools:
+            for name, known in BY_CALL_FORMAT.items():
+                if known.trigger == calls.trigger and known.call_start in (
+                    calls.call_start,
+                    *calls.other_starts,
+                ):
+                    return pb.CallFormat.Value(name)
         return pb.CALL_FORMAT_UNSPECIFIED
 
     def _turn_delimiters(self, added: dict[int, AddedToken]) -> dict[int, AddedToken]:
         """The added tokens that the template puts around turns. DeepSeek does not mark its own as special."""
         try:
             # The generation prompt can open reasoning under another name, as Gemma 4's does.
-            text = self._render_chat(_PLAIN_CHAT, {"add_generation_prompt": False})
+            text = self._template.render(Chat(_PLAIN_CHAT), {"add_generation_prompt": False})
         except InvalidRequestError:
             return {}
         return {i: t for i, t in added.items() if t.content in text and _TURN_DELIMITER.fullmatch(t.content)}
 
-    def _render_chat(self, messages: list[Any], variables: dict[str, Any]) -> str:
-        try:
-            return self._render(messages, variables)
-        except Exception as error:
-            try:
-                return self._render(alternate_roles(messages), variables)
-            except Exception:
-                reason = f"the model's chat template refuses these messages: {error}"
-                raise InvalidRequestError(reason) from error
-
-    def _render(self, messages: list[Any], variables: dict[str, Any]) -> str:
-        # Not `apply_chat_template`, whose own arguments, `chat_template` among them, a client could then set.
-        template = self._templates.get_chat_template(tools=variables.get("tools"))
-        given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
-        given |= {**self._templates.special_tokens_map, "messages": messages}
-        return str(_compile_jinja_template(template).render(given))
+    def _encode_escaped(
+        self, text: str, escaped: list[str], limit: int | None, *, add_special: bool = False
+    ) -> list[int]:
+        if not escaped:
+            return self._within_model(self._encode(self._backend, text, limit, add_special=add_special))
+        # The real control tokens become aliases, and the escaped ones become their text again.
+        text = self._control_pattern.sub(lambda match: self._alias(match[0]), text)
+        text = re.sub(f"{self._nonce}([0-9]+)_", lambda match: escaped[int(match[1])], text)
+        backend, originals = self._aliased
+        token_ids = self._encode(backend, text, limit, add_special=add_special)
+        return self._within_model([originals.get(i, i) for i in token_ids])
 
     def _encode(self, backend: Any, text: str, limit: int | None, *, add_special: bool = False) -> list[int]:
         if limit is not None and (least := len(text) // self._longest_token) > limit:
@@ -175,6 +202,17 @@ class Tokenizer:
                 f"token id {highest}, {token!r}, is out of range; the model has {size} tokens"
             )
         return token_ids
+
+    def _escape_message(self, message: dict[str, Any], escaped: list[str]) -> dict[str, Any]:
+        # Templates look for the end of reasoning in the assistant's text, so its markers are not escaped.
+        own = ("content", "reasoning_content") if message.get("role") == "assistant" else ()
+        control, reserved = self._control_pattern, self._reserved_pattern
+        return {
+            self._escape(key, control, escaped): self._escape(
+                value, reserved if key in own else control, escaped
+            )
+            for key, value in message.items()
+        }
 
     def _escape(self, value: Any, pattern: re.Pattern[str], escaped: list[str]) -> Any:
         def placeholder(match: re.Match[str]) -> str:

@@ -78,7 +78,8 @@ async def _open_model(
     dtype = choose_dtype(settings.dtype, device, architecture.config.model_type)
     placement = Placement(device, dtype, cores, settings.quantize, settings.kv_dtype)
     checkpoint = architecture.checkpoint
-    tokenizer = await compute(Tokenizer, checkpoint, architecture.vocab_size, _read_template(settings))
+    chat = _read_template(settings), settings.tool_format, settings.reasoning_format
+    tokenizer = await compute(Tokenizer, checkpoint, architecture.vocab_size, *chat)
     draft = await compute(_open_architecture, settings.draft_model) if settings.draft_model else None
     if settings.local:
         await compute(architecture.require_own_blocks)
@@ -127,6 +128,8 @@ async def _open_model(
 
         async def run() -> None:
             _log.info("serving %s on %s (%s)", settings.model, address, placement)
+            calls = tokenizer.chat_format.tools or "built-in"
+            _log.info("tool format: %s; reasoning starts at %r", calls, tokenizer.reasoning.start)
             loops = [engine.run(), router.run(), compute.watch()]
             if settings.gateway:
                 loops.append(stay_registered(settings, settings.gateway, address))

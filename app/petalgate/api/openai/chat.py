@@ -3,24 +3,24 @@
 from functools import partial
 from typing import Any, ClassVar, Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field
 
 from petalgate.api.openai.choices import ChoicesEncoder
 from petalgate.api.openai.logprobs import chat_logprobs
 from petalgate.api.openai.messages import (
-    MAX_TOOLS,
     CalledFunction,
     FunctionTool,
     Message,
     ToolMode,
-    template_variables,
 )
-from petalgate.api.openai.request_schema import RequestSchema
-from petalgate.api.openai.sampling_options import StreamOptions, TokenCount
 from petalgate.api.openai.structured_outputs import ChoicesOptions
+from petalgate.api.prompts import compile_conversation
+from petalgate.api.reasoning import template_variables
+from petalgate.api.request_schema import MAX_TOOLS, RequestSchema
+from petalgate.api.sampling_options import StreamOptions, TokenCount
 from petalgate.chat.conversation import Conversation, ToolConfig
-from petalgate.chat.output_parser import OutputPart
+from petalgate.chat.parsing.text_stream import OutputPart
 from petalgate.json_values import Json
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
@@ -30,6 +30,7 @@ from petalgate.server.http.dependencies import PoolDep, SettingsDep
 from petalgate.server.http.encoding import SSE_PING
 from petalgate.server.http.streaming import encoded_response
 from petalgate_common.rpc.limits import MAX_TOP_LOGPROBS
+from petalgate_proto.v1 import worker_pb2 as pb
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -42,6 +43,16 @@ class NamedToolChoice(RequestSchema):
     function: CalledFunction
 
 
+class AllowedFunctions(RequestSchema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedToolChoice] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class AllowedToolChoice(RequestSchema):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedFunctions
+
+
 class ChatRequest(ChoicesOptions):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
     refused: ClassVar[dict[str, tuple[object, ...]]] = {
@@ -51,12 +62,9 @@ class ChatRequest(ChoicesOptions):
         "audio": (),
         "modalities": (["text"],),
         "web_search_options": (),
-        "verbosity": ("medium",),
         "echo": (False,),
         "best_of": (1,),
         "chat_template": (),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
     }
 
     messages: list[Message] = Field(min_length=1, fail_fast=True)
@@ -67,17 +75,32 @@ class ChatRequest(ChoicesOptions):
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolMode | NamedToolChoice = "auto"
+    tool_choice: ToolMode | NamedToolChoice | AllowedToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     """Reaches the template, also as `enable_thinking`, which is false for "none"."""
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    """The reply goes on from the last message, which is the assistant's."""
+    add_generation_prompt: bool = True
 
     def tool_config(self) -> ToolConfig:
         tools = [tool.function.tool() for tool in self.tools]
         if isinstance(self.tool_choice, str):
             return ToolConfig(tools, self.tool_choice, parallel=self.parallel_tool_calls)
-        return ToolConfig(tools, named=self.tool_choice.function.name)
+        if isinstance(self.tool_choice, NamedToolChoice):
+            return ToolConfig(tools, named=self.tool_choice.function.name)
+        allowed = self.tool_choice.allowed_tools
+        names = {tool.function.name for tool in allowed.tools}
+        return ToolConfig(tools, allowed.mode, parallel=self.parallel_tool_calls, allowed=names)
+
+    def conversation(self, model: pb.WorkerState) -> Conversation:
+        variables = template_variables(self.chat_template_kwargs, self.reasoning_effort)
+        variables = variables if self.add_generation_prompt else {**variables, "add_generation_prompt": False}
+        turns = [message.turn() for message in self.messages]
+        return Conversation(
+            model, turns, self.tool_config(), self.constraint(), variables, self.continue_final_message
+        )
 
 
 class _ChatEncoder(ChoicesEncoder):
@@ -131,7 +154,9 @@ class _ChatEncoder(ChoicesEncoder):
         return {"tool_calls": [{"index": self._calls[choice] - 1, **call}]}
 
     def _new_call(self, choice: int, name: str) -> Json:
-        call_id = self._conversation.call_id(self._generation.request.id, choice, self._calls[choice])
+        index = self._calls[choice]
+        written = self._parsers[choice].written_ids[index]
+        call_id = self._conversation.call_id(self._generation.request.id, choice, index, written)
         self._calls[choice] += 1
         return {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
 
@@ -150,20 +175,22 @@ def _choice(index: int, delta: Json, finish: str | None = None) -> Json:
 
 
 @router.post("/v1/chat/completions")
-async def create_chat_completion(body: ChatRequest, pool: PoolDep, settings: SettingsDep) -> Response:
+async def create_chat_completion(
+    body: ChatRequest,
+    pool: PoolDep,
+    settings: SettingsDep,
+    http: Request = None,  # type: ignore[assignment]
+) -> Response:
     """Answers a conversation. With `stream`, the reply is server-sent events that end in `[DONE]`."""
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs: true", "top_logprobs")
-    conversation = Conversation(
-        pool.model_state(body.model or None),
-        [message.turn() for message in body.messages],
-        body.tool_config(),
-        body.constraint(),
-        template_variables(body.chat_template_kwargs, body.reasoning_effort),
+    build = partial(body.conversation, pool.model_state(body.model or None))
+    conversation, constraint = await compile_conversation(
+        http, build, has_schemas=body.has_schemas or bool(body.tools)
     )
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     top = body.top_logprobs if body.logprobs else None
-    constraint, prompts = conversation.constraint(), (conversation.chat(),)
+    prompts = (conversation.chat(),)
     request = body.request("chatcmpl-", prompts, max_tokens, n=body.n, constraint=constraint, logprobs=top)
     encoder = partial(_ChatEncoder, options=body.stream_options, conversation=conversation)
     return encoded_response(request, encoder, settings.ping_interval if body.stream else None)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import ClassVar
 
 from petalgate.api.openai.logprobs import LogprobAligner
-from petalgate.api.openai.sampling_options import StreamOptions
+from petalgate.api.sampling_options import StreamOptions
 from petalgate.json_values import Json, dumps
 from petalgate.pool.errors import GatewayError
 from petalgate.pool.generation import Generation

@@ -1,22 +1,24 @@
 """`POST /v1/completions`."""
 
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, ConfigDict, Field
 
 from petalgate.api.openai.choices import ChoicesEncoder
 from petalgate.api.openai.logprobs import completion_logprobs, locate_prompt_tokens
-from petalgate.api.openai.sampling_options import StreamOptions, Texts, TokenCount, TokenIds
 from petalgate.api.openai.structured_outputs import ChoicesOptions
+from petalgate.api.prompts import compile_schemas
+from petalgate.api.sampling_options import StreamOptions, Texts, TokenCount, TokenIds
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
-from petalgate.pool.request import Delta
+from petalgate.pool.request import Delta, FillInPrompt, Prompt
 from petalgate.server.http.body import JsonRoute
 from petalgate.server.http.dependencies import PoolDep, SettingsDep, tokenizer_lock
 from petalgate.server.http.streaming import encoded_response
 from petalgate_common.rpc.limits import MAX_TOP_LOGPROBS
+from petalgate_proto.v1 import worker_pb2 as pb
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -25,13 +27,14 @@ class CompletionRequest(ChoicesOptions):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 32}]}
     )
-    refused: ClassVar[dict[str, tuple[object, ...]]] = {**ChoicesOptions.refused, "suffix": ("",)}
 
     prompt: str | TokenIds | Texts | Annotated[list[TokenIds], Field(fail_fast=True)]
     """A text, token ids, or a list of either."""
     max_tokens: TokenCount = Field(
         default=16, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
     )
+    suffix: str = ""
+    """The text after the reply, for a model that can fill in the middle."""
     echo: bool = False
     """Puts the prompt before the reply. With `logprobs`, it scores the prompt."""
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
@@ -45,6 +48,16 @@ class CompletionRequest(ChoicesOptions):
         if [] in given:
             raise InvalidRequestError("the prompt is empty", "prompt")
         return tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in given)
+
+    def filled_in(self, model: pb.WorkerState) -> tuple[Prompt, ...]:
+        texts = [prompt for prompt in self.prompts() if isinstance(prompt, str)]
+        if self.echo or not texts:
+            raise InvalidRequestError(
+                "suffix cannot be used with echo, or with a prompt of token ids", "suffix"
+            )
+        if not model.HasField("chat_format"):
+            raise InvalidRequestError("this model's workers must be upgraded to take a suffix", "suffix")
+        return tuple(FillInPrompt(text, self.suffix) for text in texts)
 
 
 class _CompletionEncoder(ChoicesEncoder):
@@ -83,10 +96,10 @@ async def create_completion(
     prompts = body.prompts()
     request = body.request(
         "cmpl-",
-        prompts,
+        body.filled_in(pool.model_state(body.model or None)) if body.suffix else prompts,
         body.max_tokens,
         n=body.n,
-        constraint=body.constraint(),
+        constraint=await compile_schemas(http, body.constraint, has_schemas=body.has_schemas),
         logprobs=body.logprobs,
         score_prompt=body.echo and body.logprobs is not None,
     )

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 from fastapi import APIRouter, Response
 from pydantic import field_validator
 
-from petalgate.api.openai.request_schema import RequestSchema
-from petalgate.api.openai.sampling_options import Texts
+from petalgate.api.request_schema import RequestSchema
+from petalgate.api.sampling_options import Texts
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
 from petalgate.pool.request import Delta, GenerationRequest

@@ -2,24 +2,24 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from petalgate.api.openai.request_schema import RequestSchema
+from petalgate.api.media import note_media, refuse_media
+from petalgate.api.request_schema import RequestSchema, ToolName
 from petalgate.chat.conversation import Call, Turn
-from petalgate.chat.grammar import Schema
-from petalgate.chat.tool_formats import Tool
+from petalgate.chat.grammar.json_output import Schema
+from petalgate.chat.tools import Tool
 
-MAX_TOOLS = 512
 ToolMode = Literal["none", "auto", "required"]
 
 
 class TextPart(RequestSchema):
-    type: Literal["text", "input_text", "output_text", "reasoning_text"]
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
     """Images, audio and files are refused."""
-    text: str
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-Content = str | Annotated[list[TextPart], Field(fail_fast=True)]
+Content = str | Annotated[list[Annotated[TextPart, BeforeValidator(refuse_media)]], Field(fail_fast=True)]
 
 
 def text_of(content: str | list[TextPart]) -> str:
@@ -27,11 +27,11 @@ def text_of(content: str | list[TextPart]) -> str:
 
 
 class Function(RequestSchema):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    name: ToolName
     description: str = ""
     parameters: Schema = {"type": "object", "properties": {}}
     strict: bool | None = None
-    """A schema that cannot be compiled is then a 400, as it is for a forced call."""
+    """A keyword that cannot be enforced is then a 400."""
 
     def tool(self) -> Tool:
         return Tool(self.name, self.description, self.parameters, bool(self.strict))
@@ -57,17 +57,19 @@ class Message(RequestSchema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(
+        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
     tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_media(cls, data: Any) -> Any:
+        is_result = isinstance(data, dict) and data.get("role") == "tool"
+        return {**data, "content": note_media(data.get("content") or "")} if is_result else data
 
     def turn(self) -> Turn:
         calls = tuple(Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls)
         text = text_of(self.content)
         return Turn(self.role, text, self.name, self.reasoning_content, calls, self.tool_call_id)
-
-
-def template_variables(given: dict[str, Any], reasoning_effort: str | None) -> dict[str, Any]:
-    if reasoning_effort is None:
-        return given
-    return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none", **given}

@@ -1,13 +1,14 @@
 """`POST /tokenize` and `POST /detokenize`."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from petalgate.api.openai.messages import MAX_TOOLS, FunctionTool, Message
-from petalgate.api.openai.request_schema import RequestSchema
-from petalgate.api.openai.sampling_options import TokenIds
+from petalgate.api.openai.messages import FunctionTool, Message
+from petalgate.api.prompts import tokenize_prompt
+from petalgate.api.request_schema import MAX_TOOLS, RequestSchema
+from petalgate.api.sampling_options import TokenIds
 from petalgate.chat.conversation import Conversation, ToolConfig
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.request import Prompt
@@ -17,13 +18,8 @@ from petalgate.server.http.encoding import json_response
 
 router = APIRouter(route_class=JsonRoute)
 
-# Clients count the tokens of overlong texts in order to cut them, but the tokenizer's memory needs a bound.
-_MAX_CONTEXT_LENGTHS = 16
-
 
 class TokenizeRequest(RequestSchema):
-    refused: ClassVar[dict[str, tuple[object, ...]]] = {"add_generation_prompt": (True,)}
-
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -31,6 +27,8 @@ class TokenizeRequest(RequestSchema):
     messages: list[Message] | None = Field(default=None, min_length=1, fail_fast=True)
     tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
 
 class DetokenizeRequest(RequestSchema):
@@ -48,13 +46,14 @@ async def tokenize(body: TokenizeRequest, pool: PoolDep, http: Request) -> Respo
     if body.messages:
         turns = [message.turn() for message in body.messages]
         tools = ToolConfig([tool.function.tool() for tool in body.tools])
-        prompt = Conversation(state, turns, tools, variables=body.chat_template_kwargs).chat()
-    context_length = pool.context_length(state.model)
-    limit = _MAX_CONTEXT_LENGTHS * context_length
-    async with tokenizer_lock(http):
-        (result,) = await pool.tokenize(state.model, (prompt,), limit, bare=not body.add_special_tokens)
-    tokens = list(result.token_ids)
-    return json_response({"count": len(tokens), "max_model_len": context_length, "tokens": tokens})
+        variables = body.chat_template_kwargs | (
+            {} if body.add_generation_prompt else {"add_generation_prompt": False}
+        )
+        prompt = Conversation(state, turns, tools, None, variables, body.continue_final_message).chat()
+    tokens = await tokenize_prompt(http, state.model, prompt, bare=not body.add_special_tokens)
+    return json_response(
+        {"count": len(tokens), "max_model_len": pool.context_length(state.model), "tokens": tokens}
+    )
 
 
 @router.post("/detokenize")

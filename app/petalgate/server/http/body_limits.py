@@ -8,7 +8,10 @@ from petalgate.pool.errors import InvalidRequestError
 from petalgate_common.config.loading import flag
 from petalgate_common.config.settings import RequestLimits
 
-_SCHEMA_FIELDS = ("tools", "response_format", "text", "structured_outputs")
+_SCHEMA_FIELDS = (
+    *("tools", "response_format", "text", "structured_outputs", "output_config", "output_format"),
+    *("json_schema", "grammar", "regex", "ebnf"),
+)
 
 
 def check_value_count(data: bytes, most: int) -> None:
@@ -34,6 +37,7 @@ def check_fields(body: object, route: str, limits: RequestLimits) -> None:
     if not isinstance(body, dict):
         return
     lists = {"messages": "max_messages", "prompt": "max_prompts", "stop": "max_stop_strings"}
+    lists["stop_sequences"] = "max_stop_strings"
     lists["input"] = "max_prompts" if route == "/v1/embeddings" else "max_messages"
     for name, option in lists.items():
         items, most = body.get(name), getattr(limits, option)
@@ -47,6 +51,10 @@ def check_fields(body: object, route: str, limits: RequestLimits) -> None:
         for name, value in body.items()
         if value and (name in _SCHEMA_FIELDS or name.startswith("guided_"))
     }
+    if isinstance(items := body.get("input"), list):
+        sizes["input"] = sum(
+            len(orjson.dumps(item["tools"])) for item in items if isinstance(item, dict) and "tools" in item
+        )
     if sum(sizes.values()) > limits.max_schema:
         raise InvalidRequestError(
             f"schemas, grammars and tools may come to {limits.max_schema} bytes (--max-schema)",

@@ -1,7 +1,9 @@
 """Runs each Responses API request as a task that can outlive its connection, and fans out its events."""
 
 import asyncio
+import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator
 from typing import Protocol
 
@@ -33,13 +35,21 @@ class EventBuilder(Protocol):
 class ResponseRun:
     """One running response. It owns the generation, and stores each event before any reader gets it."""
 
-    def __init__(self, generation: Generation, builder: EventBuilder, store: ResponseStore | None) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        builder: EventBuilder,
+        store: ResponseStore | None,
+        ping_seconds: float | None = None,
+    ) -> None:
         self.generation = generation
         self.response = builder.response
         self.error: GatewayError | None = None
         self.done = False
         self._builder = builder
         self._store = store
+        self._ping_seconds = ping_seconds
+        self._recorded_at = time.monotonic()
         self._events: list[StoredEvent] = []
         self._changed = asyncio.Event()
 
@@ -87,8 +97,9 @@ class ResponseRun:
         try:
             await self.generation.accepted()
             await self._record(self._builder.started())
-            async for (delta,) in self.generation:
-                await self._record(self._builder.advance(delta))
+            deltas = aiter(self.generation)
+            while await self._wait_for_delta():
+                await self._record(self._builder.advance((await anext(deltas))[0]))
         except StorageError:
             raise
         except GenerationCancelledError:
@@ -98,11 +109,22 @@ class ResponseRun:
             return self._builder.ended("failed", str(error))
         return self._builder.finished()
 
+    async def _wait_for_delta(self) -> bool:
+        """False at the end. Codex's idle timer ignores SSE comments, so a silence is broken by a real event."""
+        while True:
+            due = self._ping_seconds and self._recorded_at + self._ping_seconds - time.monotonic()
+            if due is None or due > 0:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(due):
+                        return await self.generation.readable()
+            await self._record(self._builder.started())
+
     async def _record(self, unnumbered: list[Json], *, last: bool = False) -> None:
         if events := number_events(unnumbered, len(self._events)):
             if self._store:
                 await self._store.append(self.response["id"], events, dumps(self.response) if last else None)
             self._publish(events)
+            self._recorded_at = time.monotonic()
 
     def _publish(self, events: list[StoredEvent]) -> None:
         self._events += events
@@ -122,10 +144,16 @@ class ResponseRunner:
         return bool(self._running)
 
     def start(
-        self, generation: Generation, builder: EventBuilder, items: bytes, *, stored: bool
+        self,
+        generation: Generation,
+        builder: EventBuilder,
+        items: bytes,
+        *,
+        stored: bool,
+        ping_seconds: float | None = None,
     ) -> ResponseRun:
         """The run lasts until the generation ends or is closed."""
-        run = ResponseRun(generation, builder, self.store if stored else None)
+        run = ResponseRun(generation, builder, self.store if stored else None, ping_seconds)
         task = asyncio.create_task(run.run(items))
         self._running[generation.request.id] = run, task
         task.add_done_callback(lambda _: self._running.pop(generation.request.id))

@@ -49,7 +49,7 @@ class AuthMiddleware:
                 allow_origins=settings.cors_origin,
                 allow_methods=("GET", "POST", "DELETE"),
                 allow_headers=("*",),
-                expose_headers=("X-Request-Id", "Retry-After"),
+                expose_headers=("X-Request-Id", "Request-Id", "Retry-After"),
                 max_age=_PREFLIGHT_SECONDS,
             )
 
@@ -62,7 +62,9 @@ class AuthMiddleware:
             await self._after_origin_check(scope, receive, send)
         else:
             message = f"the web origin {origin[:200]} is not allowed; see --cors-origin"
-            await errors.error_response(errors.ForeignOriginError(message))(scope, receive, send)
+            await errors.error_response(errors.ForeignOriginError(message), scope["path"])(
+                scope, receive, send
+            )
 
     async def _authenticate(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["path"]
@@ -80,18 +82,27 @@ class AuthMiddleware:
                 self._authorize(caller, request.method, path)
                 request.state.caller = caller
         except GatewayError as error:
-            await errors.error_response(error)(scope, receive, send)
+            await errors.error_response(error, path)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
     async def _identify(self, request: Request) -> Caller:
         response = request.method == "GET" and _RESPONSE.fullmatch(request.scope["path"])
         if not response or "token" not in request.query_params:
-            return await self._auth.by_key(request.headers.get("authorization", ""))
+            return await self._by_headers(request.headers)
         self._auth.check_token(request.query_params["token"], response[1])
         stored = await self._store.get(response[1])
         # A token stops working when the key that owns the response is revoked.
         return await self._auth.by_owner(stored.owner) if stored and stored.owner else Caller(admin=False)
+
+    async def _by_headers(self, headers: Headers) -> Caller:
+        """Anthropic's clients send X-Api-Key, a bearer token, or both with a stand-in for one."""
+        try:
+            return await self._auth.by_key(headers.get("authorization", ""))
+        except BadKeyError:
+            if not headers.get("x-api-key"):
+                raise
+        return await self._auth.by_key(f"Bearer {headers['x-api-key']}")
 
     def _authorize(self, caller: Caller, method: str, path: str) -> None:
         if caller.signature:

@@ -11,6 +11,7 @@ from starlette.routing import BaseRoute, compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from petalgate.pool.metrics import GatewayMetrics
+from petalgate.server.http.errors import MESSAGES_PATH
 from petalgate_common.logs import adopt_request_id
 
 _log = logging.getLogger(__name__)
@@ -31,13 +32,17 @@ class RequestLogMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = scope[_ID] = adopt_request_id(Headers(scope=scope).get("x-request-id", ""))
+        names = [b"x-request-id", *[b"request-id"] * scope["path"].startswith(MESSAGES_PATH)]
         started, status = time.monotonic(), _CLIENT_CLOSED
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    *((name, request_id.encode()) for name in names),
+                ]
             await send(message)
 
         try:

@@ -91,10 +91,12 @@ class GrammarMatcher:
     def __init__(self, grammar: Grammar, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         may_reason, trigger = grammar.constraint.after_reasoning, grammar.constraint.trigger.encode()
         reasoning = may_reason and tokenizer.opens_reasoning(prompt)
-        self.trigger = GrammarTrigger(trigger, may_reason=may_reason, reasoning=reasoning)
+        self.trigger = GrammarTrigger(
+            trigger, may_reason=may_reason, reasoning=reasoning, markers=tokenizer.reasoning
+        )
         self._grammar = grammar
         self._vocab_size = len(tokenizer.token_bytes)
-        self._think = tokenizer.markers.get("<think>")
+        self._think = tokenizer.markers.get(tokenizer.reasoning.start)
         self._prompt_length = len(prompt)
         self._matcher: llguidance.LLMatcher | None = None
         self._consumed = 0

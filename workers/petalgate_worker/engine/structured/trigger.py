@@ -1,15 +1,20 @@
 """Where in a reply its grammar begins: after any reasoning, and after the trigger if there is one."""
 
-_THINK, _END_OF_THINKING = b"<think>", b"</think>"
+from petalgate_common.chat_formats.spec import THINK, ReasoningFormat
 
 
 class GrammarTrigger:
     """Reads one reply token by token, and sets `opened_after` when its unconstrained part is over."""
 
-    def __init__(self, trigger: bytes, *, may_reason: bool, reasoning: bool) -> None:
+    def __init__(
+        self, trigger: bytes, *, may_reason: bool, reasoning: bool, markers: ReasoningFormat = THINK
+    ) -> None:
         self._trigger = trigger
-        self._awaited = [text for text in (_END_OF_THINKING if reasoning else b"", trigger) if text]
-        self.may_begin_reasoning = may_reason and not reasoning
+        self._start, self._end = markers.start.encode(), markers.end.encode()
+        self._awaited = [text for text in (self._end if reasoning else b"", trigger) if text]
+        self.may_begin_reasoning = may_reason and not reasoning and bool(self._start)
+        # The reply so far, while it may be the start of reasoning.
+        self._opening = b""
         self._recent = b""
         self._tokens = 0
         # The number of unconstrained tokens, once known, and the bytes of the last one past the trigger.
@@ -23,10 +28,14 @@ class GrammarTrigger:
 
     def push(self, piece: bytes) -> None:
         self._tokens += 1
-        if self.may_begin_reasoning and piece == _THINK:
-            self._awaited.insert(0, _END_OF_THINKING)
-            self.opened_after = None
-        self.may_begin_reasoning &= self.opened_after is None and not piece.strip()
+        if self.may_begin_reasoning:
+            self._opening = (self._opening + piece).lstrip()
+            # Where the grammar applies from the first token, only a marker that is one token can escape it.
+            free = self.opened_after is None
+            if self._opening.startswith(self._start) if free else piece == self._start:
+                self._awaited.insert(0, self._end)
+                self.opened_after = None
+            self.may_begin_reasoning = free and self._start[:-1].startswith(self._opening)
         if self.opened_after is not None:
             return
         self._recent += piece

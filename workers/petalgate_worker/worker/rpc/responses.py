@@ -27,6 +27,7 @@ def encode_response(generation: Generation, deltas: list[Delta], tokenizer: Toke
             text=delta.text,
             finish_reason=reason,
             cached_tokens=delta.cached_tokens,
+            stop_string=generation.sequences[delta.choice].stop_string if delta.finish else "",
         )
         if delta.logprobs or delta.prompt_logprobs or delta.embedding:
             message.logprobs.extend(map(scored, delta.logprobs))

@@ -96,6 +96,7 @@ class WorkerService(WorkerServicer):
             nodes=self._router.nodes(),
             defaults=self._info.defaults,
             call_format=self._tokenizer.call_format,
+            chat_format=self._tokenizer.chat_format,
             markers=self._tokenizer.markers,
             counts=self._engine.counts,
             local=self._info.local,
@@ -184,10 +185,22 @@ class WorkerService(WorkerServicer):
         for item in request.inputs:
             if item.HasField("chat"):
                 messages, variables = parse_chat(item.chat)
-                ids = self._tokenizer.encode_chat(messages, limit, variables)
+                ids = self._tokenizer.encode_chat(
+                    messages,
+                    limit,
+                    variables,
+                    tools_as_text=item.chat.tools_as_text,
+                    continue_final_message=item.chat.continue_final_message,
+                )
+            elif item.HasField("fill_in"):
+                ids = self._tokenizer.encode_fill_in(item.fill_in.prefix, item.fill_in.suffix, limit)
             else:
                 ids = self._tokenizer.encode(item.text, limit, bare=request.bare)
-            response.results.add(token_ids=ids, opens_reasoning=self._tokenizer.opens_reasoning(ids))
+            response.results.add(
+                token_ids=ids,
+                opens_reasoning=self._tokenizer.opens_reasoning(ids),
+                stop_token_ids=self._tokenizer.fill_in_stop_ids if item.HasField("fill_in") else (),
+            )
         return response
 
 

@@ -2,24 +2,28 @@
 
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Annotated
 
 import orjson
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from petalgate.api.openai.messages import template_variables
 from petalgate.api.openai.responses.events import ResponseEventBuilder, response_id_of
-from petalgate.api.openai.responses.schemas import ITEMS, Item, ItemReference, ResponseRequest, turns_of
-from petalgate.api.openai.structured_outputs import format_constraint
+from petalgate.api.openai.responses.schemas import ITEMS, Item, ItemReference, ResponseRequest
+from petalgate.api.prompts import compile_conversation
 from petalgate.auth.authenticator import TOKEN_SECONDS, Authenticator, Caller
-from petalgate.chat.conversation import Conversation, Turn
 from petalgate.json_values import dumps
 from petalgate.pool.errors import GatewayError, InvalidRequestError
 from petalgate.pool.generation import Generation
 from petalgate.server.http.body import JsonRoute
 from petalgate.server.http.dependencies import CallerDep, PoolDep, RunnerDep, SettingsDep
 from petalgate.server.http.encoding import SSE_PING, json_response
-from petalgate.server.http.errors import NotFoundError, TooLargeError, error_body
+from petalgate.server.http.errors import (
+    NotFoundError,
+    PreviousResponseNotFoundError,
+    TooLargeError,
+    error_body,
+)
 from petalgate.server.http.response_runner import ResponseRun, ResponseRunner
 from petalgate.server.http.streaming import GenerationResponse, event_stream, start_generation
 from petalgate.storage.responses import StoredEvent, StoredResponse
@@ -46,21 +50,27 @@ async def create_response(
         raise InvalidRequestError(message, "include")
     items = await _history(runner, caller, body.previous_response_id)
     items += await _dereference(runner, caller, body.items(), settings.max_body)
-    if not (turns := turns_of(items)):
-        raise InvalidRequestError("input has no message", "input")
-    conversation = Conversation(
-        pool.model_state(body.model or None),
-        [Turn("system", body.instructions), *turns] if body.instructions else turns,
-        body.tool_config(),
-        format_constraint(body.text.format.type, body.text.format.schema_, "text.format"),
-        template_variables(body.chat_template_kwargs, body.reasoning.effort),
-    )
-    constraint = conversation.constraint()
+    toolbox = body.toolbox(items)
+    build = partial(body.conversation, pool.model_state(body.model or None), items, toolbox)
+    has_schemas = bool(toolbox.by_name) or body.text.format.type != "text"
+    conversation, constraint = await compile_conversation(http, build, has_schemas=has_schemas)
     request = body.request("resp_", (conversation.chat(),), body.max_output_tokens, constraint=constraint)
 
     async def respond(generation: Generation) -> Response:
-        builder = ResponseEventBuilder(generation, conversation, body.echoed())
-        run = runner.start(generation, builder, ITEMS.dump_json(items), stored=body.store)
+        builder = ResponseEventBuilder(
+            generation,
+            conversation,
+            body.echoed(),
+            toolbox,
+            packs_reasoning="reasoning.encrypted_content" in body.include,
+        )
+        run = runner.start(
+            generation,
+            builder,
+            ITEMS.dump_json(items),
+            stored=body.store,
+            ping_seconds=settings.ping_interval,
+        )
         await run.wait_created()
         if body.stream:
             return _stream(run.follow(-1), settings.ping_interval, None if body.background else run)
@@ -147,7 +157,10 @@ async def _stop(runner: ResponseRunner, caller: Caller, response_id: str) -> Sto
 async def _history(runner: ResponseRunner, caller: Caller, response_id: str | None) -> list[Item]:
     if response_id is None:
         return []
-    stored = await _find(runner, caller, response_id, "previous_response_id")
+    try:
+        stored = await _find(runner, caller, response_id)
+    except NotFoundError as error:
+        raise PreviousResponseNotFoundError(str(error), "previous_response_id") from error
     if stored.running:
         raise InvalidRequestError("the previous response is still running", "previous_response_id")
     inputs = ITEMS.validate_json(await runner.store.input(response_id))
@@ -179,14 +192,18 @@ def _stream(
     batches: AsyncIterator[list[StoredEvent]], ping_seconds: float, foreground: ResponseRun | None = None
 ) -> Response:
     async def framed() -> AsyncIterator[bytes]:
+        number = 0
         try:
             async for events in batches:
+                number = events[-1].number + 1
                 yield b"".join(_SSE_EVENT % (each.number, each.type.encode(), each.data) for each in events)
             # SDKs raise on this, whereas they take `response.failed` for an ordinary event.
             if foreground and foreground.error:
                 raise foreground.error
         except GatewayError as error:
             body = error_body(error)
-            yield b"event: error\ndata: %s\n\n" % dumps({**body["error"], **body, "type": "error"})
+            yield b"event: error\ndata: %s\n\n" % dumps(
+                {**body["error"], **body, "type": "error", "sequence_number": number}
+            )
 
     return event_stream(framed(), ping_seconds, lambda: SSE_PING)

@@ -5,11 +5,18 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from petalgate.api.openai.messages import MAX_TOOLS, Content, Function, TextPart, ToolMode, text_of
-from petalgate.api.openai.request_schema import RequestSchema
-from petalgate.api.openai.sampling_options import SamplingOptions, TokenCount
-from petalgate.api.openai.structured_outputs import JsonSchema
-from petalgate.chat.conversation import Call, ToolConfig, Turn
+from petalgate.api.media import note_media
+from petalgate.api.openai.messages import Content, TextPart, text_of
+from petalgate.api.openai.responses.tools import Toolbox, ToolChoice, Tools, function_name
+from petalgate.api.openai.structured_outputs import JsonSchema, format_constraint
+from petalgate.api.reasoning import template_variables, unpack_reasoning
+from petalgate.api.request_schema import RequestSchema
+from petalgate.api.sampling_options import CONSTRAINT_FIELDS, SamplingOptions, TokenCount
+from petalgate.chat.conversation import Call, Conversation, ToolConfig, Turn
+from petalgate.chat.tools import custom_arguments
+from petalgate.pool.errors import InvalidRequestError
+from petalgate_common.chat_formats.rewrites import join_texts
+from petalgate_proto.v1 import worker_pb2 as pb
 
 
 class MessageItem(RequestSchema):
@@ -19,21 +26,40 @@ class MessageItem(RequestSchema):
 
 
 class CallItem(RequestSchema):
-    type: Literal["function_call"]
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str = ""
+    input: str = ""
+    """Of a custom tool's call, in place of `arguments`."""
+
+    def call(self) -> Call:
+        arguments = self.arguments if self.type == "function_call" else custom_arguments(self.input)
+        return Call(self.call_id, function_name(self.namespace, self.name), arguments)
 
 
 class CallOutputItem(RequestSchema):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Content
+    output: Annotated[Content, BeforeValidator(note_media)]
 
 
 class ReasoningItem(RequestSchema):
     type: Literal["reasoning"]
     content: list[TextPart] = Field(default=[], fail_fast=True)
+    encrypted_content: str = ""
+    summary: list[TextPart] = Field(default=[], fail_fast=True)
+    """The first of these three that holds a text counts."""
+
+    def text(self) -> str:
+        summary = join_texts(*(part.text for part in self.summary))
+        return text_of(self.content) or unpack_reasoning(self.encrypted_content) or summary
+
+
+class AdditionalTools(RequestSchema):
+    type: Literal["additional_tools"]
+    tools: Tools
 
 
 class ItemReference(RequestSchema):
@@ -48,20 +74,11 @@ def _default_to_message(item: Any) -> Any:
 
 
 Item = Annotated[
-    MessageItem | CallItem | CallOutputItem | ReasoningItem | ItemReference,
+    MessageItem | CallItem | CallOutputItem | ReasoningItem | AdditionalTools | ItemReference,
     Field(discriminator="type"),
     BeforeValidator(_default_to_message),
 ]
 ITEMS = TypeAdapter(list[Item])
-
-
-class ResponseTool(Function):
-    type: Literal["function"]
-
-
-class NamedTool(RequestSchema):
-    type: Literal["function"]
-    name: str
 
 
 class TextFormat(JsonSchema):
@@ -69,8 +86,6 @@ class TextFormat(JsonSchema):
 
 
 class TextOptions(RequestSchema):
-    refused: ClassVar[dict[str, tuple[object, ...]]] = {"verbosity": ("medium",)}
-
     format: TextFormat = TextFormat()
 
 
@@ -89,8 +104,8 @@ class ResponseRequest(SamplingOptions):
         "top_logprobs": (0,),
         "n": (1,),
         # Other routes' names for `text.format` and `max_output_tokens`.
-        **dict.fromkeys(("response_format", "structured_outputs", "max_tokens", "max_completion_tokens"), ()),
-        **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
+        **CONSTRAINT_FIELDS,
+        **dict.fromkeys(("max_tokens", "max_completion_tokens"), ()),
     }
 
     input: str | Annotated[list[Item], Field(fail_fast=True)] = []
@@ -98,13 +113,14 @@ class ResponseRequest(SamplingOptions):
     """A system message for this response alone; `previous_response_id` does not carry it on."""
     previous_response_id: str | None = None
     max_output_tokens: TokenCount | None = None
-    tools: list[ResponseTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolMode | NamedTool = "auto"
+    tools: Tools = []
+    """Tools that OpenAI hosts, such as `web_search`, are skipped."""
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     include: list[str] = Field(default=[], fail_fast=True)
-    """Logprobs are refused; the other values are ignored."""
+    """`reasoning.encrypted_content` is honoured and logprobs are refused. The other values are ignored."""
     store: bool = True
     background: bool = False
     metadata: dict[str, Any] = {}
@@ -113,11 +129,28 @@ class ResponseRequest(SamplingOptions):
     def items(self) -> list[Item]:
         return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
-    def tool_config(self) -> ToolConfig:
-        tools = [tool.tool() for tool in self.tools]
-        if isinstance(self.tool_choice, str):
-            return ToolConfig(tools, self.tool_choice, parallel=self.parallel_tool_calls)
-        return ToolConfig(tools, named=self.tool_choice.name)
+    def tool_config(self, toolbox: Toolbox | None = None) -> ToolConfig:
+        return (toolbox or Toolbox(self.tools)).tool_config(
+            self.tool_choice, parallel=self.parallel_tool_calls
+        )
+
+    def toolbox(self, items: list[Item]) -> Toolbox:
+        return Toolbox(
+            self.tools, [tool for item in items if isinstance(item, AdditionalTools) for tool in item.tools]
+        )
+
+    def conversation(self, model: pb.WorkerState, items: list[Item], toolbox: Toolbox) -> Conversation:
+        if not (turns := turns_of(items)):
+            raise InvalidRequestError("input has no message", "input")
+        asked = self.text.format
+        schema = asked.schema_ if asked.type == "json_schema" else None
+        return Conversation(
+            model,
+            [Turn("system", self.instructions), *turns] if self.instructions else turns,
+            self.tool_config(toolbox),
+            format_constraint(asked.type, schema, "text.format", strict=bool(asked.strict)),
+            template_variables(self.chat_template_kwargs, self.reasoning.effort),
+        )
 
     def echoed(self) -> dict[str, Any]:
         """The options that the response object repeats."""
@@ -125,7 +158,8 @@ class ResponseRequest(SamplingOptions):
         names |= {"max_output_tokens", "temperature", "top_p", "reasoning"}
         names |= {"tools", "tool_choice", "parallel_tool_calls"}
         given = self.text.format.model_dump(by_alias=True, exclude_defaults=True)
-        text = {"format": {"type": self.text.format.type, **given}}
+        named = {"name": self.text.format.name} if self.text.format.type == "json_schema" else {}
+        text = {"format": {"type": self.text.format.type, **named, **given}}
         return {**self.model_dump(include=names), "text": text, "truncation": "disabled"}
 
 
@@ -134,16 +168,18 @@ def turns_of(items: list[Item]) -> list[Turn]:
     turns: list[Turn] = []
     for item in items:
         last = turns[-1] if turns and turns[-1].role == "assistant" else None
-        if isinstance(item, ReasoningItem) and item.content:
-            turns.append(Turn("assistant", reasoning=text_of(item.content)))
+        if isinstance(item, ReasoningItem) and (text := item.text()):
+            # Only a result may follow a turn that has calls.
+            turn = turns.pop() if last and (last.calls or not last.content) else Turn("assistant")
+            turns.append(replace(turn, reasoning=join_texts(turn.reasoning or "", text)))
         elif isinstance(item, MessageItem):
-            if item.role == "assistant" and last and last.reasoning and not last.content and not last.calls:
-                turns[-1] = replace(last, content=text_of(item.content))
+            if item.role == "assistant" and last and (last.calls or (last.reasoning and not last.content)):
+                turns[-1] = replace(last, content=last.content + text_of(item.content))
             else:
                 turns.append(Turn(item.role, text_of(item.content)))
         elif isinstance(item, CallOutputItem):
             turns.append(Turn("tool", text_of(item.output), call_id=item.call_id))
         elif isinstance(item, CallItem):
             turn = turns.pop() if last else Turn("assistant")
-            turns.append(replace(turn, calls=(*turn.calls, Call(item.call_id, item.name, item.arguments))))
+            turns.append(replace(turn, calls=(*turn.calls, item.call())))
     return turns

@@ -1,10 +1,13 @@
-"""The base class of every request body."""
+"""The base class of every request body, and the limits on tools that all APIs share."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from petalgate.pool.errors import InvalidRequestError
+
+MAX_TOOLS = 512
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
 class RequestSchema(BaseModel):

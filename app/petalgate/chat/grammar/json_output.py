@@ -1,8 +1,15 @@
-"""Writes JSON schemas and strings as llguidance, the workers' grammar engine, takes them."""
+"""The constraint that makes a reply JSON, or JSON of a schema."""
 
 import contextlib
+import functools
 import json
 from typing import Any
+
+from petalgate.chat.grammar.checks import schema_error
+from petalgate.chat.schema.nodes import to_schema
+from petalgate.chat.schema.normalize import normalize
+from petalgate.pool.errors import InvalidRequestError
+from petalgate.pool.request import Constraint
 
 Schema = dict[str, Any]
 
@@ -12,10 +19,43 @@ _LENIENT = {"lenient": True, "coerce_one_of": True}
 _SUBSCHEMA_MAPS = ("properties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "anyOf", "additionalProperties")
 _ALLOW_UNLISTED = ("additionalProperties", "patternProperties", "minProperties")
+_CACHED_SCHEMAS = 32
 
 
 class _ComposedSchemaError(Exception):
     """An object's properties are spread over several schemas, so closing one would change its meaning."""
+
+
+def json_constraint(schema: Schema, param: str, *, strict: bool = False) -> Constraint:
+    """Properties come in the schema's order. It can take seconds, so call it off the event loop."""
+    text, problem = _enforced(json.dumps(schema), strict)
+    if problem:
+        raise InvalidRequestError(f"cannot compile the schema: {problem}", param)
+    # Some schemas prove too complex only with the model's vocabulary.
+    fallback = "" if strict else f"start: %json {styled({})}"
+    return Constraint("json_schema", text, uncut=True, fallback_grammar=fallback)
+
+
+@functools.lru_cache(_CACHED_SCHEMAS)
+def _enforced(given: str, strict: bool) -> tuple[str, str]:
+    """The schema for llguidance, and why there is none."""
+    if not schema_error(whole := schema_text(json.loads(given))):
+        return whole, ""
+    normalized = normalize(json.loads(given))
+    if normalized.fault or (strict and normalized.unenforced):
+        return "", normalized.fault or strict_refusal(normalized.unenforced)
+    if error := schema_error(text := styled(to_schema(normalized.node))):
+        return styled({}), error if strict else ""
+    return text, ""
+
+
+def strict_refusal(unenforced: tuple[str, ...]) -> str:
+    return f"strict is set, and a grammar cannot enforce {'; '.join(unenforced)} as it is used here"
+
+
+def styled(schema: Schema, *, compact: bool = False) -> str:
+    separators = {"item_separator": ",", "key_separator": ":"} if compact else {}
+    return json.dumps({**schema, "x-guidance": _STYLE | separators})
 
 
 def schema_text(schema: Schema, *, lenient: bool = False) -> str:
@@ -44,7 +84,3 @@ def _closed(schema: Any) -> Any:
     if closable and isinstance(required, list) and listed.keys() >= set(map(str, required)):
         result["additionalProperties"] = False
     return result
-
-
-def lark_string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, StringConstraints
 
-from petalgate.api.openai.request_schema import RequestSchema
+from petalgate.api.request_schema import RequestSchema
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.request import GenerationRequest, Prompt, SamplingParams
 from petalgate_common.rpc import limits
@@ -18,6 +18,13 @@ Texts = Annotated[list[str], Field(fail_fast=True)]
 _BiasedToken = Annotated[int, Field(ge=0, lt=2**32)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _Stop = Annotated[str, StringConstraints(max_length=limits.MAX_STOP_CHARACTERS)]
+StopStrings = _Stop | Annotated[list[_Stop], Field(max_length=limits.MAX_STOP_STRINGS)]
+# The spellings of a constraint, in OpenAI's chat API, vLLM, llama.cpp and SGLang. A route obeys them or refuses them.
+CONSTRAINT_FIELDS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("response_format", "structured_outputs", "json_schema"), ()),
+    **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
+    **dict.fromkeys(("grammar", "regex", "ebnf"), ("",)),
+}
 
 
 class StreamOptions(RequestSchema):
@@ -41,6 +48,13 @@ class SamplingOptions(RequestSchema):
         "prompt_logprobs": (),
         "include_stop_str_in_output": (False,),
         "skip_special_tokens": (True,),
+        "structural_tag": (),
+        "guided_whitespace_pattern": (),
+        "grammar_lazy": (False,),
+        "grammar_triggers": ([],),
+        "stop_regex": ([], ""),
+        "logits_processors": ([],),
+        "custom_logit_processor": (),
     }
 
     model: str | None = None
@@ -56,7 +70,7 @@ class SamplingOptions(RequestSchema):
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     logit_bias: dict[_BiasedToken, _Bias] = Field(default={}, max_length=limits.MAX_BIASED_TOKENS)
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=limits.MAX_STOP_STRINGS)] = []
+    stop: StopStrings = []
     stop_token_ids: list[TokenId] = Field(default=[], max_length=limits.MAX_STOP_TOKENS)
     min_tokens: TokenCount = 0
     ignore_eos: bool = False

@@ -1,0 +1,1 @@
+"""Writes constraints as llguidance, the workers' grammar engine, takes them."""

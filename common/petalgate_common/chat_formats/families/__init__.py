@@ -1,0 +1,1 @@
+"""One file for each family's formats. List a new one in `registry.py`."""
