@@ -60,7 +60,7 @@ test-clients: $(READY) .venv-clients/.installed
 	sh scripts/install_torch.sh .venv-clients .venv
 	.venv-clients/bin/python -m pip install --quiet -r tests/clients/requirements.txt
 	cp tests/clients/package.json .venv-clients/
-	npm install --prefix .venv-clients --no-audit --no-fund --silent
+	npm install --prefix .venv-clients --ignore-scripts --no-audit --no-fund --silent
 	@touch $@
 
 test-interop: $(READY) .venv-stock/.installed

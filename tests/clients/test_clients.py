@@ -106,7 +106,7 @@ def test_schemathesis_finds_no_5xx(launch, zoo):
         "120",
     ]
     options += ["--suppress-health-check", "all", "--generation-database", "none"]
-    assert "Tested: 17" in run(
+    assert "Tested: 19" in run(
         launch, swarm, CLIENTS / "bin/schemathesis", "run", f"{swarm.url}/openapi.json", *options
     )
     assert "Traceback" not in swarm.process.log

@@ -211,7 +211,6 @@ def test_continuous_usage(swarm):
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [
-        ("chat/completions", {"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ("chat/completions", {"guided_json": {"$ref": "#/$defs/Absent"}}, "Absent"),
         ("chat/completions", {"guided_regex": "("}, "cannot compile the regex"),
         ("chat/completions", {"guided_regex": "a", "guided_choice": ["a"]}, "only one of"),
@@ -224,10 +223,9 @@ def test_continuous_usage(swarm):
         ("chat/completions", {"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
         ("embeddings", {"input": [[1, 2]]}, "check_embedding_ctx_length=False"),
         ("embeddings", {"input": "a", "dimensions": 8}, "dimensions"),
-        ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools[0]"),
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0]"),
         ("responses", {"input": "a", "background": True, "store": False}, "background"),
-        ("responses", {"input": "a", "background": True, "max_output_tokens": 9999}, "prompt is too long"),
+        ("responses", {"input": "a" * 9999, "background": True}, "prompt is too long"),
         (
             "responses",
             {

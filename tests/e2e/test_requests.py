@@ -185,11 +185,11 @@ def test_a_bad_request_does_not_disturb_the_batch(swarm):
 
 
 def test_a_request_past_the_context_length_is_refused_with_both_numbers(swarm):
-    error = refusal(swarm.post(prompt=[5] * 100, max_tokens=CONTEXT_LENGTH - 99, stream=True))
+    error = refusal(swarm.post(prompt=[5] * (CONTEXT_LENGTH + 1), stream=True))
     assert error["code"] == "context_length_exceeded"
     assert all(
         part in error["message"]
-        for part in ("prompt is too long", "100", str(CONTEXT_LENGTH - 99), str(CONTEXT_LENGTH))
+        for part in ("prompt is too long", str(CONTEXT_LENGTH + 1), str(CONTEXT_LENGTH))
     )
     assert refusal(swarm.post(prompt="x" * 6 * 2**20))["code"] == "context_length_exceeded"
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 
+import anthropic
 import psutil
 import pytest
 
@@ -143,3 +144,18 @@ def test_restarting_every_worker_and_node_in_turn_fails_no_request(swarm):
     assert [node["peer_id"] for node in swarm.status()["nodes"]] == [
         node["peer_id"] for node in before["nodes"]
     ]
+
+
+def test_a_stream_of_the_anthropic_sdk_outlives_its_worker(swarm, tiny):
+    client = anthropic.Anthropic(base_url=swarm.url, api_key="unused", max_retries=0)
+    request = {"model": str(tiny), "max_tokens": 400, "messages": [{"role": "user", "content": "hi"}]}
+    request["extra_body"] = {"seed": 1, "ignore_eos": True}
+    expected = client.messages.create(**request)
+    swarm.wait_idle()
+    moves = swarm.status()["totals"]["moves"]
+    with client.messages.stream(**request) as stream:
+        next(stream.text_stream)
+        os.kill(one_busy(swarm, "workers")["pid"], signal.SIGKILL)
+        found = stream.get_final_message()
+    assert (found.content[0].text, found.usage.output_tokens) == (expected.content[0].text, 400)
+    assert swarm.status()["totals"]["moves"] == moves + 1

@@ -21,8 +21,8 @@ def swarm(module_launch, tiny):
 
 def test_the_context_length_is_what_the_tightest_span_can_hold(swarm):
     assert swarm.http.get("/v1/models").json()["data"][0]["max_model_len"] == 512
-    assert swarm.post(prompt=[5] * 500, max_tokens=13).json()["error"]["code"] == "context_length_exceeded"
-    assert swarm.complete(prompt=[5] * 500, max_tokens=12, ignore_eos=True)["usage"]["total_tokens"] == 512
+    assert swarm.post(prompt=[5] * 512).json()["error"]["code"] == "context_length_exceeded"
+    assert swarm.complete(prompt=[5] * 500, max_tokens=13, ignore_eos=True)["usage"]["total_tokens"] == 512
 
 
 def test_a_full_cache_pauses_sequences_and_changes_no_text(swarm):

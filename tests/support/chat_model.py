@@ -1,5 +1,6 @@
 """A tokenizer with a chat template, with the gateway's and the worker's chat code around it and no weights."""
 
+import functools
 import json
 import random
 from dataclasses import replace
@@ -9,6 +10,7 @@ from petalgate.chat.conversation import Call, Turn
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_worker.engine.structured.grammar import GrammarCompiler, GrammarMatcher
 from petalgate_worker.tokenization.tokenizer import Tokenizer
+from tests.support.chat_templates import FAMILIES
 from tests.support.models import EOS, make_tokenizer
 
 # Else a random string or number would hardly ever end.
@@ -108,3 +110,10 @@ class ChatModel:
                 else:
                     texts[kind] += text
         return Turn("assistant", texts["content"], None, texts["reasoning"] or None, tuple(calls))
+
+
+@functools.cache
+def family_model(name):
+    template, tokens = FAMILIES[name]
+    special = [token for token in tokens if token.startswith(("<|", "["))]
+    return ChatModel(template, [token for token in tokens if token not in special], special)

@@ -9,15 +9,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from petalgate.api.anthropic.schemas import MessagesRequest
 from petalgate.api.openai.chat import ChatRequest
 from petalgate.api.openai.completions import CompletionRequest
-from petalgate.api.openai.responses.schemas import ResponseRequest, turns_of
-from petalgate.chat.grammar import schema_text
-from petalgate.chat.output_parser import OutputParser
-from petalgate.chat.tool_formats import TOOL_CALL_FORMATS
+from petalgate.api.openai.responses.schemas import ResponseRequest
+from petalgate.chat.grammar.json_output import json_constraint, schema_text
+from petalgate.chat.grammar.lark_regex import lark_to_regex
+from petalgate.chat.grammar.tool_calls import compile_arguments
+from petalgate.chat.parsing.output_parser import OutputParser
+from petalgate.chat.tools import Tool
 from petalgate.pool.errors import GatewayError
 from petalgate.server.http import body, body_limits
 from petalgate.server.middleware import auth
+from petalgate_common.chat_formats.registry import TOOL_FORMATS
 from petalgate_common.config import loading, values
 from petalgate_common.config.settings import RequestLimits
 from petalgate_common.errors import StartupError
@@ -94,19 +98,41 @@ WORDS = [
     "choice",
 ]
 WORDS += ["json_schema", "schema", "properties", "required", "items", "anyOf", "$ref", "$defs", "format"]
+WORDS += [
+    "oneOf",
+    "allOf",
+    "not",
+    "if",
+    "then",
+    "enum",
+    "const",
+    "pattern",
+    "minimum",
+    "dependencies",
+    "$id",
+    "#",
+]
+WORDS += ["prefixItems", "patternProperties", "propertyNames", "maxItems", "object", "string", "array"]
+WORDS += ["custom", "namespace", "tools", "input_schema", "tool_use", "tool_result", "image", "source"]
+MODEL = pb.WorkerState(chat_format=pb.ChatFormat(tools="qwen-xml"))
 
 
 @fuzz
 @given(st.data())
-@pytest.mark.parametrize("kind", [ChatRequest, CompletionRequest, ResponseRequest])
+@pytest.mark.parametrize("kind", [ChatRequest, CompletionRequest, ResponseRequest, MessagesRequest])
 def test_requests(kind, data):
-    least = {"messages": [{"role": "user"}], "prompt": "a"} if kind is not ResponseRequest else {}
+    least = (
+        {"messages": [{"role": "user", "content": ""}], "prompt": "a"} if kind is not ResponseRequest else {}
+    )
     fields = st.sampled_from(sorted([*kind.model_fields, *kind.refused]))
     document = least | data.draw(st.dictionaries(fields, documents(*WORDS), max_size=2))
     with contextlib.suppress(GatewayError, pydantic.ValidationError):
         body_limits.check_fields(document, "", RequestLimits())
         request = kind.model_validate(document)
-        turns_of(request.items()) if kind is ResponseRequest else request.constraint()
+        if kind is ResponseRequest:
+            request.conversation(MODEL, request.items(), request.toolbox(request.items())).constraint()
+        else:
+            request.constraint() if kind is CompletionRequest else request.conversation(MODEL).constraint()
         request.request("id", ("a",), None)
 
 
@@ -114,6 +140,23 @@ def test_requests(kind, data):
 @given(st.dictionaries(st.sampled_from(WORDS), documents(*WORDS), max_size=4))
 def test_schemas(schema):
     assert json.loads(schema_text(schema)).keys() >= schema.keys()
+    for name in ("hermes", "minimax-m3", "gemma4"):
+        assert compile_arguments([Tool("f", "", schema)], TOOL_FORMATS[name].arguments, {})["f"].node.branches
+    with contextlib.suppress(GatewayError):
+        json_constraint(schema, "")
+
+
+@fuzz
+@given(
+    st.lists(
+        st.sampled_from(
+            ["start", "a", "B", '"x"', "/y/", "%import", "%ignore", "..", "->", "2", *":|()[]?*~{}\n "]
+        )
+    )
+)
+def test_lark_grammars(words):
+    with contextlib.suppress(GatewayError):
+        assert isinstance(lark_to_regex("start: " + " ".join(words), ""), str)
 
 
 @fuzz
@@ -133,7 +176,7 @@ def test_schemas(schema):
         ),
         max_size=4,
     ),
-    st.sampled_from(list(TOOL_CALL_FORMATS.values())),
+    st.sampled_from(list(TOOL_FORMATS.values())),
 )
 def test_replies(texts, call_format):
     parser = OutputParser("possible", call_format, {"f"}, parallel=True)

@@ -109,7 +109,7 @@ def test_a_conversation_outlives_the_deletion_of_its_start(gateway, worker):
     answer(gateway, worker, previous_response_id=second.id, input="last")
     contents = [message["content"] for message in json.loads(worker.tokenized[-1].chat.messages_json)]
     assert contents == ["hi", "one", "more", "two", "last"]
-    with pytest.raises(openai.NotFoundError):
+    with pytest.raises(openai.BadRequestError, match="no stored response"):
         gateway.sdk.responses.create(**ASK, previous_response_id=first.id)
 
 

@@ -5,14 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from petalgate.chat.output_parser import OutputParser
-from petalgate.chat.tool_formats import TOOL_CALL_FORMATS
-from petalgate_proto.v1 import worker_pb2 as pb
+from petalgate.chat.parsing.output_parser import OutputParser
+from petalgate_common.chat_formats.registry import TOOL_FORMATS
 
-HERMES, LLAMA, MISTRAL, ARGS = (
-    TOOL_CALL_FORMATS[pb.CallFormat.Value(f"CALL_FORMAT_{name}")]
-    for name in ("HERMES", "LLAMA3", "MISTRAL", "MISTRAL_ARGS")
-)
+HERMES, LLAMA, MISTRAL, ARGS = map(TOOL_FORMATS.get, ("hermes", "llama3", "mistral", "mistral-args"))
 CALL = '{"name": "f", "arguments": {"a": "}\\"{\\\\"}}'
 F = [("call", "f"), ("arguments", '{"a": "}\\"{\\\\"}')]
 
@@ -47,7 +43,9 @@ def parse(pieces, call_format=None, reasoning="possible"):
             [("call", "g"), ("arguments", '{"é": 1}')],
         ),
         ('<tool_call>{"name": "g"}</tool_call>', HERMES, [("call", "g"), ("arguments", "{}")]),
-        ("<tool_call> nonsense</tool_call>", HERMES, [("content", "<tool_call> nonsense</tool_call>")]),
+        ("a <tool_call> b</tool_call>", HERMES, [("content", "a <tool_call> b</tool_call>")]),
+        (f'<tool_call>{CALL[:-1]}, "why": 1}}</tool_call>', HERMES, [*F, ("content", ', "why": 1}')]),
+        (f"<tool_call>{CALL[:-1]}\n</tool_call>done", HERMES, [*F, ("content", "done")]),
         ('<tool_call>{"name": "f", "arguments": {"a', HERMES, [("call", "f"), ("arguments", '{"a')]),
         (CALL.replace("arguments", "parameters"), LLAMA, F),
         (' {"name": "Ada", "age": 36}', LLAMA, [("content", ' {"name": "Ada", "age": 36}')]),
@@ -89,7 +87,7 @@ FRAGMENTS += ['{"name": "f", "parameters": ', '{"name": "x", "arguments": {}}', 
 @given(
     fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=12),
     cuts=st.lists(st.integers(0, 200), max_size=30),
-    call_format=st.sampled_from([None, *TOOL_CALL_FORMATS.values()]),
+    call_format=st.sampled_from([None, HERMES, LLAMA, MISTRAL, ARGS]),
     reasoning=st.sampled_from(["open", "possible", "no"]),
 )
 def test_however_the_text_is_split_the_parts_are_the_same(fragments, cuts, call_format, reasoning):
@@ -116,8 +114,9 @@ def test_any_arguments_come_through_whole(arguments):
     assert (call, json.loads(found), content) == (("call", "f"), arguments, ("content", "done"))
 
 
-def test_without_parallel_calls_only_the_first_counts():
-    assert OutputParser("no", LLAMA, {"f"}, parallel=False).feed(f"{CALL}; {CALL}", last=True) == F
+def test_without_parallel_calls_a_second_stays_text():
+    parts = OutputParser("no", LLAMA, {"f"}, parallel=False).feed(f"{CALL} {CALL}", last=True)
+    assert parts == [*F, ("content", CALL)]
 
 
 def test_an_answer_that_happens_to_name_a_tool_is_no_call():

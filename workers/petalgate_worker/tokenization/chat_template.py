@@ -129,12 +129,21 @@ class ChatTemplate:
             _alternating,
             self._calls_as_text,
             self._past.reasoning_as_text,
-            _single_message,
+            self._single_message,
         ]
         return gentle, drastic
 
     def _calls_as_text(self, chat: Chat) -> Chat:
         return rewrites.calls_as_text(chat, self._written)
+
+    def _single_message(self, chat: Chat) -> Chat:
+        chat = rewrites.tools_as_text(self._past.reasoning_as_text(self._calls_as_text(chat)), self._written)
+        texts = [f"{message.get('role')}: {rewrites.text_of(message)}" for message in chat.messages]
+        return (
+            replace(chat, messages=[{"role": "user", "content": rewrites.join_texts(*texts)}])
+            if texts[1:]
+            else chat
+        )
 
     def _render(self, chat: Chat, variables: Json, chosen: Sequence[_Rewrite]) -> str:
         chat = _rewritten(chat, chosen)
@@ -186,10 +195,3 @@ def _with_reasoning_key(chat: Chat) -> Chat:
 
 def _alternating(chat: Chat) -> Chat:
     return replace(chat, messages=alternate_roles(chat.messages))
-
-
-def _single_message(chat: Chat) -> Chat:
-    if len(chat.messages) < 2:
-        return chat
-    texts = (f"{message.get('role')}: {rewrites.text_of(message)}" for message in chat.messages)
-    return replace(chat, messages=[{"role": "user", "content": rewrites.join_texts(*texts)}])

@@ -243,7 +243,7 @@ class _Tagged(_Syntax):
     def _other_member(self, listed: list[str], node: Node) -> str:
         def with_key(text: str) -> str:
             before, found, after = text.partition("$key")
-            key = self._other_key(r'/[^\s"<>\/\]]+/', listed) if found else ""
+            key = self._other_key(r'/[^\s"<>\/\]]{1,60}/', listed) if found else ""
             return f"{self._literals.loose(before)} {key} {self._literals.loose(after)}"
 
         return self._rules.own((self, tuple(listed), node), lambda _: self._element(node, with_key))

@@ -8,6 +8,7 @@ from typing import Any
 from petalgate.chat.grammar.checks import schema_error
 from petalgate.chat.schema.nodes import to_schema
 from petalgate.chat.schema.normalize import normalize
+from petalgate.chat.schema.string_formats import INEXACT_FORMATS
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.request import Constraint
 
@@ -39,14 +40,18 @@ def json_constraint(schema: Schema, param: str, *, strict: bool = False) -> Cons
 @functools.lru_cache(_CACHED_SCHEMAS)
 def _enforced(given: str, strict: bool) -> tuple[str, str]:
     """The schema for llguidance, and why there is none."""
-    if not schema_error(whole := schema_text(json.loads(given))):
+    whole = schema_text(json.loads(given))
+    compiles = not schema_error(whole)
+    if compiles and not any(f'"format": "{name}"' in given for name in INEXACT_FORMATS):
         return whole, ""
     normalized = normalize(json.loads(given))
-    if normalized.fault or (strict and normalized.unenforced):
-        return "", normalized.fault or strict_refusal(normalized.unenforced)
-    if error := schema_error(text := styled(to_schema(normalized.node))):
-        return styled({}), error if strict else ""
-    return text, ""
+    text = styled(to_schema(normalized.node))
+    error = normalized.fault or schema_error(text)
+    if compiles and (error or normalized.unenforced):
+        return whole, ""
+    if normalized.fault or (strict and (error or normalized.unenforced)):
+        return "", error or strict_refusal(normalized.unenforced)
+    return styled({}) if error else text, ""
 
 
 def strict_refusal(unenforced: tuple[str, ...]) -> str:

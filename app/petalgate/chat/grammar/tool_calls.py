@@ -72,7 +72,7 @@ def _compile(text: str, strict: bool, syntax: _Syntax, tokens: tuple[tuple[str, 
         syntax,
         dict(tokens),
     )
-    if strict and found.problem and isinstance(syntax, JsonArguments):
+    if strict and found.problem and isinstance(syntax, JsonArguments) and "object" in normalized.node.types:
         # In the schema's order, llguidance enforces a few things more.
         whole = schema_text(json.loads(text))
         if not schema_error(whole):
@@ -91,7 +91,9 @@ def _any_order(
     try:
         rule = arguments_rule(rules, syntax, node)
         error = (
-            lark_error(write_rules({"start": rule, **rules.bodies})) if node.branches else normalized.fault
+            lark_error(write_rules({"start": rule, **rules.bodies}))
+            if node.branches
+            else "no object satisfies it"
         )
     except RecursionError:
         error = "it is nested too deeply"

@@ -1,9 +1,11 @@
 """Turns arguments that are not written as JSON into JSON, as they arrive. Those that are cut stay unclosed."""
 
 import ast
+import contextlib
 import json
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import orjson
@@ -26,10 +28,9 @@ def _quoted(text: str) -> str:
 
 def _parse(text: str) -> tuple[Any, str]:
     """The value that the text spells, in JSON or as Python prints it, with its JSON."""
-    try:
-        return orjson.loads(text), text.strip()
-    except ValueError:
-        pass
+    with contextlib.suppress(ValueError, RecursionError):
+        # `int` refuses NaN and Infinity, which are no JSON.
+        return json.loads(text, parse_constant=int), text.strip()
     try:
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text.strip()) if len(text) <= _MAX_PYTHON_CHARACTERS else _NO_VALUE
@@ -97,14 +98,14 @@ class TaggedReader(_Reader):
         self._call_end = call_end.strip()
         self._pad = "\n" * tags.padded
         # What ends a string, and what may follow that.
-        self._end = tags.end.partition("<" + "/$key")[0] if tags.item_key else tags.end
+        self._end = tags.end.partition("</$key")[0] if tags.item_key else tags.end
         self._followers = tags.start.partition("$")[0].split()[0], self._call_end.split()[0]
 
     def read(self, node: Node) -> Reading[None]:
         yield from self._read_elements(node, 0, is_array=False)
 
     def _read_elements(self, node: Node, depth: int, *, is_array: bool) -> Reading[bool]:
-        """False if the reply ended inside them."""
+        """False if they were not whole."""
         self._emit("[" if is_array else "{")
         count = 0
         while start := (yield from self._next_start()):
@@ -117,7 +118,8 @@ class TaggedReader(_Reader):
         at = yield from self._stream.space_end()
         closed = depth == 0 and (yield from self._stream.has(self._followers[1], at))
         if not closed and (yield from self._is_cut(at)):
-            self._emit(self._stream.take(len(self._stream.text)).strip())
+            # As it stands, so that the client sees no JSON and does not run the call without it.
+            yield from self._stream.until([self._followers[1]], self._emit)
             return False
         self._emit("]" if is_array else "}")
         return True
@@ -127,7 +129,7 @@ class TaggedReader(_Reader):
         return None if start and self._tags.item_key and start.fields["key"].startswith("/") else start
 
     def _is_cut(self, at: int) -> Reading[bool]:
-        """Whether the reply ends here, or within a tag."""
+        """Whether the reply ends here, or goes on with a tag that cannot be read."""
         stream = self._stream
         for follower in self._followers:
             yield from stream.has(follower, at)
@@ -166,7 +168,7 @@ class TaggedReader(_Reader):
         self._emit(_typed(text, Node() if stated else node) if whole else _quoted(text)[:-1])
         return whole
 
-    def _read_text(self, sink: Any) -> Reading[bool]:
+    def _read_text(self, sink: Callable[[str], None]) -> Reading[bool]:
         stream = self._stream
         while (yield from stream.until([self._end], sink, keep=self._pad)):
             end = stream.text.index(self._end) + len(self._end)

@@ -1,5 +1,6 @@
 """Counts how many of a reply's tokens are reasoning."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from petalgate.chat.parsing.text_stream import OutputPart
@@ -20,12 +21,12 @@ class ReasoningTokens:
         before, self._seen = self._seen, self._seen + len(delta.token_ids)
         if self._over:
             return
-        answer = sum(len(text) for kind, text in parts if kind != "reasoning")
-        self._over = bool(answer) or self._end in delta.token_ids
-        if not self.count and not any(kind == "reasoning" for kind, _ in parts):
+        thought = sum(len(text) for kind, text in parts if kind == "reasoning")
+        self._over = any(kind != "reasoning" for kind, _ in parts) or self._end in delta.token_ids
+        if not self.count and not thought:
             return
         if self._end is not None and self._end in delta.token_ids:
             self.count = before + delta.token_ids.index(self._end) + 1
         else:
-            share = max(1 - answer / max(len(delta.text), 1), 0)
-            self.count = before + round(share * len(delta.token_ids))
+            share = min(thought / max(len(delta.text), 1), 1) if self._over else 1
+            self.count = before + math.ceil(share * len(delta.token_ids))

@@ -17,7 +17,7 @@ Conjunction = tuple[Keywords, ...]
 
 # Combinators multiply one another's alternatives. One that would make more than this many is not enforced.
 MAX_ALTERNATIVES = 64
-_MAX_SECONDS = 5
+_MAX_SECONDS = 2
 _ALL_VALUES: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 _OLD_DRAFT = re.compile(r"draft-0[3-7]")
 
@@ -35,10 +35,11 @@ class Expander:
         self._ref_hides_siblings = bool(_OLD_DRAFT.search(str(root.get("$schema"))))
         # By id(), with the schema itself so that its id stays taken.
         self._expanded: dict[int, tuple[Any, list[Conjunction]]] = {}
-        self._deadline = time.thread_time() + _MAX_SECONDS
+        self._deadlines = time.monotonic() + _MAX_SECONDS, time.thread_time() + _MAX_SECONDS
 
     def check_time(self) -> None:
-        if time.thread_time() > self._deadline:
+        # The thread's own time is what counts, and the slower clock to read.
+        if time.monotonic() > self._deadlines[0] and time.thread_time() > self._deadlines[1]:
             raise TooComplexError
 
     def alternatives(self, schemas: Iterable[Any]) -> list[Conjunction]:
@@ -88,7 +89,7 @@ class Expander:
             yield "anyOf", options
         if branches := lists.get("oneOf"):
             others = [
-                (Keywords(negated=branches[:i] + branches[i + 1 :], derived=True),)
+                (Keywords(negated=branches[:i] + branches[i + 1 :], one_of=True),)
                 for i in range(len(branches))
             ]
             yield (

@@ -75,6 +75,8 @@ class Keywords:
     skipped: list[str] = field(default_factory=list)
     # Made to enforce another keyword. The properties that it names are not the schema's list of them.
     derived: bool = False
+    # `negated` holds the other branches of a `oneOf`.
+    one_of: bool = False
 
     def rules_for(self, kind: str) -> Json:
         own = _BY_TYPE.get("number" if kind == "integer" else kind, {})

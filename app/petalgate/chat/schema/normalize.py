@@ -1,5 +1,6 @@
 """From a JSON Schema to its `Node`, and the keywords that the node leaves unenforced."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +20,7 @@ from petalgate.chat.schema.nodes import (
     leaf_schema,
     to_schema,
 )
+from petalgate.chat.schema.string_formats import FORMATS, INEXACT_FORMATS
 from petalgate.json_values import Json
 
 _NEGATIONS = "oneOf, not or if"
@@ -34,14 +36,16 @@ class Normalized:
 
 
 def normalize(schema: Json) -> Normalized:
-    try:
-        return _Normalizer(schema).run(schema)
-    except (TooComplexError, RecursionError):
-        return Normalized(ANY, ("a schema of this size",))
+    # Negation is what takes time, so a schema that runs out of it is tried again without.
+    for negates in (True, False):
+        with contextlib.suppress(TooComplexError, RecursionError):
+            return _Normalizer(schema, negates=negates).run(schema)
+    return Normalized(ANY, ("a schema of this size",))
 
 
 class _Normalizer:
-    def __init__(self, root: Json) -> None:
+    def __init__(self, root: Json, *, negates: bool) -> None:
+        self._negates = negates
         self._expander = Expander(root)
         self._negator = Negator(self._expander)
         self._nodes: dict[tuple[Conjunction, ...], Node] = {}
@@ -65,16 +69,25 @@ class _Normalizer:
         if alternatives not in self._nodes:
             node = self._nodes[alternatives] = Node()
             self._unfinished.add(node)
-            for conjunction in alternatives:
-                node.branches += [
-                    branch for branch in self._branches(conjunction) if branch not in node.branches
-                ]
+            self._add_branches(node, alternatives)
+            if not node.branches and any(each.one_of for conjunction in alternatives for each in conjunction):
+                # Every value fits several branches of a `oneOf`. Its author meant `anyOf`.
+                self._add_branches(
+                    node, [tuple(each for each in one if not each.one_of) for one in alternatives]
+                )
+                self._skip(*[_NEGATIONS] * bool(node.branches))
             self._unfinished.remove(node)
         return self._nodes[alternatives]
 
+    def _add_branches(self, node: Node, alternatives: Sequence[Conjunction]) -> None:
+        for conjunction in alternatives:
+            node.branches += [branch for branch in self._branches(conjunction) if branch not in node.branches]
+
     def _branches(self, conjunction: Conjunction) -> Iterator[Branch]:
         for kind in kinds(conjunction):
-            narrowed, exact = self._negator.narrow(conjunction, kind)
+            narrowed, exact = [conjunction], not any(each.negated for each in conjunction)
+            if self._negates and not exact:
+                narrowed, exact = self._negator.narrow(conjunction, kind)
             for branch in filter(None, [self._branch(each, kind) for each in narrowed]):
                 self._skip(*of.skipped(conjunction), *(() if exact else (_NEGATIONS,)))
                 yield branch
@@ -101,7 +114,12 @@ class _Normalizer:
     def _scalar(self, conjunction: Conjunction, kind: str) -> Scalar | None:
         scalar = Scalar(kind)
         for key, value in (rule for each in conjunction for rule in each.rules_for(kind).items()):
-            stricter = Scalar(kind, (*scalar.rules, {key: value}))
+            rule = (
+                {"pattern": f"^{FORMATS[value]}$"}
+                if key == "format" and value in INEXACT_FORMATS
+                else {key: value}
+            )
+            stricter = Scalar(kind, (*scalar.rules, rule))
             if (possible := satisfiable(leaf_schema(stricter))) is False:
                 return None
             if possible:

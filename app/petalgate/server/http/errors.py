@@ -160,17 +160,18 @@ def _to_gateway_error(problem: Mapping[str, Any], body: Any) -> errors.InvalidRe
 
 
 def _without_tags(path: list[str | int], value: Any) -> list[str | int]:
-    """Where a union is told apart by `type`, pydantic puts that type in the path."""
+    """Where a union is told apart by `type`, pydantic puts that type in the path. An input item's default is "message"."""
     kept = []
     tag = None
     for part in path:
-        if part == tag:
+        # A block of the type "text" also has a field of that name.
+        if part == tag and (part not in value or path.count(part) > 1):
             tag = None
             continue
         kept.append(part)
         is_index = isinstance(value, list) and isinstance(part, int) and part < len(value)
         value = value[part] if is_index else value.get(part) if isinstance(value, dict) else None
-        tag = value.get("type") if isinstance(value, dict) and str(value.get("type")) not in value else None
+        tag = str(value.get("type") or "message") if isinstance(value, dict) else None
     return kept
 
 
