@@ -15,7 +15,7 @@ SOURCE_SUFFIXES = (".py", ".proto", ".c", ".h", ".js")
 # Spans that look like ours, and belong to other projects or to the data folder.
 NOT_OURS = {
     *("Host", "PATH", "DeprecationWarning", "LICENSE"),
-    *("service_tier", "safety_identifier", "prompt_cache_key", "max_tool_calls"),
+    *("service_tier", "safety_identifier", "prompt_cache_key", "max_tool_calls", "cache_control"),
     *("backend.proto", "context_size", "convert_hf_to_gguf.py", "transform_config", "kimi_k2"),
     *("inference_session", "max_retries", "petals.cli.run_server"),
 }

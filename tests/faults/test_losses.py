@@ -8,6 +8,7 @@ import anthropic
 import psutil
 import pytest
 
+from tests.support.metrics import scrape
 from tests.support.processes import is_gone, wait_for
 from tests.support.streams import LONG, REQUESTS, one_busy, under_way, undisturbed
 
@@ -152,10 +153,10 @@ def test_a_stream_of_the_anthropic_sdk_outlives_its_worker(swarm, tiny):
     request["extra_body"] = {"seed": 1, "ignore_eos": True}
     expected = client.messages.create(**request)
     swarm.wait_idle()
-    moves = swarm.status()["totals"]["moves"]
+    moves = scrape(swarm)("moves_total")
     with client.messages.stream(**request) as stream:
         next(stream.text_stream)
         os.kill(one_busy(swarm, "workers")["pid"], signal.SIGKILL)
         found = stream.get_final_message()
     assert (found.content[0].text, found.usage.output_tokens) == (expected.content[0].text, 400)
-    assert swarm.status()["totals"]["moves"] == moves + 1
+    assert scrape(swarm)("moves_total") == moves + 1
