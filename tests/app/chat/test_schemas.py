@@ -52,6 +52,7 @@ AB = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}}
         {**shape(k={"enum": [1, 2]}), "if": {"properties": {"k": {"const": 1}}}, "then": shape(x=INTEGER)},
         {"type": "object", "propertyNames": {"pattern": "^[a-c]$"}, "additionalProperties": INTEGER},
         {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": INTEGER},
+        {"type": "boolean", "nullable": True, "not": {"const": True}},
         {"allOf": [AB], "unevaluatedProperties": False},
         {"type": "integer", "minimum": -(2**63), "maximum": 2**64},
         {"type": "array", "items": {"type": "string", "format": "date-time"}, "minItems": 9, "maxItems": 9},

@@ -32,7 +32,10 @@ def refusing(condition):
 
 NO_SYSTEM = "messages if m.role != 'system'"
 SYSTEMS = "(messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list)"
-LAST_USER = "{% set ns = namespace(user=0) %}{% for m in messages %}{% if m.role == 'user' %}{% set ns.user = loop.index %}{% endif %}{% endfor %}"
+LAST_USER = (
+    "{% set ns = namespace(user=0) %}{% for m in messages %}"
+    "{% if m.role == 'user' %}{% set ns.user = loop.index %}{% endif %}{% endfor %}"
+)
 OLD_REASONING = template(LAST_USER, thought="{% if loop.index > ns.user %}" + THOUGHT + "{% endif %}")
 LOSSY = {
     "keeps the last system text": template("{{ " + SYSTEMS + "[-1] }}", turns=NO_SYSTEM),
@@ -54,7 +57,8 @@ LOSSY = {
         tools="{% for t in tools or [] %}{{ t.function.name }}{{ t.function.description }}{% endfor %}"
     ),
     "fails on a schema": template(
-        tools="{{ tools | tojson }}{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}{{ p.type + '' }}{% endfor %}{% endfor %}"
+        tools="{{ tools | tojson }}{% for t in tools or [] %}"
+        "{% for p in t.function.parameters.properties.values() %}{{ p.type + '' }}{% endfor %}{% endfor %}"
     ),
     "needs objects for arguments": template(call=CALL + "{{ '' if c.function.arguments.items() }}"),
     "appends to a list": template("{% set seen = [] %}", after="{% set _ = seen.append(m) %}"),

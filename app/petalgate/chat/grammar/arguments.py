@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from petalgate.chat.grammar.json_output import styled
 from petalgate.chat.grammar.lark import Literals, lark_string
-from petalgate.chat.grammar.raw_strings import ANY_TEXT, rule_terminal
+from petalgate.chat.grammar.raw_strings import ANY_TEXT, rule_terminal, without
 from petalgate.chat.schema.nodes import (
     ANY,
     Array,
@@ -133,7 +133,7 @@ class _Syntax(ABC):
             parts = [
                 ANY_TEXT,
                 *filter(None, terminals),
-                f"~({ANY_TEXT} {lark_string(rest[0] if rest else before)} {ANY_TEXT})",
+                without(rest[0] if rest else before),
             ]
             parts += [rf"~/\s*[{not_first}](?s:.*)/"] if not_first else []
             body, before = " & ".join(parts), pad + before if branch.rules else before
@@ -149,9 +149,9 @@ class _Bracketed(_Syntax):
     """A syntax with JSON's brackets."""
 
     def arguments(self, node: Node) -> str:
-        return self._rules.own((self, node), lambda _: " | ".join(map(self._branch, node.branches)))
+        return self._rules.own((self, node), lambda _: " | ".join(map(self.value, node.branches)))
 
-    def _branch(self, branch: Branch) -> str:
+    def value(self, branch: Branch) -> str:
         if isinstance(branch, Object):
             return f'"{{" {self._members(branch)} "}}"'
         if isinstance(branch, Array):
@@ -171,11 +171,11 @@ class _Json(_Bracketed):
     def arguments(self, node: Node) -> str:
         return self._json({}, compact=self._compact) if node is ANY else super().arguments(node)
 
-    def _branch(self, branch: Branch) -> str:
+    def value(self, branch: Branch) -> str:
         # With no two listed keys there is no order to fix, and llguidance enforces more of a map than we do.
         if isinstance(branch, Object) and len(branch.properties) < 2 and (branch.patterns or branch.counts):
             return self._json(to_schema(Node([branch])), compact=self._compact)
-        return super()._branch(branch)
+        return super().value(branch)
 
     def _leaf(self, branch: Values | Scalar) -> str:
         return self._json(leaf_schema(branch), compact=self._compact)
@@ -272,7 +272,7 @@ class _Tagged(_Syntax):
             return self._contents(branch)
         spelt = [json.dumps(value) for value in branch.values] if isinstance(branch, Values) else []
         python = [_PYTHON_SPELLINGS[text] for text in spelt if text in _PYTHON_SPELLINGS]
-        return " | ".join([self._values._branch(branch), *python])
+        return " | ".join([self._values.value(branch), *python])
 
 
 def arguments_rule(

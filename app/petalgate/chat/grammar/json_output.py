@@ -44,7 +44,7 @@ def _enforced(given: str, strict: bool) -> tuple[str, str]:
     compiles = not schema_error(whole)
     if compiles and not any(f'"format": "{name}"' in given for name in INEXACT_FORMATS):
         return whole, ""
-    normalized = normalize(json.loads(given))
+    normalized = normalize(json.loads(given), strict=strict)
     text = styled(to_schema(normalized.node))
     error = normalized.fault or schema_error(text)
     if compiles and (error or normalized.unenforced):

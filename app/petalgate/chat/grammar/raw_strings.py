@@ -5,12 +5,19 @@ import re
 from llguidance import regex_to_lark
 
 from petalgate.chat.grammar.checks import lark_error
+from petalgate.chat.grammar.lark import lark_string
 from petalgate.chat.schema.string_formats import FORMATS
 from petalgate.json_values import Json
 
-ANY_TEXT = "/(?s:.*)/"
+_ANYTHING = "(?s:.*)"
+ANY_TEXT = f"/{_ANYTHING}/"
 
 _PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+
+
+def without(text: str) -> str:
+    """A term of a terminal: whatever does not hold `text`."""
+    return f"~({ANY_TEXT} {lark_string(text)} {ANY_TEXT})"
 
 
 def rule_terminal(rule: Json) -> str | None:
@@ -37,7 +44,7 @@ def _unanchored(pattern: str) -> str:
             alternatives[-1].append(token)
     whole = []
     for tokens in alternatives:
-        before = tokens.pop(0)[:0] if tokens[:1] == ["^"] else "(?s:.*)"
-        after = tokens.pop()[:0] if tokens[-1:] == ["$"] else "(?s:.*)"
-        whole.append(f"{before}(?:{''.join(tokens)}){after}")
+        starts, ends = tokens[:1] == ["^"], tokens[-1:] == ["$"]
+        body = "".join(tokens[starts : len(tokens) - ends])
+        whole.append(f"{'' if starts else _ANYTHING}(?:{body}){'' if ends else _ANYTHING}")
     return "|".join(whole)

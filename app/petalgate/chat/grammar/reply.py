@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from llguidance import gbnf_to_lark, regex_to_lark
 
 from petalgate.chat.grammar.lark import Literals
-from petalgate.chat.grammar.raw_strings import ANY_TEXT
+from petalgate.chat.grammar.raw_strings import ANY_TEXT, without
 from petalgate.chat.grammar.tool_calls import Arguments, any_arguments, call_rules, write_rules
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.request import Constraint
+from petalgate_common.chat_formats.families.harmony import MESSAGE_END
 from petalgate_common.chat_formats.spec import ReasoningFormat, ToolFormat
 
 # Where nothing marks a call, any reply that does not begin as one.
@@ -27,7 +28,7 @@ class ReplyGrammar:
     def answer(self, output: Constraint) -> Constraint:
         if not self.reasoning.answer_start:
             return output
-        rules = write_rules({"start": self._framed(answer=True), "answer": _as_rule(output)})
+        rules = write_rules({**self._start(answer=True), "answer": _as_rule(output)})
         return Constraint("grammar", rules, uncut=output.uncut)
 
     def calls(
@@ -52,7 +53,7 @@ class ReplyGrammar:
             if lazy:
                 return write_rules({"start": f"calls {self._literal(self.reasoning.reply_end)}", **rules})
             answer = {} if forced else {"answer": _as_rule(otherwise) if otherwise else _NO_CALL}
-            return write_rules({"start": self._framed(calls=True, answer=not forced), **rules, **answer})
+            return write_rules({**self._start(calls=True, answer=not forced), **rules, **answer})
 
         # Some schemas prove too complex only with the model's vocabulary.
         loose = any_arguments(self.tool_format.arguments, self.markers)
@@ -62,29 +63,23 @@ class ReplyGrammar:
             "grammar", grammar(tools), trigger if lazy else "", uncut=uncut, fallback_grammar=fallback
         )
 
-    def _framed(self, *, calls: bool = False, answer: bool = False) -> str:
+    def _start(self, *, calls: bool = False, answer: bool = False) -> dict[str, str]:
+        """The rules for a reply that is calls, or the answer, or either."""
         reasoning = self.reasoning
-        start, end = self._literal(reasoning.answer_start), self._literal(reasoning.answer_end)
-        thought = ""
+        opens, closes = self._literal(reasoning.answer_start), self._literal(reasoning.answer_end)
+        thought, before_calls, rules = "", "", {}
         if reasoning.channels:
-            # The worker can leave reasoning free only if it opens with one token, or in the prompt.
-            marker = Literals(self.markers).split(reasoning.end)[:2][-1]
-            text = Literals({}).exact(marker)
-            body = f"THOUGHT {self._literal(reasoning.end)}"
-            thought = f"({self._literal(reasoning.start)} {body})?"
-            definition = f"\nTHOUGHT: {ANY_TEXT} & ~({ANY_TEXT} {text} {ANY_TEXT})"
-        else:
-            # The prompt may have opened the answer already.
-            start, definition = start and f"({start})?", ""
-        lead = (
-            f"{start} {end}"
-            if end
-            else r"/\n{1,2}/?"
-            if self.native and self.tool_format.trigger and not reasoning.channels
-            else ""
-        )
-        options = [f"{lead} calls"] * calls + [f"{start} answer {end}"] * answer
-        return f"{thought} ({' | '.join(options)}) {self._literal(reasoning.reply_end)}{definition}"
+            # A worker can leave reasoning free only if it opens with one token, or in the prompt.
+            thought = f"({self._literal(reasoning.start)} THOUGHT {self._literal(reasoning.end)})?"
+            rules["THOUGHT"] = f"{ANY_TEXT} & {without(MESSAGE_END)}"
+        elif opens:
+            # The prompt may have opened the answer already. It stays empty before calls.
+            opens = f"({opens})?"
+            before_calls = f"{opens} {closes}"
+        elif self.native and self.tool_format.trigger:
+            before_calls = r"/\n{1,2}/?"
+        options = [f"{before_calls} calls"] * calls + [f"{opens} answer {closes}"] * answer
+        return {"start": f"{thought} ({' | '.join(options)}) {self._literal(reasoning.reply_end)}", **rules}
 
     def _literal(self, text: str) -> str:
         return Literals(self.markers).exact(text)

@@ -64,7 +64,7 @@ def any_arguments(syntax: _Syntax, markers: Mapping[str, int]) -> Arguments:
 
 
 def _compile(text: str, strict: bool, syntax: _Syntax, tokens: tuple[tuple[str, int], ...]) -> Arguments:
-    normalized = normalize(json.loads(text))
+    normalized = normalize(json.loads(text), strict=strict)
     found = _any_order(
         normalized,
         "a_" + hashlib.sha256(f"{strict}{text}".encode()).hexdigest()[:12],

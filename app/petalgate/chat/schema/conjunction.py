@@ -29,7 +29,8 @@ class TooComplexError(Exception):
 class Expander:
     """For one document. It keeps each schema's alternatives, so equal inputs give the same objects."""
 
-    def __init__(self, root: Json) -> None:
+    def __init__(self, root: Json, *, strict: bool) -> None:
+        self._strict = strict
         self.dangling: list[str] = []
         self._references = References(root)
         self._ref_hides_siblings = bool(_OLD_DRAFT.search(str(root.get("$schema"))))
@@ -59,7 +60,7 @@ class Expander:
             if self._ref_hides_siblings and isinstance(schema.get("$ref"), str):
                 result = self._follow(schema)
             else:
-                result = [(own,)] if (own := read_keywords(schema)).constrains else [()]
+                result = [(own,)] if (own := read_keywords(schema, strict=self._strict)).constrains else [()]
                 for keyword, options in self._combinators(schema):
                     result = _product(result, options, keyword)
             self._expanded[id(schema)] = schema, result

@@ -89,7 +89,8 @@ class Keywords:
         )
 
 
-def read_keywords(given: Json) -> Keywords:
+def read_keywords(given: Json, *, strict: bool) -> Keywords:
+    """OpenAPI's `nullable` counts unless `strict`, since a null would fail a validator of JSON Schema."""
     schema, result = _modernized(given), Keywords()
     for key, value in schema.items():
         if key not in _TAKES or value is None or value in _FORBID_NOTHING.get(key, []):
@@ -106,7 +107,7 @@ def read_keywords(given: Json) -> Keywords:
     if (declared := schema.get("type")) is not None:
         names = {str(name).lower() for name in (declared if isinstance(declared, list) else [declared])}
         names |= {"integer"} if "number" in names else set()
-        names |= {"null"} if schema.get("nullable") is True else set()
+        names |= {"null"} if schema.get("nullable") is True and not strict else set()
         if names <= set(TYPES):
             result.types = frozenset(names)
         else:

@@ -35,18 +35,18 @@ class Normalized:
     fault: str = ""
 
 
-def normalize(schema: Json) -> Normalized:
+def normalize(schema: Json, *, strict: bool = False) -> Normalized:
     # Negation is what takes time, so a schema that runs out of it is tried again without.
     for negates in (True, False):
         with contextlib.suppress(TooComplexError, RecursionError):
-            return _Normalizer(schema, negates=negates).run(schema)
+            return _Normalizer(Expander(schema, strict=strict), negates=negates).run(schema)
     return Normalized(ANY, ("a schema of this size",))
 
 
 class _Normalizer:
-    def __init__(self, root: Json, *, negates: bool) -> None:
+    def __init__(self, expander: Expander, *, negates: bool) -> None:
         self._negates = negates
-        self._expander = Expander(root)
+        self._expander = expander
         self._negator = Negator(self._expander)
         self._nodes: dict[tuple[Conjunction, ...], Node] = {}
         self._unfinished: set[Node] = set()

@@ -160,7 +160,7 @@ def _to_gateway_error(problem: Mapping[str, Any], body: Any) -> errors.InvalidRe
 
 
 def _without_tags(path: list[str | int], value: Any) -> list[str | int]:
-    """Where a union is told apart by `type`, pydantic puts that type in the path. An input item's default is "message"."""
+    """Where a union is told apart by `type`, pydantic puts that type in the path."""
     kept = []
     tag = None
     for part in path:
@@ -171,6 +171,7 @@ def _without_tags(path: list[str | int], value: Any) -> list[str | int]:
         kept.append(part)
         is_index = isinstance(value, list) and isinstance(part, int) and part < len(value)
         value = value[part] if is_index else value.get(part) if isinstance(value, dict) else None
+        # An input item is a message by default.
         tag = str(value.get("type") or "message") if isinstance(value, dict) else None
     return kept
 

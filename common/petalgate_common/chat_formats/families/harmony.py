@@ -8,6 +8,7 @@ from petalgate_common.chat_formats.rewrites import first_turn, functions_of, tex
 from petalgate_common.chat_formats.spec import Chat, Json, JsonArguments, ReasoningFormat, ToolFormat
 from petalgate_common.chat_formats.writing import write_calls
 
+MESSAGE_BODY, MESSAGE_END = "<|message|>", "<|end|>"
 _ASSISTANT = "<|start|>assistant"
 _RAW = secrets.token_hex(12)
 _AROUND_RAW = re.compile(rf"(<\|start\|>user<\|message\|>)?{_RAW}\(|\){_RAW}(<\|end\|>)?")
@@ -57,7 +58,7 @@ _HARMONY = ToolFormat(
     reasoning=ReasoningFormat(
         "harmony",
         start="<|channel|>analysis<|message|>",
-        end=f"<|end|>{_ASSISTANT}",
+        end=MESSAGE_END + _ASSISTANT,
         answer_start="<|channel|>final<|message|>",
         channels=True,
     ),
