@@ -74,9 +74,11 @@ class ScriptedModel(worker_pb2_grpc.WorkerServicer):
 
     def _allows(self, constraint, prompt, reply):
         constraint.ClearField("fallback_grammar")
-        matcher = GrammarMatcher(asyncio.run(self._grammars.compile(constraint)), self._tokenizer, prompt)
+        matcher = GrammarMatcher(
+            asyncio.run(self._grammars.compile(constraint)), self._tokenizer, prompt, own_markers=True
+        )
         for index, token in enumerate(reply):
             if (mask := matcher.allowed(prompt + reply[:index])) and not mask[token]:
                 return False
-            matcher.trigger.push(self._tokenizer.text_bytes[token])
+            matcher.trigger.push(self._tokenizer.view(True).text_bytes[token])
         return True

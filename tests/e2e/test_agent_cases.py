@@ -88,6 +88,7 @@ def test_a_suffix_is_filled_in(swarm, coder, tiny_swarm):
         ({"structured_outputs": {"json": json.dumps(YES)}}, '"yes"'),
         ({"response_format": {"type": "json_object", "schema": YES}}, '"yes"'),
         ({"response_format": {"type": "json_schema", "schema": YES}}, '"yes"'),
+        ({"response_format": {"type": "json_object"}, "json_schema": YES, "guided_json": YES}, '"yes"'),
         ({"structural_tag": "{}"}, None),
         ({"grammar_lazy": True}, None),
         ({"stop_regex": "a"}, None),
@@ -163,3 +164,13 @@ def test_the_stop_sequence_that_ended_a_message_is_named(swarm):
         post(swarm, "messages", messages=HI, stop_sequences=["never", stop], **{**GREEDY, "max_tokens": 40})
     )
     assert (cut["stop_sequence"], cut["content"][-1]["text"]) == (stop, whole.partition(stop)[0])
+
+
+def test_a_formats_own_markers_show_only_to_the_parser_of_a_chat(launch, zoo):
+    template, markers = FAMILIES["gemma4"]
+    folder = zoo.get("gemma-markers", tokenizer={"chat_template": template, "special_markers": markers})
+    swarm = launch.up(model=folder, workers=1, nodes=0)
+    opening = reference(folder).tokenizer.convert_tokens_to_ids("<|channel>")
+    assert swarm.text(prompt="a", logit_bias={opening: 100}, max_tokens=2) == ""
+    message = swarm.complete(messages=HI, logit_bias={opening: 100}, max_tokens=2)["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("<|channel>", "")

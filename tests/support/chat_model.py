@@ -49,7 +49,7 @@ class ChatModel:
         grammar = constraint and await self._grammars.compile(
             replace(constraint, fallback_grammar="").message()
         )
-        matcher = grammar and GrammarMatcher(grammar, tokenizer, prompt)
+        matcher = grammar and GrammarMatcher(grammar, tokenizer, prompt, own_markers=True)
         scripted = tokenizer.encode(script, bare=True) + [EOS] * (seed is None)
         tokens, thinking = [], tokenizer.markers.get(tokenizer.reasoning.start)
         while not tokenizer.eos_ids.intersection(tokens[-1:]):
@@ -67,8 +67,8 @@ class ChatModel:
                     self._choose(rng, [t for t, on in enumerate(mask) if on and t != thinking], tokens)
                 )
             if matcher:
-                matcher.trigger.push(tokenizer.text_bytes[tokens[-1]])
-        return b"".join(tokenizer.text_bytes[token] for token in tokens).decode()
+                matcher.trigger.push(tokenizer.view(True).text_bytes[tokens[-1]])
+        return b"".join(tokenizer.view(True).text_bytes[token] for token in tokens).decode()
 
     def _choose(self, rng, allowed, tokens):
         assert len(tokens) < 20_000
@@ -92,7 +92,7 @@ class ChatModel:
 
     def parse(self, conversation, *pieces):
         """The assistant's turn that a client would put together."""
-        opens = self.tokenizer.opens_reasoning(self.prompt(conversation))
+        opens = self.tokenizer.opens_reasoning(self.prompt(conversation), own_markers=True)
         parser = conversation.parser(SimpleNamespace(opens_reasoning=opens))
         texts, calls = {"content": "", "reasoning": ""}, []
         for index, piece in enumerate(pieces):

@@ -23,15 +23,18 @@ def note_media(content: Any) -> Any:
     """A validator for a tool's result. An agent cannot take a result back, so the model is told what was there."""
     if not isinstance(content, list):
         return content
-    return [
-        {
+    return list(map(_noted, content))
+
+
+def _noted(part: Any) -> Any:
+    if what := _media_in(part):
+        return {
             "type": "text",
             "text": f"[The tool returned {what}, which you cannot perceive: you read only text.]",
         }
-        if (what := _media_in(part))
-        else part
-        for part in content
-    ]
+    if isinstance(part, dict) and isinstance(source := part.get("source"), dict):
+        return {**part, "source": {**source, "content": note_media(source.get("content"))}}
+    return part
 
 
 def _media_in(part: Any) -> str | None:

@@ -16,12 +16,19 @@ class TokenizerLimiter:
         self._waiting: Counter[str] = Counter()
 
     @contextlib.asynccontextmanager
-    async def acquire(self, owner: str) -> AsyncIterator[None]:
+    async def acquire(self, owner: str, wait_seconds: float | None = None) -> AsyncIterator[None]:
         if self._waiting[owner] >= _MAX_WAITING:
             raise OverloadedError(f"{_MAX_WAITING} calls of this key already wait for the tokenizer")
         self._waiting[owner] += 1
         try:
-            async with self._locks[owner]:
+            try:
+                await asyncio.wait_for(self._locks[owner].acquire(), wait_seconds)
+            except TimeoutError:
+                message = f"this key's earlier calls took over {wait_seconds:g} s (--queue-timeout)"
+                raise OverloadedError(message) from None
+            try:
                 yield
+            finally:
+                self._locks[owner].release()
         finally:
             self._waiting[owner] -= 1

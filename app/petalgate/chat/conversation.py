@@ -131,7 +131,11 @@ class Conversation:
         variables |= {"tools": chat.tools} if chat.tools else {}
         as_text = fits_chats and not self._native_format
         return ChatPrompt(
-            json.dumps(chat.messages), json.dumps(variables) if variables else "", self.continued, as_text
+            json.dumps(chat.messages),
+            json.dumps(variables) if variables else "",
+            self.continued,
+            as_text,
+            fits_chats,
         )
 
     @property

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from petalgate.pool.errors import GenerationCancelledError
-from petalgate.pool.request import Delta, FinishReason, GenerationRequest
+from petalgate.pool.request import ChatPrompt, Delta, FinishReason, GenerationRequest
 from petalgate_common.delta_queue import DeltaQueue
 from petalgate_common.logs import REQUEST_ID
 from petalgate_proto.v1 import worker_pb2 as pb
@@ -151,6 +151,7 @@ def _first_message(request: GenerationRequest, defaults: pb.Sampling) -> pb.Gene
         constraint=request.constraint.message() if request.constraint else None,
         logprobs=request.logprobs,
         score_prompt=request.score_prompt,
+        own_markers=any(isinstance(prompt, ChatPrompt) and prompt.own_markers for prompt in request.prompts),
         embed_prompt=request.embed_prompt,
         resume=[pb.Progress() for _ in range(request.choices)],
     )

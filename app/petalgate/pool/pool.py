@@ -72,10 +72,11 @@ class WorkerPool:
     def model_state(self, model: str | None) -> pb.WorkerState:
         """The state of one of the model's workers, for what they all share."""
         model = self.dispatcher.resolve(model)
-        ready = self.dispatcher.ready(model)
-        if not ready or not (state := self.registry.clients[ready[0].address].state):
+        states = [self.registry.clients[worker.address].state for worker in self.dispatcher.ready(model)]
+        if not (known := [state for state in states if state]):
             raise UnavailableError(self.dispatcher.why_unavailable(model))
-        return state
+        # Any worker may get the request, and a newer one takes what an older one does.
+        return min(known, key=lambda state: state.HasField("chat_format"))
 
     def require_ready(self) -> None:
         """Raises unless some model can be served now."""
@@ -211,10 +212,7 @@ class WorkerPool:
         crash_count = 0
         while crash_count < MAX_CRASHES - 1:
             if ready := self.dispatcher.ready(model):
-                clients = [self.registry.clients[worker.address] for worker in ready]
-                client = random.choice(
-                    [each for each in clients if _chat_format(each) == _chat_format(clients[0])]
-                )
+                client = self.registry.clients[random.choice(ready).address]
                 call = getattr(client.stub, method)(request, timeout=_UNARY_TIMEOUT_SECONDS)
                 try:
                     with translate_errors(client, call):
@@ -249,8 +247,3 @@ class WorkerPool:
         for model in self.dispatcher.models():
             self.metrics.add_model(model)
         self.dispatcher.dispatch(time.monotonic())
-
-
-def _chat_format(client: WorkerClient) -> pb.ChatFormat | None:
-    """A prompt is built for the state of the first ready worker, and one of another release may not take it."""
-    return client.state.chat_format if client.state else None

@@ -16,6 +16,7 @@ class ChatPrompt:
     variables_json: str = ""
     continue_final_message: bool = False
     tools_as_text: bool = False
+    own_markers: bool = False
 
 
 @dataclass(frozen=True)

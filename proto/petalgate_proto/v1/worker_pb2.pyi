@@ -105,6 +105,7 @@ class GenerateRequest(_message.Message):
     EMBED_PROMPT_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    OWN_MARKERS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """For the log."""
     n: _builtins.int
@@ -121,6 +122,10 @@ class GenerateRequest(_message.Message):
     """Each choice's first delta has the embedding of its prompt."""
     cache_salt: _builtins.str
     """Only requests with the same salt share cached prefixes. A full worker gives each salt an equal share."""
+    own_markers: _builtins.bool
+    """The caller parses the model's `ChatFormat`, so the text shows all its markers. Else it shows only those of
+    `CallFormat`, and reasoning is in <think> tags.
+    """
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]: ...
     @_builtins.property
@@ -146,10 +151,11 @@ class GenerateRequest(_message.Message):
         embed_prompt: _builtins.bool = ...,
         constraint: Global___Constraint | None = ...,
         cache_salt: _builtins.str = ...,
+        own_markers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "constraint", b"constraint", "logprobs", b"logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "cache_salt", b"cache_salt", "constraint", b"constraint", "embed_prompt", b"embed_prompt", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "n", b"n", "prompts", b"prompts", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "score_prompt", b"score_prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "cache_salt", b"cache_salt", "constraint", b"constraint", "embed_prompt", b"embed_prompt", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "n", b"n", "own_markers", b"own_markers", "prompts", b"prompts", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "score_prompt", b"score_prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__arrived: _TypeAlias = _typing.Literal["arrived"]  # noqa: Y015
     _WhichOneofArgType__arrived: _TypeAlias = _typing.Literal["_arrived", b"_arrived"]  # noqa: Y015
@@ -315,7 +321,7 @@ class Constraint(_message.Message):
     trigger: _builtins.str
     """If set, the reply is free until it holds this text, and may end without it."""
     after_reasoning: _builtins.bool
-    """The reply may first reason, between the markers of `ChatFormat`, which it or the prompt opens."""
+    """The reply may first reason, after a marker that it or the prompt writes."""
     uncut: _builtins.bool
     """No stop string or stop token ends the reply once the constraint applies."""
     fallback_grammar: _builtins.str
@@ -769,6 +775,7 @@ class Chat(_message.Message):
     VARIABLES_JSON_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     TOOLS_AS_TEXT_FIELD_NUMBER: _builtins.int
+    OWN_MARKERS_FIELD_NUMBER: _builtins.int
     messages_json: _builtins.str
     """The list of messages, as the chat template takes it."""
     variables_json: _builtins.str
@@ -777,6 +784,8 @@ class Chat(_message.Message):
     """The prompt ends inside the last message, which is the assistant's."""
     tools_as_text: _builtins.bool
     """Tools, calls and results become text in the built-in format, whatever the template knows of them."""
+    own_markers: _builtins.bool
+    """As in `GenerateRequest`, for `opens_reasoning`."""
     def __init__(
         self,
         *,
@@ -784,10 +793,11 @@ class Chat(_message.Message):
         variables_json: _builtins.str = ...,
         continue_final_message: _builtins.bool = ...,
         tools_as_text: _builtins.bool = ...,
+        own_markers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_final_message", b"continue_final_message", "messages_json", b"messages_json", "tools_as_text", b"tools_as_text", "variables_json", b"variables_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_final_message", b"continue_final_message", "messages_json", b"messages_json", "own_markers", b"own_markers", "tools_as_text", b"tools_as_text", "variables_json", b"variables_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -974,7 +984,7 @@ class WorkerState(_message.Message):
 
     @_builtins.property
     def markers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The markers of calls and reasoning that are single tokens. They show in the text, unlike other control tokens."""
+        """The markers of calls and reasoning that are single tokens. See `GenerateRequest.own_markers`."""
 
     @_builtins.property
     def counts(self) -> Global___Counts: ...

@@ -5,6 +5,7 @@ import json
 import grpc
 import pytest
 
+from petalgate_proto.v1 import worker_pb2 as pb
 from tests.support.schemas import SMALL
 from tests.support.sdk_types import checked
 
@@ -138,6 +139,38 @@ def test_a_failure_passes_the_sdks_types(api):
     assert [event["type"] for event in checked(response)[-2:]] == ["response.failed", "error"]
 
 
+def test_each_field_of_a_past_turn_is_read(api):
+    turn = {"role": "assistant", "refusal": "no", "reasoning_content": "", "reasoning": "why"}
+    checked(
+        api.ask(
+            CHAT,
+            {"messages": [*HI, {**turn, "function_call": {"name": "f"}}, {**HI[0], "reasoning": {}}]},
+            "ok",
+        )
+    )
+    read = api.messages[1]
+    assert (read["content"], read["reasoning_content"], read["tool_calls"][0]["function"]["name"]) == (
+        "no",
+        "why",
+        "f",
+    )
+    checked(
+        api.ask(RESPONSES, {"input": [{"type": "web_search_call", "action": {"query": "Oslo"}}, *HI]}, "ok")
+    )
+    assert "Oslo" in api.messages[0]["content"]
+
+
+def test_beside_a_worker_of_the_release_no_request_needs_a_newer_one(pool):
+    today = {"chat_format": pb.ChatFormat(tools="gemma4", reasoning="gemma4")}
+    gateway, *workers = pool(today, {}, today)
+    for _ in range(3):
+        gateway.stream(messages=HI, tools=[{"function": FUNCTION}])
+    requests = [worker.next_call().request for worker in workers]
+    assert {(request.constraint.trigger, request.own_markers) for request in requests} == {
+        ("<tool_call>", False)
+    }
+
+
 def test_an_image_in_a_chats_tool_result_becomes_a_note(api):
     result = {
         "role": "tool",
@@ -177,6 +210,8 @@ def test_an_image_in_a_chats_tool_result_becomes_a_note(api):
             "",
             "west",
         ),
+        (RESPONSES, {"input": "a", "tools": [{**FUNCTION, "type": "fucntion"}]}, "", "fucntion"),
+        (RESPONSES, {"input": "a", "tools": [{"type": "local_shell"}]}, "", "local_shell"),
         (RESPONSES, {"input": "a", "tools": [FUNCTION, FUNCTION]}, "", "the same name"),
         (
             RESPONSES,

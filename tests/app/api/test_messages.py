@@ -105,6 +105,17 @@ def test_what_claude_code_sends_becomes_one_conversation(api):
     assert counted == {"input_tokens": len(api.call.request.prompts[0].token_ids)}
 
 
+def test_a_web_search_of_anthropics_and_an_image_in_a_results_document_become_text(api):
+    found = {"type": "web_search_tool_result", "content": [{"title": "Oslo", "encrypted_content": "OPAQUE"}]}
+    document = {"type": "document", "source": {"type": "content", "content": [IMAGE]}}
+    result = {"type": "tool_result", "tool_use_id": "a", "status": "failed", "content": [document]}
+    turns = [{"role": "assistant", "content": [found]}, {"role": "user", "content": [result]}]
+    checked(api.ask(PATH, {**ASK, "messages": HI + turns}, "ok"))
+    _, search, answer = (message["content"] for message in api.messages)
+    assert ("Oslo" in search, "OPAQUE" in search) == (True, False)
+    assert answer.startswith("Error: [The tool returned an image")
+
+
 def test_omitted_thinking_comes_back_in_its_signature(api):
     request = {**ASK, "thinking": {"type": "adaptive", "display": "omitted"}}
     first = api.during(lambda: streamed(api, **request), "<think>hm</think>yes")
@@ -145,11 +156,14 @@ def test_each_stop_reason(api, limit, end, reason):
     assert list(api.call.request.sampling.stop) == ["END"]
 
 
-def test_a_cut_call_keeps_what_was_written(api):
+def test_a_cut_call_keeps_what_was_written_and_fits_no_tool(api):
     message = checked(
         api.ask(PATH, {**ASK, "max_tokens": 2, "tools": TOOLS}, CALL.partition("lo")[0], finish="length")
     )
-    assert (message["content"][0]["input"], message["stop_reason"]) == ({"city": "Os"}, "max_tokens")
+    assert (message["content"][0]["input"], message["stop_reason"]) == (
+        {"arguments": '{"city": "Os'},
+        "max_tokens",
+    )
 
 
 def test_a_slow_stream_pings_and_a_failure_makes_the_sdk_raise(api):

@@ -71,10 +71,8 @@ def test_control_tokens_stay_text_in_the_keys_of_a_deeply_nested_tool_schema(tin
     schema = {CONTROLS[EOS]: CONTROLS[EOS]}
     for _ in range(250):
         schema = {"items": schema}
-    tokenizer = load(tiny, chat_template="{{ messages[0].content }}{{ tools | tojson }}")
-    ids = tokenizer.encode_chat(
-        chat("hi"), variables={"tools": [{"function": {"name": "f", "parameters": schema}}]}
-    )
+    tokenizer = load(tiny, chat_template="{{ tools | tojson }}")
+    ids = tokenizer.encode_chat(chat("hi"), variables={"tools": [schema]})
     assert EOS not in ids
     assert text_of(tokenizer, ids).count(CONTROLS[EOS]) == 2
 

@@ -47,6 +47,7 @@ class Request:
     embed_prompt: bool = False
     resume: tuple[ResumeState, ...] = ()
     cache_salt: str = ""
+    own_markers: bool = False
 
 
 class TokenLogprob(NamedTuple):

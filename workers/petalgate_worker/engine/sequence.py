@@ -34,15 +34,16 @@ class Sequence(SequenceState):
         self.collector = collector
         self.index = index
         self.finished = False
+        self.view = view = tokenizer.view(request.own_markers)
         # Special tokens add no text, so a stop string that spells one must stop by its id.
-        special = {tokenizer.silent_ids[text] for text in request.stop if text in tokenizer.silent_ids}
+        special = {view.silent_ids[text] for text in request.stop if text in view.silent_ids}
         self.stop_ids = request.stop_token_ids.union(special, () if request.ignore_eos else tokenizer.eos_ids)
         self._tokenizer = tokenizer
         self._counter = TokenCounter(self.prompt_length)
         self._detokenizer = IncrementalDetokenizer(request.stop)
         # Characters that the client already has from the previous worker.
         self._already_sent = 0
-        self.matcher = grammar and GrammarMatcher(grammar, tokenizer, prompt.token_ids)
+        self.matcher = grammar and GrammarMatcher(grammar, tokenizer, prompt.token_ids, request.own_markers)
         self._prompt_logprobs = [TokenLogprob(self.tokens[0], None)] if request.score_prompt else []
         self._state_sum: NDArray[np.float32] | None = None
 
@@ -53,9 +54,7 @@ class Sequence(SequenceState):
     @property
     def stop_string(self) -> str:
         """The request's stop string that ended the sequence, if one did."""
-        special = (
-            text for text in self.request.stop if self._tokenizer.silent_ids.get(text) == self.tokens[-1]
-        )
+        special = (text for text in self.request.stop if self.view.silent_ids.get(text) == self.tokens[-1])
         return self._detokenizer.stop_string or (next(special, "") if self.generated else "")
 
     def sampling_metadata(self, draft: Collection[int] = ()) -> SamplingMetadata:
@@ -114,11 +113,11 @@ class Sequence(SequenceState):
         """The text that the last token releases, after checking every stop condition."""
         token, tokenizer = self.tokens[-1], self._tokenizer
         if self.matcher:
-            self.matcher.trigger.push(tokenizer.text_bytes[token])
+            self.matcher.trigger.push(self.view.text_bytes[token])
         uncut = bool(self.matcher and self.matcher.uncut)
         stopped = token in (tokenizer.eos_ids if uncut else self.stop_ids)
         full = len(self.tokens) >= self.limit
-        piece = b"" if stopped else tokenizer.text_bytes[token]
+        piece = b"" if stopped else self.view.text_bytes[token]
         may_stop = not uncut and self.generated > self.request.min_tokens
         text = self._detokenizer.push(piece, last=stopped or full, may_stop=may_stop)
         stopped |= self._detokenizer.stopped

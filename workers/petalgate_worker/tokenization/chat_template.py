@@ -60,6 +60,15 @@ class ChatTemplate:
             *earlier, last = chat.messages
             begun, variables = rewrites.text_of(last), {**variables, "add_generation_prompt": False}
             chat = replace(chat, messages=[*earlier, {**last, "content": _CONTINUED}])
+        # A gRPC caller may give tools and calls in a shape of the template's own, which no rewrite can read.
+        chat, chosen = self._prepare(chat, variables, as_text) if _has_openai_shape(chat) else (chat, [])
+        try:
+            prompt = self._render(chat, variables, chosen)
+        except Exception as error:
+            raise _refusal(error) from error
+        return prompt.partition(_CONTINUED)[0] + begun if continued else prompt
+
+    def _prepare(self, chat: Chat, variables: Json, as_text: bool) -> tuple[Chat, list[_Rewrite]]:
         always: list[_Rewrite] = []
         if as_text:
             always = [
@@ -69,12 +78,7 @@ class ChatTemplate:
         elif self.shows_tools:
             chat = replace(chat, tools=[self._shown_tool(json.dumps(tool)) for tool in chat.tools])
             always = [self._written.rewrite] if self._written.rewrite else []
-        chosen = self._fit(chat, variables, always)
-        try:
-            prompt = self._render(chat, variables, chosen)
-        except Exception as error:
-            raise _refusal(error) from error
-        return prompt.partition(_CONTINUED)[0] + begun if continued else prompt
+        return chat, self._fit(chat, variables, always)
 
     def _fit(self, chat: Chat, variables: Json, always: list[_Rewrite]) -> list[_Rewrite]:
         marks = Marks()
@@ -163,6 +167,13 @@ class ChatTemplate:
                 return tool
             parameters = function["parameters"]
         return {**tool, "function": {**function, "description": description, "parameters": parameters}}
+
+
+def _has_openai_shape(chat: Chat) -> bool:
+    lists = [chat.tools, *(message.get("tool_calls") or [] for message in chat.messages)]
+    items = [item for each in lists for item in (each if isinstance(each, list) else [None])]
+    functions = [item.get("function") if isinstance(item, dict) else None for item in items]
+    return all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions)
 
 
 def _refusal(error: Exception) -> InvalidRequestError:

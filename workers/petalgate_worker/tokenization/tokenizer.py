@@ -18,13 +18,12 @@ from petalgate_worker.errors import InvalidRequestError, TooLongError
 from petalgate_worker.model.loading.source import WeightSource
 from petalgate_worker.tokenization import fill_in
 from petalgate_worker.tokenization.chat_template import ChatTemplate
+from petalgate_worker.tokenization.reply_view import ReplyView
 from petalgate_worker.tokenization.vocabulary import token_bytes
 
 # A gateway that knows no `chat_format` looks for these in any model's reply.
 _COMMON_TEXTS = (*THINK.texts, *(text for each in BY_CALL_FORMAT.values() for text in each.texts))
 _MARKER = re.compile(r"[^\w\s].{3,}")
-# The most tokens that a marker of reasoning takes, with the white space after it.
-_TAIL_TOKENS = 64
 _PLAIN_CHAT = [{"role": role, "content": "q"} for role in ("system", "user", "assistant", "user")]
 # A tag, but not one of reasoning, which a template may look for in what the assistant wrote.
 _TURN_DELIMITER = re.compile(r"(?!.*think)(<.+>|\[.+\])", re.IGNORECASE)
@@ -81,10 +80,12 @@ class Tokenizer:
         self.token_bytes = token_bytes(self._backend, vocab_size)
         # The number of ids that the model or the tokenizer knows.
         self.id_count = max(vocab_size, self._backend.get_vocab_size(False), max(beyond, default=0) + 1)
-        # Special tokens add nothing to a reply's text, unless they are markers.
-        silent = special.keys() - self.markers.values()
-        self.text_bytes = [b"" if index in silent else piece for index, piece in enumerate(self.token_bytes)]
-        self.silent_ids = {special[index].content: index for index in silent}
+        special_ids = {token.content: index for index, token in special.items()}
+        common = {text: index for text, index in self.markers.items() if text in "\n".join(_COMMON_TEXTS)}
+        self._common_view = self._own_view = ReplyView(self.token_bytes, special_ids, common, THINK)
+        if (common, THINK) != (self.markers, self.reasoning):
+            self._own_view = ReplyView(self.token_bytes, special_ids, self.markers, self.reasoning)
+        self.text_bytes, self.silent_ids = self._common_view.text_bytes, self._common_view.silent_ids
         self._longest_token = max(map(len, self.token_bytes))
         eos = [*_configured_eos_ids(checkpoint), self._templates.eos_token_id]
         eos += map(by_text.get, calls.stop_tokens if calls else ())
@@ -133,13 +134,12 @@ class Tokenizer:
     def decode(self, token_ids: Iterable[int]) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=False))
 
-    def opens_reasoning(self, token_ids: Sequence[int]) -> bool:
-        start, tail = (
-            self.reasoning.start,
-            b"".join(self.token_bytes[token] for token in token_ids[-_TAIL_TOKENS:]),
-        )
-        endings = start.encode(), (start + self.reasoning.label).rstrip().encode()
-        return bool(start) and tail.rstrip().endswith(endings)
+    def view(self, own_markers: bool) -> ReplyView:
+        """See `GenerateRequest.own_markers`."""
+        return self._own_view if own_markers else self._common_view
+
+    def opens_reasoning(self, token_ids: Sequence[int], own_markers: bool = False) -> bool:
+        return self.view(own_markers).opens_reasoning(token_ids)
 
     def to_json(self) -> str:
         return str(self._backend.to_str())

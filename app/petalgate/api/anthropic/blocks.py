@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from petalgate.api.hosted_history import hosted_text
 from petalgate.api.media import note_media, refuse_media
 from petalgate.api.reasoning import unpack_reasoning
 from petalgate.api.request_schema import RequestSchema
@@ -65,6 +66,10 @@ class ToolReferenceBlock(RequestSchema):
 _Readable = TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
 
 
+def _hosted_as_text(block: Any) -> Any:
+    return {"type": "text", "text": f"\n{text}\n"} if (text := hosted_text(block)) else block
+
+
 class ThinkingBlock(RequestSchema):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -82,20 +87,30 @@ class ToolResultBlock(RequestSchema):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        str | Annotated[list[Annotated[_Readable, Field(discriminator="type")]], Field(fail_fast=True)],
+        str
+        | Annotated[
+            list[Annotated[_Readable, Field(discriminator="type"), BeforeValidator(_hosted_as_text)]],
+            Field(fail_fast=True),
+        ],
         BeforeValidator(note_media),
     ] = ""
     is_error: bool = False
+    status: str = "completed"
 
     def turn(self) -> Turn:
         text = _text_of(self.content)
-        return Turn("tool", f"Error: {text}" if self.is_error else text, call_id=self.tool_use_id)
+        return Turn(
+            "tool",
+            f"Error: {text}" if self.is_error or self.status == "failed" else text,
+            call_id=self.tool_use_id,
+        )
 
 
 _Block = Annotated[
     _Readable | ThinkingBlock | ToolUseBlock | ToolResultBlock,
     Field(discriminator="type"),
     BeforeValidator(refuse_media),
+    BeforeValidator(_hosted_as_text),
 ]
 
 
@@ -139,6 +154,8 @@ def turns_of(messages: Sequence[InputMessage]) -> Iterator[Turn]:
             )
             uses = (block for block in blocks if isinstance(block, ToolUseBlock))
             calls = tuple(Call(use.id, use.name, json.dumps(use.input)) for use in uses)
-            yield Turn(role, "".join(block.text for block in readable), None, join_texts(*thoughts), calls)
+            # Citations cut one text into blocks, and a call stands between two texts.
+            text = _text_of(readable) if calls else "".join(block.text for block in readable)
+            yield Turn(role, text, None, join_texts(*thoughts), calls)
         elif readable or not results:
             yield Turn(role, system_text(readable) if role == "system" else _text_of(readable))

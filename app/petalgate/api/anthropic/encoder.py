@@ -1,8 +1,10 @@
 """Encodes a generation as a message, or as the events that build one."""
 
+import contextlib
 import hashlib
+import json
 
-from pydantic_core import from_json
+import orjson
 
 from petalgate.api.reasoning import pack_reasoning
 from petalgate.chat.conversation import Conversation
@@ -131,7 +133,12 @@ class MessageEncoder:
         return "stop_sequence" if delta.stop_string else "tool_use" if self._calls else "end_turn"
 
     def _message(self) -> Json:
-        head = {"id": self._generation.request.id, "type": "message", "role": "assistant"}
+        head = {
+            "id": self._generation.request.id,
+            "type": "message",
+            "role": "assistant",
+            "diagnostics": None,
+        }
         return {
             **head,
             "model": self._generation.model,
@@ -157,14 +164,13 @@ class MessageEncoder:
         }
 
 
-def _tool_input(arguments: str) -> Json:
-    """A block's input must be an object. Of arguments that were cut it is their start, else their text."""
-    try:
-        value = from_json(arguments or "{}", allow_inf_nan=False, allow_partial="trailing-strings")
-        dumps(value)
-    except (ValueError, TypeError):
-        value = None
-    return value if isinstance(value, dict) else {"arguments": arguments}
+def _tool_input(arguments: str) -> orjson.Fragment | Json:
+    """A block's input must be an object. Arguments that were cut go in as text, so that they fit no tool."""
+    with contextlib.suppress(ValueError, RecursionError):
+        # `int` refuses NaN and Infinity, which are no JSON.
+        if isinstance(json.loads(arguments, parse_constant=int), dict):
+            return orjson.Fragment(arguments)
+    return {"arguments": arguments} if arguments else {}
 
 
 def _framed(*events: Json) -> bytes:

@@ -22,7 +22,7 @@ async def create_message(
 ) -> Response:
     """Answers a conversation as Anthropic's API does. With `stream`, the reply is server-sent events."""
     build = partial(body.conversation, pool.model_state(body.model or None))
-    conversation, constraint = await compile_conversation(http, build, has_schemas=body.has_schemas)
+    conversation, constraint = await compile_conversation(http, build)
     request = body.request("msg_", (conversation.chat(),), body.max_tokens, constraint=constraint)
     encoder = partial(
         MessageEncoder, conversation=conversation, omit_thinking=body.thinking.display == "omitted"

@@ -22,7 +22,7 @@ _EXAMPLE: Json = {"messages": [{"role": "user", "content": "Hello!"}], "max_toke
 
 class MessagesTool(RequestSchema):
     type: str = "custom"
-    name: ToolName
+    name: ToolName | None = None
     description: str = ""
     input_schema: Json = {"type": "object", "properties": {}}
     input_examples: list[Json] = Field(default=[], fail_fast=True)
@@ -34,6 +34,8 @@ class MessagesTool(RequestSchema):
                 f"the tool type {self.type!r:.100} is not supported; give the tool an input_schema instead"
             )
             raise InvalidRequestError(message, "tools")
+        if self.name is None:
+            raise InvalidRequestError("a tool needs a name", "tools")
         examples = (f"Example input: {dumps(example).decode()}" for example in self.input_examples)
         return Tool(self.name, join_texts(self.description, *examples), self.input_schema, self.strict)
 
@@ -85,10 +87,6 @@ class MessagesRequest(SamplingOptions):
     output_format: OutputFormat | None = None
     """The older name of `output_config.format`."""
     chat_template_kwargs: dict[str, Any] = {}
-
-    @property
-    def has_schemas(self) -> bool:
-        return bool(self.tools or self.output_config.format or self.output_format)
 
     def conversation(self, model: pb.WorkerState) -> Conversation:
         turns = [Turn("system", text)] if (text := system_text(self.system)) else []

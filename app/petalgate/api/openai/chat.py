@@ -185,9 +185,7 @@ async def create_chat_completion(
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs: true", "top_logprobs")
     build = partial(body.conversation, pool.model_state(body.model or None))
-    conversation, constraint = await compile_conversation(
-        http, build, has_schemas=body.has_schemas or bool(body.tools)
-    )
+    conversation, constraint = await compile_conversation(http, build)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     top = body.top_logprobs if body.logprobs else None
     prompts = (conversation.chat(),)

@@ -99,7 +99,7 @@ async def create_completion(
         body.filled_in(pool.model_state(body.model or None)) if body.suffix else prompts,
         body.max_tokens,
         n=body.n,
-        constraint=await compile_schemas(http, body.constraint, has_schemas=body.has_schemas),
+        constraint=await compile_schemas(http, body.constraint),
         logprobs=body.logprobs,
         score_prompt=body.echo and body.logprobs is not None,
     )

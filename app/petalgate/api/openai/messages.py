@@ -9,6 +9,7 @@ from petalgate.api.request_schema import RequestSchema, ToolName
 from petalgate.chat.conversation import Call, Turn
 from petalgate.chat.grammar.json_output import Schema
 from petalgate.chat.tools import Tool
+from petalgate_common.chat_formats.rewrites import join_texts
 
 ToolMode = Literal["none", "auto", "required"]
 
@@ -57,9 +58,11 @@ class Message(RequestSchema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
-    reasoning_content: str | None = Field(
-        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
-    )
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    """vLLM's and OpenRouter's name for `reasoning_content`."""
+    refusal: Any = None
+    function_call: CalledFunction | None = None
     tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
 
@@ -71,5 +74,11 @@ class Message(RequestSchema):
 
     def turn(self) -> Turn:
         calls = tuple(Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls)
-        text = text_of(self.content)
-        return Turn(self.role, text, self.name, self.reasoning_content, calls, self.tool_call_id)
+        calls += (Call("", old.name, old.arguments),) if (old := self.function_call) else ()
+        reasoning, refusal = (
+            value if isinstance(value, str) else "" for value in (self.reasoning, self.refusal)
+        )
+        text = join_texts(text_of(self.content), refusal)
+        return Turn(
+            self.role, text, self.name, self.reasoning_content or reasoning or None, calls, self.tool_call_id
+        )

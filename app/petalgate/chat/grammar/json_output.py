@@ -27,9 +27,12 @@ class _ComposedSchemaError(Exception):
     """An object's properties are spread over several schemas, so closing one would change its meaning."""
 
 
-def json_constraint(schema: Schema, param: str, *, strict: bool = False) -> Constraint:
-    """Properties come in the schema's order. It can take seconds, so call it off the event loop."""
-    text, problem = _enforced(json.dumps(schema), strict)
+def json_constraint(schema: Schema, param: str, *, strict: bool = False, closed: bool = False) -> Constraint:
+    """Properties come in the schema's order. It can take seconds, so call it off the event loop.
+
+    With `closed`, objects that the schema combines get no unlisted properties either.
+    """
+    text, problem = _enforced(json.dumps(schema), strict, closed)
     if problem:
         raise InvalidRequestError(f"cannot compile the schema: {problem}", param)
     # Some schemas prove too complex only with the model's vocabulary.
@@ -38,11 +41,11 @@ def json_constraint(schema: Schema, param: str, *, strict: bool = False) -> Cons
 
 
 @functools.lru_cache(_CACHED_SCHEMAS)
-def _enforced(given: str, strict: bool) -> tuple[str, str]:
+def _enforced(given: str, strict: bool, closed: bool) -> tuple[str, str]:
     """The schema for llguidance, and why there is none."""
     whole = schema_text(json.loads(given))
     compiles = not schema_error(whole)
-    if compiles and not any(f'"format": "{name}"' in given for name in INEXACT_FORMATS):
+    if compiles and not closed and not any(f'"format": "{name}"' in given for name in INEXACT_FORMATS):
         return whole, ""
     normalized = normalize(json.loads(given), strict=strict)
     text = styled(to_schema(normalized.node))

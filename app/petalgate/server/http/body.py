@@ -45,7 +45,7 @@ class _ParsedRequest(Request):
         if data:
             self._json = _parse(data, content_type, limits.max_json_values)
             check_depth(self._json, "the body", limits.max_json_depth, "(--max-json-depth)")
-            check_fields(self._json, original.scope["path"], limits)
+            self.state.schema_bytes = check_fields(self._json, original.scope["path"], limits)
 
 
 async def read_body(request: Request, limit: int) -> bytes:

@@ -32,10 +32,10 @@ def check_value_count(data: bytes, most: int) -> None:
     raise InvalidRequestError(f"the body holds more than {most} values (--max-json-values)")
 
 
-def check_fields(body: object, route: str, limits: RequestLimits) -> None:
-    """Bounds the lists and schemas. A value of the wrong type is left for the route to refuse."""
+def check_fields(body: object, route: str, limits: RequestLimits) -> int:
+    """Bounds the lists and schemas, and returns the schemas' size. A value of the wrong type is left for the route to refuse."""
     if not isinstance(body, dict):
-        return
+        return 0
     lists = {"messages": "max_messages", "prompt": "max_prompts", "stop": "max_stop_strings"}
     lists["stop_sequences"] = "max_stop_strings"
     lists["input"] = "max_prompts" if route == "/v1/embeddings" else "max_messages"
@@ -60,6 +60,7 @@ def check_fields(body: object, route: str, limits: RequestLimits) -> None:
             f"schemas, grammars and tools may come to {limits.max_schema} bytes (--max-schema)",
             max(sizes, key=sizes.__getitem__)[:100],
         )
+    return sum(sizes.values())
 
 
 def _as_number(value: Any) -> float:

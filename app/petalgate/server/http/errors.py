@@ -1,6 +1,7 @@
 """The one table from the gateway's errors to HTTP statuses and error bodies, in OpenAI's shape or Anthropic's."""
 
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
@@ -163,9 +164,9 @@ def _without_tags(path: list[str | int], value: Any) -> list[str | int]:
     """Where a union is told apart by `type`, pydantic puts that type in the path."""
     kept = []
     tag = None
-    for part in path:
+    for part, following in zip_longest(path, path[1:]):
         # A block of the type "text" also has a field of that name.
-        if part == tag and (part not in value or path.count(part) > 1):
+        if part == tag and (part not in value or following == part):
             tag = None
             continue
         kept.append(part)

@@ -88,15 +88,18 @@ class GrammarCompiler:
 class GrammarMatcher:
     """One sequence's place in a grammar. It catches up from the token ids, so resuming needs nothing else."""
 
-    def __init__(self, grammar: Grammar, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, grammar: Grammar, tokenizer: Tokenizer, prompt: Sequence[int], own_markers: bool = False
+    ) -> None:
         may_reason, trigger = grammar.constraint.after_reasoning, grammar.constraint.trigger.encode()
-        reasoning = may_reason and tokenizer.opens_reasoning(prompt)
+        view = tokenizer.view(own_markers)
+        reasoning = may_reason and view.opens_reasoning(prompt)
         self.trigger = GrammarTrigger(
-            trigger, may_reason=may_reason, reasoning=reasoning, markers=tokenizer.reasoning
+            trigger, may_reason=may_reason, reasoning=reasoning, markers=view.reasoning
         )
         self._grammar = grammar
         self._vocab_size = len(tokenizer.token_bytes)
-        self._think = tokenizer.markers.get(tokenizer.reasoning.start)
+        self._think = view.reasoning_token
         self._prompt_length = len(prompt)
         self._matcher: llguidance.LLMatcher | None = None
         self._consumed = 0

@@ -51,6 +51,7 @@ def parse_request(
         arrived=message.arrived if message.HasField("arrived") else time.time(),
         n=n,
         cache_salt=message.cache_salt,
+        own_markers=message.own_markers,
         stop=stop,
         ignore_eos=sampling.ignore_eos,
         min_tokens=sampling.min_tokens,
@@ -80,10 +81,6 @@ def parse_chat(chat: pb.Chat) -> tuple[list[Any], dict[str, Any]]:
         raise InvalidRequestError(f"the chat is not JSON: {error}") from error
     objects = isinstance(messages, list) and all(isinstance(item, dict) for item in [*messages, variables])
     _require(objects, "messages_json must be a list of objects, and variables_json an object")
-    # The rewrites that fit a chat to its template read these.
-    for functions in (variables.get("tools"), *(message.get("tool_calls") for message in messages)):
-        named = isinstance(functions, list) and all(map(_has_function, functions))
-        _require(not functions or named, "tools and tool_calls are lists of objects with function.name")
     last = messages[-1] if messages else {}
     open_turn = last.get("role") == "assistant" and not last.get("tool_calls")
     _require(
@@ -91,11 +88,6 @@ def parse_chat(chat: pb.Chat) -> tuple[list[Any], dict[str, Any]]:
         "only an assistant's message without calls can be continued",
     )
     return messages, variables
-
-
-def _has_function(item: Any) -> bool:
-    function = item.get("function") if isinstance(item, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
 def _parse_prompt(prompt: pb.Prompt, vocab_size: int, context_length: int) -> Prompt:

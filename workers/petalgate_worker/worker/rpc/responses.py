@@ -7,11 +7,13 @@ from petalgate_worker.tokenization.tokenizer import Tokenizer
 
 
 def encode_response(generation: Generation, deltas: list[Delta], tokenizer: Tokenizer) -> pb.GenerateResponse:
+    first = generation.sequences[0]
+
     def scored(score: TokenLogprob) -> pb.TokenScore:
         return pb.TokenScore(
             piece=tokenizer.token_bytes[score.token],
             logprob=score.logprob,
-            silent=not tokenizer.text_bytes[score.token] or score.token in generation.sequences[0].stop_ids,
+            silent=not first.view.text_bytes[score.token] or score.token in first.stop_ids,
             top=[
                 pb.TokenScore(piece=tokenizer.token_bytes[token], logprob=logprob)
                 for token, logprob in score.top

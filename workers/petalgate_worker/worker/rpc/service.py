@@ -198,7 +198,7 @@ class WorkerService(WorkerServicer):
                 ids = self._tokenizer.encode(item.text, limit, bare=request.bare)
             response.results.add(
                 token_ids=ids,
-                opens_reasoning=self._tokenizer.opens_reasoning(ids),
+                opens_reasoning=self._tokenizer.opens_reasoning(ids, item.chat.own_markers),
                 stop_token_ids=self._tokenizer.fill_in_stop_ids if item.HasField("fill_in") else (),
             )
         return response

@@ -52,8 +52,7 @@ async def create_response(
     items += await _dereference(runner, caller, body.items(), settings.max_body)
     toolbox = body.toolbox(items)
     build = partial(body.conversation, pool.model_state(body.model or None), items, toolbox)
-    has_schemas = bool(toolbox.by_name) or body.text.format.type != "text"
-    conversation, constraint = await compile_conversation(http, build, has_schemas=has_schemas)
+    conversation, constraint = await compile_conversation(http, build, stored_tools=bool(toolbox.by_name))
     request = body.request("resp_", (conversation.chat(),), body.max_output_tokens, constraint=constraint)
 
     async def respond(generation: Generation) -> Response:

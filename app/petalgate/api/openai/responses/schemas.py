@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
+from petalgate.api.hosted_history import hosted_text
 from petalgate.api.media import note_media
 from petalgate.api.openai.messages import Content, TextPart, text_of
 from petalgate.api.openai.responses.tools import Toolbox, ToolChoice, Tools, function_name
@@ -41,7 +42,7 @@ class CallItem(RequestSchema):
 
 class CallOutputItem(RequestSchema):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str = ""
     output: Annotated[Content, BeforeValidator(note_media)]
 
 
@@ -69,14 +70,18 @@ class ItemReference(RequestSchema):
     id: str
 
 
-def _default_to_message(item: Any) -> Any:
-    return {**item, "type": item.get("type") or "message"} if isinstance(item, dict) else item
+def _with_type(item: Any) -> Any:
+    if text := hosted_text(item):
+        return {"type": "message", "role": "assistant", "content": text}
+    if not isinstance(item, dict) or item.get("type"):
+        return item
+    return {**item, "type": "item_reference" if "id" in item and "role" not in item else "message"}
 
 
 Item = Annotated[
     MessageItem | CallItem | CallOutputItem | ReasoningItem | AdditionalTools | ItemReference,
     Field(discriminator="type"),
-    BeforeValidator(_default_to_message),
+    BeforeValidator(_with_type),
 ]
 ITEMS = TypeAdapter(list[Item])
 
@@ -114,7 +119,7 @@ class ResponseRequest(SamplingOptions):
     previous_response_id: str | None = None
     max_output_tokens: TokenCount | None = None
     tools: Tools = []
-    """Tools that OpenAI hosts, such as `web_search`, are skipped."""
+    """Tools that OpenAI runs, such as `web_search`, are skipped."""
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -174,7 +179,7 @@ def turns_of(items: list[Item]) -> list[Turn]:
             turns.append(replace(turn, reasoning=join_texts(turn.reasoning or "", text)))
         elif isinstance(item, MessageItem):
             if item.role == "assistant" and last and (last.calls or (last.reasoning and not last.content)):
-                turns[-1] = replace(last, content=last.content + text_of(item.content))
+                turns[-1] = replace(last, content=join_texts(last.content, text_of(item.content)))
             else:
                 turns.append(Turn(item.role, text_of(item.content)))
         elif isinstance(item, CallOutputItem):

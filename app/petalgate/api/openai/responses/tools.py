@@ -15,6 +15,8 @@ from petalgate.pool.errors import InvalidRequestError
 from petalgate_common.chat_formats.rewrites import join_texts
 
 _OFFERED = ("function", "custom", "namespace")
+# The client runs these, but only OpenAI's models know how to call them.
+_PREDEFINED = ("apply_patch", "shell", "local_shell", "computer", "computer_use_preview")
 
 
 class ResponseTool(Function):
@@ -65,13 +67,14 @@ class Namespace(RequestSchema):
 
 
 def _without_hosted(tools: Any) -> Any:
-    """Tools of any other type are OpenAI's own. The response lists only those that the model was offered."""
-    if not isinstance(tools, list):
-        return tools
-    kinds = [tool.get("type") if isinstance(tool, dict) else None for tool in tools]
-    return [
-        tool for tool, kind in zip(tools, kinds, strict=True) if not isinstance(kind, str) or kind in _OFFERED
-    ]
+    """The response lists only the tools that the model was offered."""
+    return [tool for tool in tools if not _is_hosted(tool)] if isinstance(tools, list) else tools
+
+
+def _is_hosted(tool: Any) -> bool:
+    """OpenAI adds such tools often. None has a name, which a function with a misspelt type does."""
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    return isinstance(kind, str) and kind not in (*_OFFERED, *_PREDEFINED) and "name" not in tool
 
 
 _AnyTool = Annotated[ResponseTool | CustomTool | Namespace, Field(discriminator="type")]
