@@ -180,6 +180,8 @@ class Conversation:
             )
         if self._forced:
             raise InvalidRequestError("a continued message cannot be made to call a tool", "tool_choice")
+        if self.output and self.output.kind == "json_schema":
+            raise InvalidRequestError("a continued message cannot be held to a JSON format", "messages")
         if not self.model.HasField("chat_format"):
             raise InvalidRequestError(
                 "this model's workers must be upgraded to continue a message", "messages"

@@ -14,6 +14,7 @@ from petalgate.chat.conversation import Call, Conversation, ToolConfig, Turn
 from petalgate.chat.grammar.json_output import json_constraint
 from petalgate.chat.grammar.lark_regex import lark_to_regex
 from petalgate.chat.tools import Tool, custom_tool
+from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.request import Constraint
 from petalgate_common.chat_formats.registry import TOOL_FORMATS
 from petalgate_common.chat_formats.writing import json_type, write_calls
@@ -153,6 +154,44 @@ async def test_arguments_come_in_any_order_and_the_required_ones_must_come(model
     for wrong in ({"limit": 5}, {"query": "q", "limit": "many"}, {"query": "q", "other": 1}):
         with pytest.raises(AssertionError, match="the grammar refuses"):
             await model.generate(conversation, written(model, turn_with(model, [wrong]), config))
+
+
+TEXT = {"type": "string"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "strict", "values"),
+    [
+        ({**TEXT, "minLength": 1, "maxLength": 65535}, True, ["a </b> c"]),
+        ({**TEXT, "pattern": "\\.py$", "maxLength": 255}, True, ["a b/c.py"]),
+        ({"anyOf": [{**TEXT, "minLength": 8}, {"type": "null"}]}, True, [None, "long enough"]),
+        ({"type": ["string", "number"]}, True, ["10px", "0x10", "+47", 10]),
+        ({"type": ["string", "array"], "items": TEXT}, True, ["[WIP] fix", ["a"]]),
+        ({"anyOf": [{**TEXT, "maxLength": 3}, {"type": "array", "items": TEXT}]}, False, [["longer"]]),
+        ({"properties": {"a": TEXT}, "additionalProperties": TEXT}, False, [{"ab": "1", "src/a b": "2"}]),
+        ({"type": "integer", "enum": ["1"]}, False, [1]),
+        ({"oneOf": [{"const": f"v{i}", "title": "t"} for i in range(600)]}, True, ["v599"]),
+    ],
+)
+async def test_the_grammar_allows_a_valid_value_and_the_parser_keeps_it(model, schema, strict, values):
+    properties = {"v": schema, "w": TEXT}
+    config = ToolConfig([Tool("f0", "", {"properties": properties, "additionalProperties": TEXT}, strict)])
+    conversation = Conversation(model.state, HI, config)
+    for value in values:
+        turn = turn_with(model, [{"v": value, "w": "1.10", "vw": "2"}])
+        text = await model.generate(conversation, written(model, turn, config))
+        assert comparable(model.parse(conversation, text)) == comparable(turn)
+
+
+def test_strict_refuses_shapes_whose_types_tags_cannot_tell_apart():
+    shapes = [
+        {"properties": {"k": {"const": kind}, "v": {"type": kind}}, "required": ["k"]}
+        for kind in ("string", "integer")
+    ]
+    config = ToolConfig([Tool("f", "", {"oneOf": shapes}, strict=True)])
+    assert Conversation(family_model("kimi-k3").state, HI, config).constraint()
+    with pytest.raises(InvalidRequestError, match="oneOf"):
+        Conversation(family_model("qwen-xml").state, HI, config).constraint()
 
 
 def valid_names(turn):

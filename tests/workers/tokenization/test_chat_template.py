@@ -1,9 +1,12 @@
 """Templates that drop, move or refuse a part of a chat, each as a published one does."""
 
+from dataclasses import replace
+
 import pytest
 
 from petalgate.chat.conversation import Call, Conversation, ToolConfig, Turn
 from petalgate.chat.tools import Tool
+from petalgate_common.errors import StartupError
 from petalgate_worker.errors import InvalidRequestError
 from petalgate_worker.tokenization.detection import detect_reasoning_format
 from tests.support.chat_model import ChatModel
@@ -101,13 +104,26 @@ def test_a_new_question_does_not_change_the_calls_before_it():
     assert prompt(model, START + LOOP + LATER).startswith(prompt(model, START + LOOP))
 
 
+def test_nor_does_it_where_the_model_was_told_not_to_reason():
+    empty = "{% if loop.index > ns.user and m.role == 'assistant' %}<think>\n\n</think>\n\n{% endif %}"
+    model, loop = ChatModel(template(LAST_USER, thought=empty)), [replace(LOOP[0], reasoning=None), *LOOP[1:]]
+    assert prompt(model, START + loop + LATER).startswith(prompt(model, START + loop))
+    assert "[assistant]<think>\n\n</think>\n\n<TEXT><tool_call>" in prompt(model, START + loop)
+
+
+def test_an_enum_that_the_template_leaves_out_is_shown():
+    tools = ToolConfig([Tool("f", "d", {"properties": {"unit": {"enum": ["kelvin"]}}})])
+    assert "kelvin" in prompt(ChatModel(LOSSY["drops nested descriptions"]), START, tools)
+
+
 def test_the_reasoning_of_an_earlier_answer_is_the_templates_to_drop():
     def shown(source, answer):
         return "<WHY>" in prompt(ChatModel(source), [*START, answer, Turn("user", "more")])
 
     answer = Turn("assistant", "yes", None, "<WHY>")
     assert (shown(OLD_REASONING, answer), shown(template(), answer)) == (False, True)
-    assert not shown(LOSSY["cuts at the end of reasoning"], Turn("assistant", "<think><WHY></think>yes"))
+    for inline in ("<think><WHY></think>yes", "<WHY>\n</think>\n\nyes"):
+        assert not shown(LOSSY["cuts at the end of reasoning"], Turn("assistant", inline))
 
 
 def test_what_no_rewrite_can_save_is_refused_by_name():
@@ -144,3 +160,5 @@ def test_options_override_both_formats():
     assert "<function=" not in prompt(
         ChatModel(FAMILIES["qwen-xml"].template, tool_format="built-in"), START + LOOP
     )
+    with pytest.raises(StartupError, match="has its own"):
+        ChatModel(FAMILIES["harmony"].template, reasoning_format="none")

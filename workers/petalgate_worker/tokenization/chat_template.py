@@ -10,16 +10,23 @@ from typing import Any
 
 from petalgate_common.chat_formats import registry, rewrites
 from petalgate_common.chat_formats.spec import Chat, Json
+from petalgate_common.errors import StartupError
 from petalgate_worker.errors import InvalidRequestError
 from petalgate_worker.tokenization import detection
-from petalgate_worker.tokenization.lost_text import KEEPS_REASONING, Damage, Marks, flag_reasoning
+from petalgate_worker.tokenization.lost_text import (
+    KEEPS_REASONING,
+    Damage,
+    Marks,
+    flag_reasoning,
+    schema_words,
+)
 from petalgate_worker.tokenization.past_turns import PastTurns
 from petalgate_worker.tokenization.rendering import render_template
 from petalgate_worker.tokenization.role_alternation import alternate_roles
 
 _Rewrite = Callable[[Chat], Chat]
 _CONTINUED = str(10**20 + secrets.randbelow(10**20))
-_CHECKED_TOOLS = 1024
+_CHECKED_TOOLS, _MAX_KEPT_CHARACTERS = 1024, 2**14
 _MAX_REWRITES = 16
 
 
@@ -50,6 +57,11 @@ class ChatTemplate:
                 source, tokens, getattr(templates, "response_template", None)
             )
         )
+        if self.tool_format and self.tool_format.reasoning not in (None, self.reasoning):
+            name = self.tool_format.name
+            raise StartupError(
+                f"--reasoning-format must be auto with the tool format {name}, which has its own"
+            )
         self._written = self.tool_format or registry.BUILT_IN
         self._past = PastTurns(self._plain, self._style, self._written, self.reasoning)
         self._shown_tool = functools.lru_cache(_CHECKED_TOOLS)(self._show_tool)
@@ -76,8 +88,13 @@ class ChatTemplate:
                 functools.partial(rewrites.tools_as_text, tool_format=self._written),
             ]
         elif self.shows_tools:
-            chat = replace(chat, tools=[self._shown_tool(json.dumps(tool)) for tool in chat.tools])
+            texts = map(json.dumps, chat.tools)
+            shown = [
+                (self._shown_tool if len(t) < _MAX_KEPT_CHARACTERS else self._show_tool)(t) for t in texts
+            ]
+            chat = replace(chat, tools=shown)
             always = [self._written.rewrite] if self._written.rewrite else []
+            always += [self._past.empty_reasoning_before_calls] * self._past.drops_empty_reasoning
         return chat, self._fit(chat, variables, always)
 
     def _fit(self, chat: Chat, variables: Json, always: list[_Rewrite]) -> list[_Rewrite]:
@@ -163,7 +180,10 @@ class ChatTemplate:
         marks, parameters = Marks(), {"type": "object", "properties": {}}
         with contextlib.suppress(Exception):
             prompt = self._plain(Chat([{"role": "user", "content": "q"}], [marks.descriptions(tool)]), {})
-            if not marks.lost(prompt):
+            spelt = ((word, json.dumps(word)[1:-1]) for word in schema_words(function.get("parameters")))
+            if not marks.lost(prompt) and all(
+                plain in prompt or escaped in prompt for plain, escaped in spelt
+            ):
                 return tool
             parameters = function["parameters"]
         return {**tool, "function": {**function, "description": description, "parameters": parameters}}

@@ -47,13 +47,16 @@ def _with_json_arguments(call: Json) -> Json:
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
-def probe(render: Render, style: MessageStyle, text: str = "", reasoning: str = "") -> str:
+def probe(
+    render: Render, style: MessageStyle, text: str = "", reasoning: str = "", *, asks_again: bool = False
+) -> str:
     """The prompt after one call and its result. Empty if the template refuses them."""
     turn = {"role": "assistant", "content": text, **({"reasoning_content": reasoning} if reasoning else {})}
     messages: list[Json] = [
         {"role": "user", "content": "q"},
         {**turn, "tool_calls": [{"id": "a" * 9, "type": "function", "function": _CALL}]},
         {"role": "tool", "tool_call_id": "a" * 9, "name": _CALL["name"], "content": "r"},
+        *[{"role": "assistant", "content": "a"}, {"role": "user", "content": "q"}] * asks_again,
     ]
     chat = style.apply(Chat(messages, [{"type": "function", "function": _TOOL}]))
     with contextlib.suppress(Exception):

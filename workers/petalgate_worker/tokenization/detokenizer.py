@@ -3,6 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
+from petalgate_common.partial_match import partial_match
+
 
 class IncrementalDetokenizer:
     """One sequence's. Holds back an incomplete UTF-8 character, and text that may begin a stop string."""
@@ -26,15 +28,7 @@ class IncrementalDetokenizer:
             self.stopped = True
             _, at, self.stop_string = min(matches)
             return text[:at]
-        partial_matches = () if last else (_partial_match(text, stop) for stop in self._stop)
+        partial_matches = () if last else (partial_match(text, stop) for stop in self._stop)
         safe = min(partial_matches, default=len(text))
         self._held = text[safe:]
         return text[:safe]
-
-
-def _partial_match(text: str, stop: str) -> int:
-    """The start of the longest suffix of `text` that is a prefix of `stop`."""
-    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -77,14 +78,7 @@ class Marks:
                 f"{message['reasoning_content']}{self._mark(f'the reasoning of {place}')}"
             )
         if isinstance(text := message.get("content"), str) and text.strip():
-            inline = ""
-            if (
-                message.get("role") == "assistant"
-                and reasoning.start
-                and text.lstrip().startswith(reasoning.start)
-            ):
-                # Reasoning that the client left in the text is the template's to keep or drop.
-                inline = "".join(text.partition(reasoning.end)[:2]) if reasoning.end in text else ""
+            inline = _inline_reasoning(text, reasoning) if message.get("role") == "assistant" else ""
             ordered = is_turn and message.get("role") != "tool"
             marked = self._mark(place, ordered=ordered) + text[len(inline) :] + self._mark(place)
             message["content"] = inline + marked
@@ -105,3 +99,23 @@ class Marks:
             self._ordered.append(len(self._places))
         self._places.append(place)
         return f"{_NONCE}{len(self._places) - 1:07}"
+
+
+def _inline_reasoning(text: str, reasoning: ReasoningFormat) -> str:
+    """Reasoning that the client left at the start of a text is the template's to keep or drop.
+
+    Its opening marker may have been in the prompt. Then only a line break tells its end from a mention of it.
+    """
+    before, end, after = text.partition(reasoning.end) if reasoning.end else ("", "", "")
+    opened = before.lstrip().startswith(reasoning.start) or before.endswith("\n") or after.startswith("\n")
+    return before + end if end and opened else ""
+
+
+def schema_words(schema: Any) -> Iterator[str]:
+    """The names of properties and the values of enums, which a model must be shown."""
+    if isinstance(schema, dict):
+        for key in ("properties", "enum"):
+            words = schema[key] if isinstance(schema.get(key), dict | list) else ()
+            yield from (str(word) for word in words if type(word) in (str, int))
+    for item in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from schema_words(item)

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
@@ -50,6 +51,11 @@ class PastTurns:
         space = re.match(rf"(\s*){call}", bare[shared:])
         empty = rf"({start}\s*)?{end}\s*|" if reasoning.end else ""
         self._no_reasoning = re.compile(rf"({empty}{re.escape(space[1]) if space else ''})\Z")
+        # Qwen3.5's template writes an empty pair before a call only until the user speaks again.
+        self._empty = learn(rf"{start}\s*{end}\s*", "", "") if reasoning.end else ""
+        self.drops_empty_reasoning = self._empty + self._call_marker not in probe(
+            render, style, asks_again=True
+        ) and bool(self._empty)
         self._thought = learn(thought, "", PROBE_REASONING) or plain
         self._text = learn(rf"{PROBE_TEXT}\s*", PROBE_TEXT, "") or PROBE_TEXT
         self._both = (
@@ -57,10 +63,28 @@ class PastTurns:
         )
 
     def text_before_calls(self, chat: Chat) -> Chat:
-        return self._before_calls(chat, "content")
+        return self._before_calls(chat, "text", lambda message: self._text if text_of(message) else "")
 
     def reasoning_before_calls(self, chat: Chat) -> Chat:
-        return self._before_calls(chat, "reasoning_content")
+        def layout(message: Json) -> str:
+            return (
+                (self._both if text_of(message) else self._thought)
+                if message.get("reasoning_content")
+                else ""
+            )
+
+        return self._before_calls(chat, "reasoning", layout)
+
+    def empty_reasoning_before_calls(self, chat: Chat) -> Chat:
+        def layout(message: Json) -> str:
+            inline = self._reasoning.end in text_of(message)
+            return (
+                ""
+                if message.get("reasoning_content") or inline
+                else self._empty + self._text * bool(text_of(message))
+            )
+
+        return self._before_calls(chat, "empty", layout)
 
     def reasoning_as_text(self, chat: Chat) -> Chat:
         """For the turns whose reasoning must be kept. Its markers are hidden, or the template would cut it out."""
@@ -89,31 +113,28 @@ class PastTurns:
                 messages, edits = changed, (*edits, methodcaller("replace", hidden, marker))
         return replace(chat, messages=messages, edits=edits)
 
-    def _before_calls(self, chat: Chat, key: str) -> Chat:
-        """Takes the texts out of each turn that has calls and `key`, and marks the name of its first call."""
+    def _before_calls(self, chat: Chat, kind: str, layout_of: Callable[[Json], str]) -> Chat:
+        """Takes the texts out of each turn that has calls and a layout, and marks the name of its first call."""
         messages: list[Json] = []
         texts: list[str] = []
         for message in chat.messages:
-            if not (message.get("tool_calls") and message.get(key)):
+            if not (message.get("tool_calls") and (layout := layout_of(message))):
                 messages.append(message)
                 continue
             first, *others = message["tool_calls"]
-            name = f"{_NONCE}{key}{len(texts)}_{first['function']['name']}"
-            moved = {**message, "content": "", "tool_calls": [renamed(first, name), *others]}
-            if key == "content":
-                texts.append(self._write(self._text, message))
-            else:
-                texts.append(self._write(self._both if text_of(message) else self._thought, message))
-                del moved[key]
-            messages.append(moved)
+            name = f"{_NONCE}{kind}{len(texts)}_{first['function']['name']}"
+            texts.append(self._write(layout, message))
+            kept = {
+                key: value for key, value in message.items() if key != "reasoning_content" or kind == "text"
+            }
+            messages.append({**kept, "content": "", "tool_calls": [renamed(first, name), *others]})
         if not texts:
             return chat
-        insert = partial(self._insert, texts, key)
-        return replace(chat, messages=messages, edits=(*chat.edits, insert))
+        return replace(chat, messages=messages, edits=(*chat.edits, partial(self._insert, texts, kind)))
 
-    def _insert(self, texts: list[str], key: str, prompt: str) -> str:
+    def _insert(self, texts: list[str], kind: str, prompt: str) -> str:
         pending = dict(enumerate(texts))
-        *pieces, last = re.split(f"{_NONCE}{key}([0-9]+)_", prompt)
+        *pieces, last = re.split(f"{_NONCE}{kind}([0-9]+)_", prompt)
         result = []
         for before, index in zip(pieces[::2], pieces[1::2], strict=True):
             at = before.rfind(self._call_marker, -_LOOK_BACK_CHARACTERS)
@@ -122,7 +143,7 @@ class PastTurns:
                 result.append(before)
                 continue
             empty = self._no_reasoning.search(before, max(at - _LOOK_BACK_CHARACTERS, 0), at)
-            kept = empty.start() if empty and key != "content" else at
+            kept = empty.start() if empty and kind != "text" else at
             result += [before[:kept], pending.pop(int(index)), before[at:]]
         return "".join([*result, last])
 

@@ -10,6 +10,7 @@ from petalgate.chat.schema.string_formats import FORMATS
 from petalgate.json_values import Json
 
 _ANYTHING = "(?s:.*)"
+_ANY_BYTES = r"(~/[^\s\S]/)"
 ANY_TEXT = f"/{_ANYTHING}/"
 
 _PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
@@ -17,7 +18,8 @@ _PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 def without(text: str) -> str:
     """A term of a terminal: whatever does not hold `text`."""
-    return f"~({ANY_TEXT} {lark_string(text)} {ANY_TEXT})"
+    # With text in place of bytes, llguidance searches all lengths to learn that a match is lost, and gives up.
+    return f"~({_ANY_BYTES} {lark_string(text)} {_ANY_BYTES})"
 
 
 def rule_terminal(rule: Json) -> str | None:

@@ -8,21 +8,23 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from petalgate.chat.grammar.arguments import Rules, arguments_rule
+from petalgate.chat.grammar.bracketed import JsonSyntax, QuotedSyntax
 from petalgate.chat.grammar.checks import lark_error, schema_error
 from petalgate.chat.grammar.json_output import schema_text, strict_refusal
 from petalgate.chat.grammar.lark import Literals
+from petalgate.chat.grammar.syntax import Rules
+from petalgate.chat.grammar.tagged import TaggedSyntax
 from petalgate.chat.schema.nodes import ANY_OBJECT, Node
 from petalgate.chat.schema.normalize import Normalized, normalize
 from petalgate.chat.tools import Tool
 from petalgate.pool.errors import InvalidRequestError
 from petalgate_common.chat_formats.spec import JsonArguments, QuotedArguments, TaggedArguments, ToolFormat
 
-_Syntax = JsonArguments | QuotedArguments | TaggedArguments
+_Notation = JsonArguments | QuotedArguments | TaggedArguments
 _FIELDS = {"$index": "/[0-9]{1,4}/", "$id": "/[a-zA-Z0-9]{9}/"}
-# An agent sends the same tools with every request. A large schema is not kept.
-_CACHED_TOOLS = 1024
-_MAX_CACHED_CHARACTERS = 2**14
+# An agent sends the same tools with every request.
+_CACHED_TOOLS, _CACHED_LARGE_TOOLS = 1024, 16
+_LARGE_CHARACTERS = 2**14
 # For all the tools of a request. Those that are left then take any arguments.
 _MAX_SECONDS = 10
 
@@ -37,7 +39,7 @@ class Arguments(NamedTuple):
 
 
 def compile_arguments(
-    tools: Sequence[Tool], syntax: _Syntax, markers: Mapping[str, int]
+    tools: Sequence[Tool], syntax: _Notation, markers: Mapping[str, int]
 ) -> dict[str, Arguments]:
     """Each tool is compiled alone, so that an odd one affects no other. Call it off the event loop."""
     deadline, tokens = time.thread_time() + _MAX_SECONDS, tuple(sorted(markers.items()))
@@ -49,7 +51,7 @@ def compile_arguments(
                 problem=f"the tools take over {_MAX_SECONDS} s to compile"
             )
         else:
-            found = (_cached if len(text) <= _MAX_CACHED_CHARACTERS else _compile)(
+            found = (_cached if len(text) <= _LARGE_CHARACTERS else _cached_large)(
                 text, tool.strict, syntax, tokens
             )
         if tool.strict and found.problem:
@@ -58,12 +60,12 @@ def compile_arguments(
     return compiled
 
 
-def any_arguments(syntax: _Syntax, markers: Mapping[str, int]) -> Arguments:
+def any_arguments(syntax: _Notation, markers: Mapping[str, int]) -> Arguments:
     rules = Rules("any", Literals(markers), strict=False)
-    return Arguments(ANY_OBJECT, arguments_rule(rules, syntax, ANY_OBJECT), rules.bodies)
+    return Arguments(ANY_OBJECT, _first_rule(rules, syntax, ANY_OBJECT), rules.bodies)
 
 
-def _compile(text: str, strict: bool, syntax: _Syntax, tokens: tuple[tuple[str, int], ...]) -> Arguments:
+def _compile(text: str, strict: bool, syntax: _Notation, tokens: tuple[tuple[str, int], ...]) -> Arguments:
     normalized = normalize(json.loads(text), strict=strict)
     found = _any_order(
         normalized,
@@ -73,7 +75,7 @@ def _compile(text: str, strict: bool, syntax: _Syntax, tokens: tuple[tuple[str, 
         dict(tokens),
     )
     if strict and found.problem and isinstance(syntax, JsonArguments) and "object" in normalized.node.types:
-        # In the schema's order, llguidance enforces a few things more.
+        # In the schema's order llguidance enforces a few things more, and a strict tool has always had those.
         whole = schema_text(json.loads(text))
         if not schema_error(whole):
             return Arguments(found.node, f"{found.rule}_whole", {f"{found.rule}_whole": f"%json {whole}"})
@@ -81,15 +83,16 @@ def _compile(text: str, strict: bool, syntax: _Syntax, tokens: tuple[tuple[str, 
 
 
 _cached = functools.lru_cache(_CACHED_TOOLS)(_compile)
+_cached_large = functools.lru_cache(_CACHED_LARGE_TOOLS)(_compile)
 
 
 def _any_order(
-    normalized: Normalized, prefix: str, strict: bool, syntax: _Syntax, markers: dict[str, int]
+    normalized: Normalized, prefix: str, strict: bool, syntax: _Notation, markers: dict[str, int]
 ) -> Arguments:
     node = Node([branch for branch in normalized.node.branches if branch.type == "object"])
     rules = Rules(prefix, Literals(markers), strict=strict)
     try:
-        rule = arguments_rule(rules, syntax, node)
+        rule = _first_rule(rules, syntax, node)
         error = (
             lark_error(write_rules({"start": rule, **rules.bodies}))
             if node.branches
@@ -98,11 +101,22 @@ def _any_order(
     except RecursionError:
         error = "it is nested too deeply"
     if error:
-        return any_arguments(syntax, markers)._replace(problem=error)
+        return any_arguments(syntax, markers)._replace(
+            node=node if node.branches else ANY_OBJECT, problem=error
+        )
     unenforced = tuple(dict.fromkeys([*normalized.unenforced, *rules.unenforced]))
     return Arguments(
         node, rule, rules.bodies, normalized.fault or (strict_refusal(unenforced) if unenforced else "")
     )
+
+
+def _first_rule(rules: Rules, syntax: _Notation, node: Node) -> str:
+    """Adds the rules for the arguments that `node` allows, and returns the name of the first."""
+    if isinstance(syntax, JsonArguments):
+        return JsonSyntax(rules, compact=syntax.compact).arguments(node)
+    if isinstance(syntax, QuotedArguments):
+        return QuotedSyntax(rules, syntax).arguments(node)
+    return TaggedSyntax(rules, syntax).arguments(node)
 
 
 def write_rules(rules: Mapping[str, str]) -> str:

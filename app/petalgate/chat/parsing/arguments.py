@@ -26,23 +26,25 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _parse(text: str) -> tuple[Any, str]:
-    """The value that the text spells, in JSON or as Python prints it, with its JSON."""
+def _parse(text: str, *, python: bool) -> tuple[Any, str]:
+    """The value that the text spells, with its JSON. With `python`, it may be any literal of Python's."""
     with contextlib.suppress(ValueError, RecursionError):
         # `int` refuses NaN and Infinity, which are no JSON.
         return json.loads(text, parse_constant=int), text.strip()
+    if not python and text.strip() not in ("True", "False", "None"):
+        return _NO_VALUE, ""
     try:
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text.strip()) if len(text) <= _MAX_PYTHON_CHARACTERS else _NO_VALUE
         written = json.dumps(value, ensure_ascii=False, allow_nan=False)
         return (value, written) if orjson.loads(written) == value else (_NO_VALUE, "")
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except (ValueError, SyntaxError, TypeError, OverflowError, MemoryError, RecursionError):
         return _NO_VALUE, ""
 
 
 def _typed(text: str, node: Node) -> str:
     """An unquoted value as JSON: a string, unless it spells a value of another type that the schema allows."""
-    value, written = _parse(text)
+    value, written = _parse(text, python="string" not in node.types)
     if value is _NO_VALUE or ("string" in node.types and (isinstance(value, str) or not node.admits(value))):
         return _quoted(text)
     return written
@@ -155,7 +157,8 @@ class TaggedReader(_Reader):
                 yield from self._skip_end()
             )
         stated = start.fields.get("type")
-        if stated == tags.types["string"] if stated else node.types == {"string"}:
+        is_string = stated == tags.types["string"] if stated else node.types == {"string"}
+        if is_string:
             self._emit('"')
             whole = yield from self._read_text(self._emit_in_string)
             self._emit('"' * whole)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
+from petalgate_common.partial_match import partial_match
+
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
 PartKind = Literal["reasoning", "content", "call", "arguments"]
@@ -97,7 +99,7 @@ class TextStream:
             partial = (
                 len(self.text)
                 if self.ended
-                else min((_partial(self.text, each) for each in markers), default=len(self.text))
+                else min((partial_match(self.text, each) for each in markers), default=len(self.text))
             )
             if found and found[0] <= partial:
                 sink(self.take(without_kept(self.text[: found[0]])))
@@ -123,11 +125,3 @@ class TextStream:
 @functools.cache
 def _pieces(template: str) -> list[str]:
     return list(filter(None, re.split(r"(\s+|\$[a-z]+)", " " + template.strip())))
-
-
-def _partial(text: str, marker: str) -> int:
-    """Where the text ends with a start of the marker."""
-    at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
-    while at >= 0 and not marker.startswith(text[at:]):
-        at = text.find(marker[0], at + 1)
-    return len(text) if at < 0 else at

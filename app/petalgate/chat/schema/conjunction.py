@@ -17,6 +17,8 @@ Conjunction = tuple[Keywords, ...]
 
 # Combinators multiply one another's alternatives. One that would make more than this many is not enforced.
 MAX_ALTERNATIVES = 64
+# Each branch is held against all the others.
+_MAX_ONE_OF = 128
 _MAX_SECONDS = 2
 _ALL_VALUES: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 _OLD_DRAFT = re.compile(r"draft-0[3-7]")
@@ -30,7 +32,7 @@ class Expander:
     """For one document. It keeps each schema's alternatives, so equal inputs give the same objects."""
 
     def __init__(self, root: Json, *, strict: bool) -> None:
-        self._strict = strict
+        self.strict = strict
         self.dangling: list[str] = []
         self._references = References(root)
         self._ref_hides_siblings = bool(_OLD_DRAFT.search(str(root.get("$schema"))))
@@ -60,7 +62,7 @@ class Expander:
             if self._ref_hides_siblings and isinstance(schema.get("$ref"), str):
                 result = self._follow(schema)
             else:
-                result = [(own,)] if (own := read_keywords(schema, strict=self._strict)).constrains else [()]
+                result = [(own,)] if (own := read_keywords(schema, strict=self.strict)).constrains else [()]
                 for keyword, options in self._combinators(schema):
                     result = _product(result, options, keyword)
             self._expanded[id(schema)] = schema, result
@@ -89,14 +91,7 @@ class Expander:
                 options += [each for each in self.alternatives(branches) if not skipped(each)]
             yield "anyOf", options
         if branches := lists.get("oneOf"):
-            others = [
-                (Keywords(negated=branches[:i] + branches[i + 1 :], one_of=True),)
-                for i in range(len(branches))
-            ]
-            yield (
-                "oneOf",
-                [each + rest for b, rest in zip(branches, others, strict=True) for each in self._expand(b)],
-            )
+            yield "oneOf", self._one_of(branches)
         if "if" in schema and schema.keys() & {"then", "else"}:
             unless = (Keywords(negated=[schema["if"]], derived=True),)
             otherwise = [each + unless for each in self._expand(schema.get("else"))]
@@ -108,6 +103,24 @@ class Expander:
                     needs if isinstance(needs, dict | bool) else {"required": needs},
                 ]
                 yield keyword, [(without_key(key),), *self.alternatives(present)]
+
+    def _one_of(self, branches: list[Any]) -> list[Conjunction]:
+        options = list(map(self._expand, branches))
+        enums = [
+            next((each.values for each in one if each.values is not None), None)
+            for own in options
+            for one in own
+        ]
+        listed = [value_key(value) for values in enums for value in values or ()]
+        if None not in enums and len(set(listed)) == len(listed):
+            # An enum whose values have titles.
+            return [one for own in options for one in own]
+        if len(branches) > _MAX_ONE_OF:
+            return [(*one, Keywords(skipped=["oneOf"])) for own in options for one in own]
+        others = (
+            Keywords(negated=branches[:i] + branches[i + 1 :], one_of=True) for i in range(len(branches))
+        )
+        return [(*one, rest) for own, rest in zip(options, others, strict=True) for one in own]
 
 
 def _product(left: list[Conjunction], right: list[Conjunction], keyword: str) -> list[Conjunction]:

@@ -72,7 +72,8 @@ class Node:
         found: list[Node | None] = []
         for branch in self.branches:
             if isinstance(branch, Object) and isinstance(key, str):
-                found.append(branch.properties.get(key, ANY if branch.patterns else branch.additional))
+                unlisted = [*branch.patterns.values(), branch.additional]
+                found += [branch.properties[key]] if key in branch.properties else unlisted
             elif isinstance(branch, Array) and isinstance(key, int):
                 found.append(branch.prefix[key] if key < len(branch.prefix) else branch.items)
         branches = [branch for node in found if node for branch in node.branches]

@@ -80,8 +80,15 @@ class _Normalizer:
         return self._nodes[alternatives]
 
     def _add_branches(self, node: Node, alternatives: Sequence[Conjunction]) -> None:
-        for conjunction in alternatives:
-            node.branches += [branch for branch in self._branches(conjunction) if branch not in node.branches]
+        """The values of one type become one branch, since an enum with titles has thousands of alternatives."""
+        listed: dict[str, Values] = {}
+        for branch in (branch for conjunction in alternatives for branch in self._branches(conjunction)):
+            if isinstance(branch, Values) and branch.type in listed:
+                listed[branch.type].values.extend(branch.values)
+            elif isinstance(branch, Values):
+                node.branches.append(listed.setdefault(branch.type, branch))
+            elif branch not in node.branches:
+                node.branches.append(branch)
 
     def _branches(self, conjunction: Conjunction) -> Iterator[Branch]:
         for kind in kinds(conjunction):
@@ -157,7 +164,9 @@ class _Normalizer:
             else ANY
         )
         properties = {
-            key: self._node(of.property_schemas(conjunction, key)) if self._is_name(key, names) else Node()
+            key: self._property(of.property_schemas(conjunction, key))
+            if self._is_name(key, names)
+            else Node()
             for key in of.keys(conjunction)
         }
         required = tuple(of.required(conjunction))
@@ -170,6 +179,18 @@ class _Normalizer:
         if not of.is_closed(conjunction) or not listed.issuperset(required):
             self._skip_given(conjunction, "unevaluatedProperties")
         return self._with_counts(result, conjunction)
+
+    def _property(self, schemas: Sequence[Any]) -> Node:
+        """A schema that contradicts itself, as an integer with an enum of strings, must not forbid its argument."""
+        if self._possible(node := self._node(schemas)) or self._expander.strict:
+            return node
+        meant = [
+            each
+            for each in schemas
+            if not isinstance(each, dict) or "not" in each or self._possible(self._node([each]))
+        ]
+        self._skip(*["a property that no value satisfies"] * (len(meant) < len(schemas)))
+        return self._node(meant)
 
     def _is_name(self, key: str, names: Node) -> bool:
         return names is ANY or satisfiable({"const": key, **to_schema(names)}) is not False

@@ -33,7 +33,7 @@ def check_value_count(data: bytes, most: int) -> None:
 
 
 def check_fields(body: object, route: str, limits: RequestLimits) -> int:
-    """Bounds the lists and schemas, and returns the schemas' size. A value of the wrong type is left for the route to refuse."""
+    """Bounds the lists and schemas, and returns the schemas' size. The route refuses a value of the wrong type."""
     if not isinstance(body, dict):
         return 0
     lists = {"messages": "max_messages", "prompt": "max_prompts", "stop": "max_stop_strings"}

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -32,6 +32,8 @@ class Grammar:
     matcher: "llguidance.LLMatcher"
     vocabulary: "llguidance.LLTokenizer"
     seconds_left: float = _BURST_SECONDS
+    # Copies of a matcher share their lexer, so one that has failed must not stay cached.
+    on_error: Callable[[], None] = lambda: None
 
 
 class GrammarCompiler:
@@ -66,7 +68,7 @@ class GrammarCompiler:
             if not constraint.fallback_grammar:
                 raise
             matcher = await compile_("grammar", constraint.fallback_grammar)
-        return Grammar(constraint, matcher, self._vocabulary)
+        return Grammar(constraint, matcher, self._vocabulary, on_error=self._cached.cache_clear)
 
     def _compile(self, kind: str, text: str) -> "llguidance.LLMatcher":
         import llguidance
@@ -129,6 +131,7 @@ class GrammarMatcher:
         bias = self._matcher.compute_logit_bias()
         mask = bytearray(bias[: self._vocab_size])
         if self._matcher.is_error():
+            grammar.on_error()
             raise InvalidRequestError(f"the grammar failed: {self._matcher.get_error()[:1000]}")
         if (unknown := bias[self._vocab_size :].lstrip(b"\0")) and not any(mask):
             raise InvalidRequestError(
