@@ -112,7 +112,7 @@ def test_the_counters_equal_the_replies_usage_and_the_worker_logs_the_request_id
         closed.complete(messages=[{"role": "user", "content": "hi"}], max_tokens=5)["usage"],
         closed.http.post("/v1/embeddings", json={"input": ["a", "b c"]}).json()["usage"],
     ]
-    assert closed.post(prompt="a", max_tokens=10**6).status_code == 400
+    assert closed.post(prompt=[5] * 5000).status_code == 400
     wait_for(lambda: scrape(closed)("batch_size_count") > before("batch_size_count"), "the worker's counts")
     after = scrape(closed)
 

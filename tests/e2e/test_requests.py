@@ -168,7 +168,7 @@ def test_nothing_after_a_nul_is_lost(swarm):
         ({"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
-            "content[0].type",
+            "content[0]: this is an image",
         ),
     ],
 )

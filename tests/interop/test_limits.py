@@ -44,7 +44,7 @@ def swarm(cluster):
 
 def test_the_context_length_is_the_servers_longest_session(swarm):
     assert swarm.http.get("/v1/models").json()["data"][0]["max_model_len"] == 600
-    assert "context length of 600" in swarm.post(prompt=[5], max_tokens=600).json()["error"]["message"]
+    assert "context length of 600" in swarm.post(prompt=[5] * 600).json()["error"]["message"]
 
 
 def test_the_workers_state_describes_the_server(swarm):

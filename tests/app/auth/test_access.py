@@ -110,8 +110,9 @@ def test_no_spelling_of_a_path_passes_for_a_lesser_one(gateway, users, path):
 def test_a_response_cannot_be_built_on_by_another_key(worker, users):
     own = stored(users.ann, worker)
     reference = {"type": "item_reference", "id": own.output[0].id}
-    for body in ({"previous_response_id": own.id, "input": "more"}, {"input": [reference]}):
-        assert users.bob.http.post("/v1/responses", json=body).status_code == 404
+    bodies = {"previous_response_id": own.id, "input": "more"}, {"input": [reference]}
+    codes = [users.bob.http.post("/v1/responses", json=body).json()["error"]["code"] for body in bodies]
+    assert codes == ["previous_response_not_found", "not_found"]
 
 
 def test_a_token_reads_one_response_for_as_long_as_its_key_works(module_launch, gateway, worker, user):

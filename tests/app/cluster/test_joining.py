@@ -92,12 +92,11 @@ def test_a_move_stands_until_it_is_made_and_only_a_movable_machine_gets_one(mach
 
 def test_a_config_with_any_kv_type_has_the_digest_that_the_release_gives_it(machine_registry):
     config = machine_registry.config
-    assert (
-        config.digest()
-        == hashlib.sha256(config.model_dump_json().replace(',"kv_dtype":"auto"', "").encode()).hexdigest()
-    )
+    added = ',"kv_dtype":"auto","tool_format":"auto","reasoning_format":"auto"'
+    assert config.digest() == hashlib.sha256(config.model_dump_json().replace(added, "").encode()).hexdigest()
     narrow = config.model_copy(update={"defaults": config.defaults.model_copy(update={"kv_dtype": "int8"})})
-    assert narrow.digest() == config.digest()
+    other = config.model_copy(update={"defaults": config.defaults.model_copy(update={"tool_format": "glm"})})
+    assert narrow.digest() == config.digest() != other.digest()
 
 
 def test_a_silent_machines_blocks_go_to_the_next(machine_registry):

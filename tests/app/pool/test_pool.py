@@ -76,7 +76,7 @@ def test_the_queue_is_bounded_in_time(pool):
     gateway, _ = pool({"max_active": 1}, max_queued=1, queue_timeout=1)
     running = gateway.stream(prompt="a")
     assert "within 1 s" in overload(gateway.post(prompt="b", stream=True))
-    assert gateway.post(prompt="a", max_tokens=5000).status_code == 400
+    assert gateway.post(prompt=[5] * 5000).status_code == 400
     running.close()
 
 

@@ -14,6 +14,7 @@ from petalgate_worker.tokenization.tokenizer import Tokenizer
 from tests.support.gguf import as_gguf, tokenizer_keys, write_gguf
 from tests.support.models import BOS, CONTROLS, EOS, IM_START, SMOL, VOCAB_SIZE
 
+TEXT = "{{ messages[0].content }}"
 CHAT = [{"role": "user", "content": "the ok"}]
 
 
@@ -124,14 +125,17 @@ def test_end_tokens_are_those_named_and_those_known_by_their_text():
 
 @pytest.mark.parametrize("add_bos", [True, False])
 def test_a_chat_starts_with_the_bos_token_that_the_file_asks_for(tiny, tmp_path, add_bos):
-    keys = {"tokenizer.chat_template": "<|im_start|>", "tokenizer.ggml.add_bos_token": add_bos}
-    assert edited(tiny, tmp_path, keys).encode_chat(CHAT) == [BOS] * add_bos + [IM_START]
+    keys = {"tokenizer.chat_template": "<|im_start|>" + TEXT, "tokenizer.ggml.add_bos_token": add_bos}
+    assert edited(tiny, tmp_path, keys).encode_chat(CHAT)[: 1 + add_bos] == [BOS] * add_bos + [IM_START]
 
 
 def test_a_chat_with_tools_takes_the_template_for_tools(tiny, tmp_path):
-    keys = {"tokenizer.chat_template": "<|im_start|>", "tokenizer.chat_template.tool_use": "{{ eos_token }}"}
+    keys = {
+        "tokenizer.chat_template": "<|im_start|>" + TEXT,
+        "tokenizer.chat_template.tool_use": "{{ eos_token }}",
+    }
     tokenizer = edited(tiny, tmp_path, keys)
-    assert tokenizer.encode_chat(CHAT) == [BOS, IM_START]
+    assert tokenizer.encode_chat(CHAT)[:2] == [BOS, IM_START]
     assert tokenizer.encode_chat(CHAT, variables={"tools": [{}]}) == [BOS, EOS]
 
 

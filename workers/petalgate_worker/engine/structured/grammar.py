@@ -68,7 +68,10 @@ class GrammarCompiler:
             if not constraint.fallback_grammar:
                 raise
             matcher = await compile_("grammar", constraint.fallback_grammar)
-        return Grammar(constraint, matcher, self._vocabulary, on_error=self._cached.cache_clear)
+        return Grammar(constraint, matcher, self._vocabulary, on_error=self._forget)
+
+    def _forget(self) -> None:
+        self._cached.cache_clear()
 
     def _compile(self, kind: str, text: str) -> "llguidance.LLMatcher":
         import llguidance
