@@ -15,7 +15,7 @@ from tests.support.streams import LONG, REQUESTS, one_busy, under_way, undisturb
 
 @pytest.fixture(scope="module")
 def cluster(module_launch, tiny):
-    return module_launch.up(model=tiny, workers=2, nodes=2, replicas=2, threads=1, grace=0)
+    return module_launch.up(model=tiny, workers=2, nodes=2, replicas=2, threads=1, grace=0, max_active=128)
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +34,12 @@ def test_replicas_share_the_load(swarm):
 
     def spreads():
         swarm.wait_idle()
-        with contextlib.closing(swarm.stream(**{**LONG, "n": 32, "max_tokens": 2000})):
+        with contextlib.closing(swarm.stream(**{**LONG, "n": 128, "max_tokens": 500})):
             return all(swarm.wait_until(placed, "both hops of every sequence"))
 
     def placed(status):
         active = [node["active"] for node in status["nodes"]]
-        return sum(active) >= 64 and active
+        return sum(active) >= 256 and active
 
     wait_for(spreads, "work on every node", timeout=240)
 
