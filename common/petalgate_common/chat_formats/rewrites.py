@@ -24,8 +24,9 @@ def functions_of(message: Json) -> list[Json]:
     return [call["function"] for call in message.get("tool_calls") or []]
 
 
-def renamed(call: Json, name: str) -> Json:
-    return {**call, "function": {**call["function"], "name": name}}
+def with_function(item: Json, **fields: object) -> Json:
+    """A copy of a call or a tool, with these fields of its function replaced."""
+    return {**item, "function": {**item["function"], **fields}}
 
 
 def first_turn(messages: list[Json]) -> int:

@@ -175,8 +175,6 @@ class ChatTemplate:
         """Some templates write a schema in their own way. Where that fails, the description gets it as JSON."""
         tool: Json = json.loads(text)
         function = tool["function"]
-        schema = json.dumps(function.get("parameters"), ensure_ascii=False)
-        description = rewrites.join_texts(str(function.get("description") or ""), f"Parameters: {schema}")
         marks, parameters = Marks(), {"type": "object", "properties": {}}
         with contextlib.suppress(Exception):
             prompt = self._plain(Chat([{"role": "user", "content": "q"}], [marks.descriptions(tool)]), {})
@@ -186,7 +184,9 @@ class ChatTemplate:
             ):
                 return tool
             parameters = function["parameters"]
-        return {**tool, "function": {**function, "description": description, "parameters": parameters}}
+        schema = json.dumps(function.get("parameters"), ensure_ascii=False)
+        description = rewrites.join_texts(str(function.get("description") or ""), f"Parameters: {schema}")
+        return rewrites.with_function(tool, description=description, parameters=parameters)
 
 
 def _has_openai_shape(chat: Chat) -> bool:
@@ -210,7 +210,7 @@ def _arguments_as_objects(chat: Chat) -> Chat:
     def whole(call: Json) -> Json:
         if isinstance(arguments := call["function"].get("arguments", {}), dict):
             return call
-        return {**call, "function": {**call["function"], "arguments": {"arguments": arguments}}}
+        return rewrites.with_function(call, arguments={"arguments": arguments})
 
     messages = [
         {**m, "tool_calls": list(map(whole, m["tool_calls"]))} if m.get("tool_calls") else m

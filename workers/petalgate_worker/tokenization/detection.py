@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any
 
 from petalgate_common.chat_formats.registry import REASONING_FORMATS, TOOL_FORMATS
+from petalgate_common.chat_formats.rewrites import with_function
 from petalgate_common.chat_formats.spec import THINK, Chat, Json, ReasoningFormat, ToolFormat
 from petalgate_common.chat_formats.writing import fill, write_arguments
 from petalgate_worker.tokenization.rendering import Render
@@ -44,7 +45,7 @@ class MessageStyle:
 def _with_json_arguments(call: Json) -> Json:
     if not isinstance(arguments := call["function"].get("arguments", {}), str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return {**call, "function": {**call["function"], "arguments": arguments}}
+    return with_function(call, arguments=arguments)
 
 
 def probe(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from petalgate_common.chat_formats.rewrites import first_turn, renamed
+from petalgate_common.chat_formats.rewrites import first_turn, with_function
 from petalgate_common.chat_formats.spec import Chat, Json, ReasoningFormat
 
 # Set in a message whose reasoning must reach the prompt. No template sees it.
@@ -48,7 +48,9 @@ class Marks:
         messages = [
             self._message(m, index, index >= start, reasoning) for index, m in enumerate(chat.messages)
         ]
-        tools = [renamed(tool, tool["function"]["name"] + self._mark("a tool")) for tool in chat.tools]
+        tools = [
+            with_function(tool, name=tool["function"]["name"] + self._mark("a tool")) for tool in chat.tools
+        ]
         return replace(chat, messages=messages, tools=tools)
 
     def descriptions(self, value: Any) -> Any:
@@ -69,7 +71,8 @@ class Marks:
     def damage(self, prompt: str) -> Damage:
         first = {int(match[1]): match.start() for match in reversed(list(_MARK.finditer(prompt)))}
         positions = [first[index] for index in self._ordered if index in first]
-        return Damage(False, len(self.lost(prompt)), sum(a > b for a, b in pairwise(positions)))
+        lost = sum(index not in first for index in range(len(self._places)))
+        return Damage(False, lost, sum(a > b for a, b in pairwise(positions)))
 
     def _message(self, given: Json, index: int, is_turn: bool, reasoning: ReasoningFormat) -> Json:
         message, place = dict(given), f"message {index}, whose role is {given.get('role')!s:.20}"
@@ -87,7 +90,7 @@ class Marks:
         return message
 
     def _call(self, given: Json, place: str, ordered: bool) -> Json:
-        call = renamed(given, given["function"]["name"] + self._mark(place, ordered=ordered))
+        call = with_function(given, name=given["function"]["name"] + self._mark(place, ordered=ordered))
         if isinstance(arguments := call["function"].get("arguments"), dict):
             call["function"]["arguments"] = {**arguments, self._mark(place): self._mark(place)}
         elif isinstance(arguments, str):

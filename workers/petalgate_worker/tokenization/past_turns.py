@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 
-from petalgate_common.chat_formats.rewrites import renamed, text_of
+from petalgate_common.chat_formats.rewrites import text_of, with_function
 from petalgate_common.chat_formats.spec import Chat, Json, ReasoningFormat, ToolFormat
 from petalgate_worker.tokenization.detection import PROBE_REASONING, PROBE_TEXT, MessageStyle, probe
 from petalgate_worker.tokenization.lost_text import KEEPS_REASONING
@@ -127,7 +127,7 @@ class PastTurns:
             kept = {
                 key: value for key, value in message.items() if key != "reasoning_content" or kind == "text"
             }
-            messages.append({**kept, "content": "", "tool_calls": [renamed(first, name), *others]})
+            messages.append({**kept, "content": "", "tool_calls": [with_function(first, name=name), *others]})
         if not texts:
             return chat
         return replace(chat, messages=messages, edits=(*chat.edits, partial(self._insert, texts, kind)))

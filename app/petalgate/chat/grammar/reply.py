@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import cached_property
 
 from llguidance import gbnf_to_lark, regex_to_lark
 
@@ -47,9 +48,7 @@ class ReplyGrammar:
         lazy = free and bool(trigger)
 
         def grammar(arguments: Mapping[str, Arguments]) -> str:
-            rules = call_rules(
-                self.tool_format, Literals(self.markers), arguments, lazy=lazy, parallel=parallel
-            )
+            rules = call_rules(self.tool_format, self._literals, arguments, lazy=lazy, parallel=parallel)
             if lazy:
                 return write_rules({"start": f"calls {self._literal(self.reasoning.reply_end)}", **rules})
             answer = {} if forced else {"answer": _as_rule(otherwise) if otherwise else _NO_CALL}
@@ -81,8 +80,12 @@ class ReplyGrammar:
         options = [f"{before_calls} calls"] * calls + [f"{opens} answer {closes}"] * answer
         return {"start": f"{thought} ({' | '.join(options)}) {self._literal(reasoning.reply_end)}", **rules}
 
+    @cached_property
+    def _literals(self) -> Literals:
+        return Literals(self.markers)
+
     def _literal(self, text: str) -> str:
-        return Literals(self.markers).exact(text)
+        return self._literals.exact(text)
 
 
 def _as_rule(output: Constraint) -> str:

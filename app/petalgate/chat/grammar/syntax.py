@@ -8,15 +8,7 @@ from collections.abc import Callable
 from petalgate.chat.grammar.json_output import styled
 from petalgate.chat.grammar.lark import Literals, lark_string
 from petalgate.chat.grammar.raw_strings import ANY_TEXT, rule_terminal, without
-from petalgate.chat.schema.nodes import (
-    ANY,
-    Array,
-    Branch,
-    Node,
-    Object,
-    Scalar,
-    Values,
-)
+from petalgate.chat.schema.nodes import ANY, Array, Branch, Node, Object, Scalar, Values
 from petalgate.json_values import Json
 
 # llguidance's parametric rules remember 64 bits. An optional key past them can be written twice.

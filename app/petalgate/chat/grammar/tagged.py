@@ -2,15 +2,7 @@
 
 from petalgate.chat.grammar.bracketed import JsonSyntax
 from petalgate.chat.grammar.syntax import Rules, Syntax, spellings
-from petalgate.chat.schema.nodes import (
-    ANY,
-    Array,
-    Branch,
-    Node,
-    Object,
-    Scalar,
-    Values,
-)
+from petalgate.chat.schema.nodes import ANY, Array, Branch, Node, Object, Scalar, Values
 from petalgate_common.chat_formats.spec import TaggedArguments
 from petalgate_common.chat_formats.writing import fill, write_value
 

@@ -85,7 +85,11 @@ class Keywords:
     @property
     def constrains(self) -> bool:
         return bool(
-            self.rules or self.negated or self.skipped or self.values is not None or len(self.types) < 7
+            self.rules
+            or self.negated
+            or self.skipped
+            or self.values is not None
+            or len(self.types) < len(TYPES)
         )
 
 

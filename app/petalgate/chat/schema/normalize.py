@@ -173,10 +173,11 @@ class _Normalizer:
         if not all(self._possible(properties[key]) for key in required):
             return None
         result = Object(None, properties, required)
-        if not of.is_closed(conjunction):
+        closed = of.is_closed(conjunction)
+        if not closed:
             result = self._with_other_keys(result, conjunction, names)
         listed = {key for each in of.rules(conjunction, "properties") for key in each}
-        if not of.is_closed(conjunction) or not listed.issuperset(required):
+        if not closed or not listed.issuperset(required):
             self._skip_given(conjunction, "unevaluatedProperties")
         return self._with_counts(result, conjunction)
 
