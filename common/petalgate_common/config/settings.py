@@ -13,6 +13,8 @@ from petalgate_common.rpc import limits
 from petalgate_common.security.secret import MIN_CHARACTERS, Secret
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# It bounds a worker's index of prefixes, which takes about 60 bytes a token. The nodes' memory runs out first.
+MAX_PREFIX_CACHE_TOKENS = 2**22
 # In `Annotated`, it makes a field an argument of its command instead of a flag.
 POSITIONAL = object()
 _MAX_SECRET_CHARACTERS = 4096
@@ -191,8 +193,10 @@ class WorkerOptions(ModelSettings, GrpcOptions, _Recovery):
     """Sequences that one worker generates at once. Default: PYTHON_GRPC_MAX_WORKERS, or else 32, or 128 on a GPU."""
     max_context: int | None = Field(default=None, ge=2)
     """Most tokens of prompt and reply together. Default: all that the model and the KV caches allow."""
-    prefix_cache: int = Field(default=16384, ge=0)
-    """Tokens of finished sequences that each worker leaves on its nodes for reuse; 0 turns reuse off."""
+    prefix_cache: int = Field(default=MAX_PREFIX_CACHE_TOKENS, ge=0)
+    """Most tokens of finished sequences that a worker leaves on its nodes for reuse, where memory allows; 0 for none."""
+    replay_memory: Size = 2**30
+    """Memory in which a worker keeps each node's inputs, so that a lost node's blocks alone are computed again."""
     speculate: int = Field(default=8, ge=0, le=15)
     """Most tokens to draft ahead for one sequence; 0 turns speculation off."""
     draft_model: str | None = None
