@@ -1,5 +1,6 @@
-"""Admission control, the queue of each model, and the choice of worker."""
+"""The choice of a worker for each request, and the bounds of each model's queue."""
 
+import bisect
 import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
@@ -10,11 +11,13 @@ from petalgate.pool.errors import GatewayError, OverloadedError, UnavailableErro
 
 # A request fails once this many workers in a row have crashed on it. After one fewer, `_eligible` isolates it.
 MAX_CRASHES = 3
-_PREFIX_CHUNK_TOKENS = 32
-_MAX_PREFIX_CHUNKS = 256
+# The lengths of the prefixes that are remembered: closely spaced at first, and then widely.
+_PREFIX_LENGTHS = (*range(32, 2048, 32), *range(2048, 2**20, 1024))
 _MAX_PREFIXES = 2**16
 # A cached token saves more than a queued one costs, since decoding is batched.
 _CACHED_TOKEN_WEIGHT = 2
+# A wait for a place counts as this much load.
+_FULL_WORKER_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,13 @@ class WorkerView:
     # Why it takes no request; empty if it is ready.
     problem: str = ""
     reachable: bool = True
+    # False for a worker that predates this. It accepts everything, so the gateway holds requests back for it.
+    reports_queued: bool = False
+    prompt_fingerprint: str = ""
+
+    def reads(self, prompt_fingerprint: str) -> bool:
+        """Whether it makes the same tokens of a prompt as a worker with that fingerprint, as far as is known."""
+        return not prompt_fingerprint or self.prompt_fingerprint in ("", prompt_fingerprint)
 
 
 @dataclass(eq=False)
@@ -37,7 +47,8 @@ class QueuedRequest:
 
     model: str
     sequences: int
-    # Called once for each `enqueue`, with the assigned worker's address or with why there will be none.
+    # Called for each `enqueue`, with the assigned worker's address or with why there will be none. After
+    # `mark_queued` it may be called again, to withdraw the request from that worker.
     notify: Callable[[str | GatewayError], None]
     owner: str = ""
     context_length: int = 0
@@ -49,6 +60,11 @@ class QueuedRequest:
     crash_count: float = 0
     worker: str | None = None
     _deadline: float = 0.0
+    # Of the worker that tokenized it.
+    prompt_fingerprint: str = field(default="", kw_only=True)
+    _cached_tokens: int = field(default=0, init=False)
+    # The workers that have had no room for it.
+    _queued_by: set[str] = field(default_factory=set, init=False)
 
     @property
     def moved(self) -> bool:
@@ -59,7 +75,9 @@ class QueuedRequest:
 @dataclass
 class _ModelQueue:
     requests: set[QueuedRequest] = field(default_factory=set)
+    # Those that no worker can be sent, and those that wait for room on a worker, oldest first.
     waiting: list[QueuedRequest] = field(default_factory=list)
+    on_workers: dict[QueuedRequest, None] = field(default_factory=dict)
     # By owner, the number of its latest assignment.
     last_assigned: dict[str, int] = field(default_factory=dict)
 
@@ -82,16 +100,18 @@ class _ModelQueue:
 def prefix_keys(token_ids: Sequence[int], owner: str = "") -> list[int]:
     """A key for each of the prompt's prefixes of whole chunks, shortest first."""
     keys = [hash(owner)]
-    for end in range(_PREFIX_CHUNK_TOKENS, len(token_ids) + 1, _PREFIX_CHUNK_TOKENS)[:_MAX_PREFIX_CHUNKS]:
-        keys.append(hash((keys[-1], *token_ids[end - _PREFIX_CHUNK_TOKENS : end])))
+    for start, end in itertools.pairwise(
+        (0, *_PREFIX_LENGTHS[: bisect.bisect(_PREFIX_LENGTHS, len(token_ids))])
+    ):
+        keys.append(hash((keys[-1], *token_ids[start:end])))
     return keys[1:]
 
 
 class Dispatcher:
-    """Admits requests, queues them fairly among owners, and assigns each to a worker with room.
+    """Sends each request to a worker, and bounds the number and the wait of those that find no room.
 
-    It owns the queues and the count of each worker's sequences. `WorkerPool` calls it on the gateway's event
-    loop, keeps `workers` current and gives the time; it does no I/O.
+    Only a worker knows its KV memory and the requests of other gateways, so it alone admits. `WorkerPool` calls
+    this on the gateway's event loop, keeps `workers` current and gives the time; it does no I/O.
     """
 
     def __init__(self, max_queued: int, queue_seconds: float, recovery_seconds: float) -> None:
@@ -107,7 +127,7 @@ class Dispatcher:
 
     @property
     def queued(self) -> int:
-        return sum(len(queue.waiting) for queue in self._queues.values())
+        return sum(len(queue.waiting) + len(queue.on_workers) for queue in self._queues.values())
 
     def models(self) -> list[str]:
         return sorted({worker.model for worker in self.workers.values()})
@@ -136,15 +156,15 @@ class Dispatcher:
     def open(
         self, model: str, sequences: int, notify: Callable[[str | GatewayError], None], owner: str = ""
     ) -> QueuedRequest:
-        """Admits a request before its prompt is tokenized, or raises. The caller must `close` it."""
+        """Takes a request before it is tokenized, unless the queue is full. The caller must `close` it."""
         if not (ready := self.ready(model)):
             raise UnavailableError(self.why_unavailable(model))
         queue = self._queues.setdefault(model, _ModelQueue())
         assigned = sum(len(self._assigned.get(w.address, ())) for w in self.workers_of(model))
         free = sum(max(worker.max_active - self._sequences[worker.address], 0) for worker in ready)
-        if len(queue.requests) - assigned >= free + self._max_queued:
+        if len(queue.requests) - assigned + len(queue.on_workers) >= free + self._max_queued:
             # An owner with fewer waiting requests than another gets in, and `enqueue` evicts one of the other's.
-            counts = Counter(request.owner for request in queue.requests if not request.worker)
+            counts = Counter(r.owner for r in queue.requests if not r.worker or r in queue.on_workers)
             if counts[owner] + 1 >= max(counts.values(), default=0):
                 raise self._queue_full(model)
         request = QueuedRequest(model, sequences, notify, owner)
@@ -160,17 +180,33 @@ class Dispatcher:
             request.notify(errors.GenerationFailedError(reason))
             return
         moved = request.moved
-        request._deadline = now + (self._recovery_seconds if moved else self._queue_seconds)
+        if moved or not request._queued_by:
+            request._deadline = now + (self._recovery_seconds if moved else self._queue_seconds)
         position = sum(other.moved for other in queue.waiting) if moved else len(queue.waiting)
         queue.waiting.insert(position, request)
         self.dispatch(now)
-        new = [other for other in queue.waiting if not other.moved]
-        if not moved and request.worker is None and len(new) > self._max_queued:
-            # The newest request of the owner with the most is evicted.
-            counts = Counter(other.owner for other in new)
-            evicted = max(new, key=lambda other: (counts[other.owner], other is request, other._deadline))
-            queue.waiting.remove(evicted)
-            evicted.notify(self._queue_full(request.model))
+        if not moved and request.worker is None:
+            self._bound_queue(request)
+
+    def mark_queued(self, request: QueuedRequest, now: float) -> None:
+        """Its worker has no room for it yet. Until `mark_started` it counts as waiting."""
+        request._queued_by.add(request.worker or "")
+        request.fingerprint = None
+        self._queues[request.model].on_workers[request] = None
+        self._review(request, self.ready(request.model), now)
+        if request in self._queues[request.model].on_workers:
+            self._bound_queue(request)
+
+    def mark_started(self, request: QueuedRequest, fingerprint: str) -> None:
+        self._queues[request.model].on_workers.pop(request, None)
+        request.fingerprint = fingerprint
+
+    def set_sequences(self, request: QueuedRequest, sequences: int, now: float) -> None:
+        """Frees the places of the choices that have ended."""
+        if request.worker:
+            self._sequences[request.worker] += sequences - request.sequences
+        request.sequences = sequences
+        self.dispatch(now)
 
     def close(self, request: QueuedRequest, now: float) -> None:
         queue = self._queues[request.model]
@@ -186,13 +222,17 @@ class Dispatcher:
         """Assigns the requests that fit on a worker, and fails those whose wait has timed out."""
         for model, queue in self._queues.items():
             ready = self.ready(model)
-            # Once a request waits for room, later ones must not take it, or a large request would starve.
+            for request in list(queue.on_workers):
+                self._review(request, ready, now)
+            # Where a request is held back for room, later ones must not take that, or a large one would starve.
             blocked = False
             owners = len({request.owner for request in queue.requests}) if queue.waiting else 0
             waiting, queue.waiting = queue.in_fair_order(), []
             for request in waiting:
-                eligible = [] if blocked and owners == 1 else self._eligible(request, ready, now)
-                with_room = [w for w in eligible if not blocked and self._has_room(w, request)]
+                eligible = self._eligible(request, ready, now)
+                with_room = [
+                    w for w in eligible if w.reports_queued or (not blocked and self._has_room(w, request))
+                ]
                 with_room = with_room or [w for w in eligible if self._is_below_share(w, request, owners)]
                 if with_room:
                     self._assign(request, self._least_loaded(request, with_room))
@@ -201,6 +241,31 @@ class Dispatcher:
                 else:
                     queue.waiting.append(request)
                     blocked |= bool(eligible)
+
+    def _review(self, request: QueuedRequest, ready: list[WorkerView], now: float) -> None:
+        """Ends the wait of a request on a full worker, or tries a worker with room, each of them once."""
+        if now >= request._deadline:
+            self._unassign(request)
+            request.notify(self._timed_out(request, ready))
+            return
+        free = [w for w in ready if w.address not in request._queued_by and self._has_room(w, request)]
+        if free := self._eligible(request, free, now):
+            staying = [worker for worker in ready if worker.address == request.worker]
+            if (best := self._least_loaded(request, free + staying)) in free:
+                self._unassign(request)
+                self._assign(request, best)
+
+    def _bound_queue(self, latest: QueuedRequest) -> None:
+        """Refuses the newest request of the owner with the most, if `latest` is one too many."""
+        queue = self._queues[latest.model]
+        new = [request for request in (*queue.waiting, *queue.on_workers) if not request.moved]
+        if len(new) > self._max_queued:
+            counts = Counter(request.owner for request in new)
+            evicted = max(new, key=lambda each: (counts[each.owner], each is latest, each._deadline))
+            if evicted in queue.waiting:
+                queue.waiting.remove(evicted)
+            self._unassign(evicted)
+            evicted.notify(self._queue_full(latest.model))
 
     def _eligible(self, request: QueuedRequest, ready: list[WorkerView], now: float) -> list[WorkerView]:
         if request.crash_count >= MAX_CRASHES - 1:
@@ -212,7 +277,8 @@ class Dispatcher:
             if len(ready) < needed or any(other.crash_count >= MAX_CRASHES - 1 for other in running):
                 return []
         long_enough = (worker for worker in ready if worker.context_length >= request.context_length)
-        return [worker for worker in long_enough if request.fingerprint in (None, worker.fingerprint)]
+        same_weights = (worker for worker in long_enough if request.fingerprint in (None, worker.fingerprint))
+        return [worker for worker in same_weights if worker.reads(request.prompt_fingerprint)]
 
     def _has_room(self, worker: WorkerView, request: QueuedRequest) -> bool:
         # A moved request was admitted before. It waits at the worker, where it outranks later arrivals.
@@ -227,15 +293,26 @@ class Dispatcher:
         return sum(r.sequences for r in assigned if r.owner == request.owner) < worker.max_active // owners
 
     def _least_loaded(self, request: QueuedRequest, workers: list[WorkerView]) -> WorkerView:
-        cached = {self._prefix_workers.get(key): chunks for chunks, key in enumerate(request.prefixes, 1)}
-
         def cost(worker: WorkerView) -> int:
-            outstanding = sum(other.outstanding_tokens for other in self._assigned.get(worker.address, ()))
-            return outstanding - _CACHED_TOKEN_WEIGHT * _PREFIX_CHUNK_TOKENS * cached.get(worker.address, 0)
+            others = [other for other in self._assigned.get(worker.address, ()) if other is not request]
+            full = (
+                worker.address in request._queued_by or sum(r.sequences for r in others) >= worker.max_active
+            )
+            load = sum(other.outstanding_tokens for other in others) + full * _FULL_WORKER_TOKENS
+            return load - _CACHED_TOKEN_WEIGHT * self._cached_tokens(request, worker)
 
         return min(workers, key=cost) if len(workers) > 1 else workers[0]
 
+    def _cached_tokens(self, request: QueuedRequest, worker: WorkerView) -> int:
+        """The length of the longest prefix that the worker was the last to be sent, before this request."""
+        if worker.address == request.worker:
+            return request._cached_tokens
+        prefixes = zip(request.prefixes, _PREFIX_LENGTHS, strict=False)
+        return max((n for key, n in prefixes if self._prefix_workers.get(key) == worker.address), default=0)
+
     def _assign(self, request: QueuedRequest, worker: WorkerView) -> None:
+        request._cached_tokens = self._cached_tokens(request, worker)
+        request.outstanding_tokens = max(request.outstanding_tokens - request._cached_tokens, 0)
         request.worker, request.fingerprint = worker.address, worker.fingerprint
         self._assigned.setdefault(worker.address, set()).add(request)
         self._sequences[worker.address] += request.sequences
@@ -249,6 +326,7 @@ class Dispatcher:
 
     def _unassign(self, request: QueuedRequest) -> None:
         address, request.worker = request.worker, None
+        self._queues[request.model].on_workers.pop(request, None)
         if address is not None:
             self._assigned[address].remove(request)
             self._sequences[address] -= request.sequences

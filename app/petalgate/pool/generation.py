@@ -34,7 +34,7 @@ class Generation(DeltaQueue[Delta]):
         # Of the deltas that the reader has taken.
         self.completion_tokens = 0
         self.task: asyncio.Task[None] | None = None
-        # Hooks for quotas. `on_start` runs when the request first leaves the queue, and may raise to refuse it.
+        # Hooks for quotas. `on_start` runs when a worker first admits the request, and may raise to refuse it.
         self.on_start: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
         self._message = _first_message(request, defaults)
@@ -46,6 +46,10 @@ class Generation(DeltaQueue[Delta]):
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    @property
+    def unfinished_choices(self) -> int:
+        return self._unfinished
 
     @property
     def usage(self) -> tuple[int, int]:
@@ -153,6 +157,7 @@ def _first_message(request: GenerationRequest, defaults: pb.Sampling) -> pb.Gene
         score_prompt=request.score_prompt,
         own_markers=any(isinstance(prompt, ChatPrompt) and prompt.own_markers for prompt in request.prompts),
         embed_prompt=request.embed_prompt,
+        independent_prompts=request.sampling.seed is None,
         resume=[pb.Progress() for _ in range(request.choices)],
     )
     seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed % 2**64

@@ -1,10 +1,11 @@
 """Runs each request to its end: tokenize, queue, stream, and move it whenever its worker is lost."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from google.protobuf.message import Message
@@ -26,9 +27,6 @@ from petalgate_proto.v1 import worker_pb2 as pb
 
 _log = logging.getLogger(__name__)
 
-# The dispatcher's answer to each `enqueue`: a worker's address, or why there will be none.
-_Answers = asyncio.Queue[str | GatewayError]
-
 # After this many tokens from one worker, the request no longer counts as a cause of crashes.
 _CRASH_RESET_TOKENS = 16
 # A request's load is estimated again after this many tokens.
@@ -38,6 +36,21 @@ _DEADLINE_CHECK_SECONDS = 0.25
 _INCOMPLETE_GRACE_SECONDS = 1
 _UNARY_TIMEOUT_SECONDS = 120
 _MIN_LEASE_SECONDS = 10
+
+
+class _WithdrawnError(Exception):
+    """The dispatcher has taken a request back from the worker on which it waited."""
+
+
+class _Answers(asyncio.Queue[str | GatewayError]):
+    """The dispatcher's answers to one request: a worker's address, or why there will be none."""
+
+    call: asyncio.Future[None] | None = None
+
+    def notify(self, answer: str | GatewayError) -> None:
+        self.put_nowait(answer)
+        if self.call and not self.call.done():
+            self.call.set_exception(_WithdrawnError())
 
 
 class WorkerPool:
@@ -55,6 +68,7 @@ class WorkerPool:
         self.event_log = EventLog()
         self._recovery_seconds = settings.recovery_timeout
         self._generations: set[Generation] = set()
+        self._mixed_models: set[str] = set()
 
     async def run(self) -> None:
         async def enforce_deadlines() -> None:
@@ -87,12 +101,13 @@ class WorkerPool:
             raise UnavailableError(reasons or "no worker is connected")
 
     def generate(self, request: GenerationRequest) -> Generation:
-        """Admits the request or raises at once. The caller must close what it gets."""
+        """Raises at once if the queue is full. The caller must close what it gets."""
         self._refuse_if_draining()
-        state = self.model_state(request.model)
+        state = self._choose_variant(request)
         generation = Generation(request, state.model, state.defaults)
         answers = _Answers(1)
-        queued = self.dispatcher.open(state.model, request.choices, answers.put_nowait, request.owner)
+        queued = self.dispatcher.open(state.model, request.choices, answers.notify, request.owner)
+        queued.prompt_fingerprint = state.prompt_fingerprint
         metrics = GenerationMetrics(self.metrics, generation)
 
         # A callback, since a task that is cancelled before its first step runs no `finally`.
@@ -120,7 +135,13 @@ class WorkerPool:
             generation.close()
 
     async def tokenize(
-        self, model: str, prompts: tuple[Prompt, ...], limit: int | None, *, bare: bool = False
+        self,
+        model: str,
+        prompts: tuple[Prompt, ...],
+        limit: int | None,
+        *,
+        bare: bool = False,
+        prompt_fingerprint: str = "",
     ) -> list[pb.TokenIds]:
         request = pb.TokenizeRequest(max_tokens=limit, bare=bare)
         for prompt in prompts:
@@ -132,7 +153,7 @@ class WorkerPool:
                 request.inputs.add(text=prompt)
         response = pb.TokenizeResponse()
         if request.inputs:
-            response = await self._call_any_worker(model, "Tokenize", request)
+            response = await self._call_any_worker(model, "Tokenize", request, prompt_fingerprint)
         results = iter(response.results)
         return [pb.TokenIds(token_ids=p) if isinstance(p, tuple) else next(results) for p in prompts]
 
@@ -141,11 +162,26 @@ class WorkerPool:
         response: pb.DetokenizeResponse = await self._call_any_worker(model, "Detokenize", request)
         return response.text
 
+    def _choose_variant(self, request: GenerationRequest) -> pb.WorkerState:
+        """Workers of one model can differ in their template or tokenizer. A request keeps to one kind."""
+        first = self.model_state(request.model)
+        states = [
+            s for w in self.dispatcher.ready(first.model) if (s := self.registry.clients[w.address].state)
+        ]
+        if first.HasField("chat_format") and isinstance(request.prompts[0], ChatPrompt):
+            # Its route has chosen a grammar and a parser by the first one's formats.
+            states = [state for state in states if state.chat_format == first.chat_format]
+        if len({state.prompt_fingerprint for state in states}) < 2:
+            return first
+        return random.choice(states)
+
     async def _run(
         self, generation: Generation, queued: QueuedRequest, answers: _Answers, metrics: GenerationMetrics
     ) -> None:
         request, context_length = generation.request, self.context_length(queued.model)
-        tokenized = await self.tokenize(queued.model, request.prompts, context_length)
+        tokenized = await self.tokenize(
+            queued.model, request.prompts, context_length, prompt_fingerprint=queued.prompt_fingerprint
+        )
         prompts = [tuple(result.token_ids) for result in tokenized]
         generation.opens_reasoning = tokenized[0].opens_reasoning
         generation.add_stop_tokens(tokenized[0].stop_token_ids)
@@ -158,31 +194,57 @@ class WorkerPool:
             generation.add_prompt(token_ids, context_length)
         queued.prefixes = prefix_keys(prompts[0], request.owner)
 
+        queued_at, started = time.monotonic(), False
+
+        def on_admitted() -> None:
+            nonlocal started
+            if not started:
+                generation.on_start()
+                started = True
+                self.metrics.queue_wait.labels(queued.model).observe(time.monotonic() - queued_at)
+
         while not generation.finished:
             queued.outstanding_tokens = generation.prompt_tokens + generation.likely_reply_tokens()
             queued.context_length = generation.context_length_needed()
-            first = not queued.moved
-            self.dispatcher.enqueue(queued, queued_at := time.monotonic())
+            if answers.empty():
+                self.dispatcher.enqueue(queued, time.monotonic())
             if answers.empty():
                 generation.mark_queued()
             if isinstance(address := await answers.get(), GatewayError):
                 raise address
-            if first:
-                generation.on_start()
-            self.metrics.queue_wait.labels(queued.model).observe(time.monotonic() - queued_at)
-            await self._stream(address, generation, queued, metrics)
+            with contextlib.suppress(_WithdrawnError):
+                await self._stream(
+                    address, generation, queued, answers, metrics, on_admitted, started=started
+                )
 
     async def _stream(
-        self, address: str, generation: Generation, queued: QueuedRequest, metrics: GenerationMetrics
+        self,
+        address: str,
+        generation: Generation,
+        queued: QueuedRequest,
+        answers: _Answers,
+        metrics: GenerationMetrics,
+        on_admitted: Callable[[], None],
+        *,
+        started: bool,
     ) -> None:
         """Returns when the generation is finished, or must move."""
         # The address can leave the registry between the assignment and now.
-        if not (client := self.registry.clients.get(address)):
+        if not (client := self.registry.clients.get(address)) or not (state := client.state):
             return
         tokens = counted = 0
+        admitted = False
 
         def on_response(response: pb.GenerateResponse) -> None:
-            nonlocal tokens, counted
+            nonlocal tokens, counted, admitted
+            if response.queued:
+                generation.mark_queued()
+                self.dispatcher.mark_queued(queued, time.monotonic())
+                return
+            if not admitted:
+                admitted = True
+                self.dispatcher.mark_started(queued, state.fingerprint)
+                on_admitted()
             metrics.record_response(brought := generation.record(response))
             tokens += brought
             if tokens > counted:
@@ -190,15 +252,21 @@ class WorkerPool:
                 queued.outstanding_tokens = generation.likely_reply_tokens()
             if tokens >= _CRASH_RESET_TOKENS:
                 queued.crash_count = 0
+            if 0 < generation.unfinished_choices < queued.sequences:
+                self.dispatcher.set_sequences(queued, generation.unfinished_choices, time.monotonic())
 
-        context_length = client.state.window if client.state else 0
-        call = client.generate(generation.message(queued.fingerprint or "", context_length), on_response)
+        message = generation.message(queued.fingerprint or "", state.window)
+        # One that has started before waits on the worker for as long as it takes.
+        message.report_queued = not started and not any(progress.token_ids for progress in message.resume)
+        answers.call = call = client.generate(message, on_response)
         try:
             with translate_errors(client, call):
                 await call
         except WorkerLostError as loss:
-            # A worker that produced tokens first may well have crashed for another reason.
-            queued.crash_count += loss.crashed * (0.5 if tokens else 1)
+            # A worker that produced tokens first may well have crashed for another reason, and one on which the
+            # request only waited certainly has.
+            if queued.moved:
+                queued.crash_count += loss.crashed * (0.5 if tokens else 1)
             _log.info("moving the request from worker %s: %s", client.address, loss)
             self.metrics.moves.labels(queued.model).inc()
             self.event_log.moved[client.address] += 1
@@ -206,12 +274,14 @@ class WorkerPool:
         if not generation.finished:
             raise GenerationFailedError("the worker ended the reply before it was complete")
 
-    async def _call_any_worker(self, model: str, method: str, request: Message) -> Any:
+    async def _call_any_worker(
+        self, model: str, method: str, request: Message, prompt_fingerprint: str = ""
+    ) -> Any:
         """A unary RPC that any worker of the model can answer, retried if that worker is lost."""
         deadline = time.monotonic() + self._recovery_seconds
         crash_count = 0
         while crash_count < MAX_CRASHES - 1:
-            if ready := self.dispatcher.ready(model):
+            if ready := [w for w in self.dispatcher.ready(model) if w.reads(prompt_fingerprint)]:
                 client = self.registry.clients[random.choice(ready).address]
                 call = getattr(client.stub, method)(request, timeout=_UNARY_TIMEOUT_SECONDS)
                 try:
@@ -244,6 +314,15 @@ class WorkerPool:
     def _update_workers(self) -> None:
         views = (client.view() for client in self.registry.distinct())
         self.dispatcher.workers = {view.address: view for view in views if view}
+        mixed = set()
         for model in self.dispatcher.models():
             self.metrics.add_model(model)
+            if len({worker.prompt_fingerprint for worker in self.dispatcher.workers_of(model)} - {""}) > 1:
+                mixed.add(model)
+        for model in mixed - self._mixed_models:
+            _log.warning(
+                "the workers of %s differ in template, tokenizer or defaults; a request keeps to one kind",
+                model,
+            )
+        self._mixed_models = mixed
         self.dispatcher.dispatch(time.monotonic())

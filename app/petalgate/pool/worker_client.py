@@ -70,8 +70,17 @@ class WorkerClient:
             problem = f"no node serves blocks {format_ranges((r.start, r.end) for r in state.missing_blocks)}"
         elif self.phase != "ready" or self._failing:
             problem = f"a worker is {'failing' if self.phase == 'ready' else self.phase}"
-        limits = state.max_active, state.window
-        return WorkerView(self.address, state.model, state.fingerprint, *limits, problem, self.connected)
+        return WorkerView(
+            self.address,
+            state.model,
+            state.fingerprint,
+            state.max_active,
+            state.window,
+            problem,
+            self.connected,
+            state.reports_queued,
+            state.prompt_fingerprint,
+        )
 
     def generate(self, request: pb.GenerateRequest, listener: Listener) -> asyncio.Future[None]:
         if self._exchange is None or self._exchange.closed:

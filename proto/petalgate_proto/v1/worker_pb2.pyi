@@ -106,6 +106,8 @@ class GenerateRequest(_message.Message):
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     OWN_MARKERS_FIELD_NUMBER: _builtins.int
+    REPORT_QUEUED_FIELD_NUMBER: _builtins.int
+    INDEPENDENT_PROMPTS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """For the log."""
     n: _builtins.int
@@ -126,6 +128,12 @@ class GenerateRequest(_message.Message):
     """The caller parses the model's `ChatFormat`, so the text shows all its markers. Else it shows only those of
     `CallFormat`, and reasoning is in <think> tags.
     """
+    report_queued: _builtins.bool
+    """The response that accepts the request waits until a sequence of it is admitted. If none can be at once, a
+    response with `queued` comes first.
+    """
+    independent_prompts: _builtins.bool
+    """Equal prompts get different samples, as they do without a seed."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]: ...
     @_builtins.property
@@ -152,10 +160,12 @@ class GenerateRequest(_message.Message):
         constraint: Global___Constraint | None = ...,
         cache_salt: _builtins.str = ...,
         own_markers: _builtins.bool = ...,
+        report_queued: _builtins.bool = ...,
+        independent_prompts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "constraint", b"constraint", "logprobs", b"logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "cache_salt", b"cache_salt", "constraint", b"constraint", "embed_prompt", b"embed_prompt", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "n", b"n", "own_markers", b"own_markers", "prompts", b"prompts", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "score_prompt", b"score_prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "cache_salt", b"cache_salt", "constraint", b"constraint", "embed_prompt", b"embed_prompt", "fingerprint", b"fingerprint", "independent_prompts", b"independent_prompts", "logprobs", b"logprobs", "n", b"n", "own_markers", b"own_markers", "prompts", b"prompts", "report_queued", b"report_queued", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "score_prompt", b"score_prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__arrived: _TypeAlias = _typing.Literal["arrived"]  # noqa: Y015
     _WhichOneofArgType__arrived: _TypeAlias = _typing.Literal["_arrived", b"_arrived"]  # noqa: Y015
@@ -384,6 +394,9 @@ class GenerateResponse(_message.Message):
 
     DELTAS_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    queued: _builtins.bool
+    """See `GenerateRequest.report_queued`."""
     @_builtins.property
     def deltas(self) -> _containers.RepeatedCompositeFieldContainer[Global___Delta]:
         """Everything that was waiting, at most one delta per choice."""
@@ -397,10 +410,11 @@ class GenerateResponse(_message.Message):
         *,
         deltas: _abc.Iterable[Global___Delta] | None = ...,
         usage: Global___Usage | None = ...,
+        queued: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deltas", b"deltas", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deltas", b"deltas", "queued", b"queued", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -953,6 +967,8 @@ class WorkerState(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     KERNELS_LEFT_OUT_FIELD_NUMBER: _builtins.int
     CHAT_FORMAT_FIELD_NUMBER: _builtins.int
+    REPORTS_QUEUED_FIELD_NUMBER: _builtins.int
+    PROMPT_FINGERPRINT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     model: _builtins.str
@@ -974,6 +990,10 @@ class WorkerState(_message.Message):
     """It holds all the blocks itself."""
     device: _builtins.str
     """As in a node's `Welcome`."""
+    reports_queued: _builtins.bool
+    """It knows `GenerateRequest.report_queued`, so a gateway leaves admission to it."""
+    prompt_fingerprint: _builtins.str
+    """A hash of the tokenizer, the chat template, the formats and `defaults`. Empty if the worker has none."""
     @_builtins.property
     def missing_blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockRange]: ...
     @_builtins.property
@@ -1021,10 +1041,12 @@ class WorkerState(_message.Message):
         kernels: _abc.Iterable[_builtins.str] | None = ...,
         kernels_left_out: _abc.Iterable[_builtins.str] | None = ...,
         chat_format: Global___ChatFormat | None = ...,
+        reports_queued: _builtins.bool = ...,
+        prompt_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "prompt_fingerprint", b"prompt_fingerprint", "reports_queued", b"reports_queued", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015

@@ -14,6 +14,7 @@ from petalgate_common.rpc.channel_options import SHUTTING_DOWN
 from petalgate_proto.v1.worker_pb2 import Counts
 from petalgate_worker import errors
 from petalgate_worker.engine.generation import Generation
+from petalgate_worker.engine.output_collector import RequestOutputCollector
 from petalgate_worker.engine.request import Request
 from petalgate_worker.engine.route import HopLostError, Router
 from petalgate_worker.engine.sampling.output_head import HeadInput, HeadOutput, OutputHead
@@ -62,8 +63,10 @@ class Engine:
         self._config = config
         self._speculator = speculator
         self._head = OutputHead(embedding_and_head, len(tokenizer.token_bytes))
-        self._scheduler = Scheduler[Sequence](router, config, self._give_up)
+        self._scheduler = Scheduler[Sequence](router, config, self._give_up, self._on_admitted)
         self._generations: set[Generation] = set()
+        # Those that the scheduler has yet to see.
+        self._arrivals: set[RequestOutputCollector] = set()
         self._wake = asyncio.Event()
         self._counts = Counts(steps=[0] * _BATCH_BUCKETS)
         self.draining = False
@@ -92,6 +95,7 @@ class Engine:
             raise errors.OverloadedError(f"the worker lets at most {MAX_WAITING} sequences wait")
         generation = Generation(request, self._tokenizer, grammar)
         self._generations.add(generation)
+        self._arrivals.add(generation)
         for sequence in generation.sequences:
             if not sequence.finished:
                 self._scheduler.add(sequence)
@@ -116,6 +120,8 @@ class Engine:
                 # 1. Pack: each route's next tokens become steps, with one row for each sequence.
                 for step in self._scheduler.schedule(time.monotonic()):
                     tasks.create_task(self._run_step(step))
+                while self._arrivals:
+                    self._arrivals.pop().set_queued(True)
                 await wait_and_clear(self._wake, _RETRY_SECONDS if self._scheduler.waiting else None)
 
     async def _run_step(self, step: Step[Sequence]) -> None:
@@ -209,6 +215,10 @@ class Engine:
             for sequence, draft in (await self._speculator.propose(list(decoding), step.cost_model)).items():
                 if decoding[sequence].held:
                     sequence.draft = draft
+
+    def _on_admitted(self, sequence: Sequence) -> None:
+        self._arrivals.discard(sequence.collector)
+        sequence.collector.set_queued(False)
 
     def _fail(self, sequence: Sequence, error: errors.EngineError) -> None:
         self._scheduler.remove(sequence)

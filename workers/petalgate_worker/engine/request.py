@@ -48,6 +48,7 @@ class Request:
     resume: tuple[ResumeState, ...] = ()
     cache_salt: str = ""
     own_markers: bool = False
+    independent_prompts: bool = False
 
 
 class TokenLogprob(NamedTuple):

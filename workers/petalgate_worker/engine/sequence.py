@@ -64,7 +64,8 @@ class Sequence(SequenceState):
         must_go_on = position < request.min_tokens or (matcher and matcher.trigger.must_go_on)
         history = self._counter.history(self.tokens, draft) if request.sampling.penalises else ()
         banned = tuple(self.stop_ids) if must_go_on else ()
-        return SamplingMetadata(request.sampling, self.index % request.n, position, history, banned, allowed)
+        choice = self.index if request.independent_prompts else self.index % request.n
+        return SamplingMetadata(request.sampling, choice, position, history, banned, allowed)
 
     def restore_progress(self, progress: ResumeState) -> None:
         """Restores the state that the previous worker had after these tokens. A new request has none."""

@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template."""
 
+import hashlib
 import json
 import re
 import secrets
@@ -90,6 +91,9 @@ class Tokenizer:
         eos = [*_configured_eos_ids(checkpoint), self._templates.eos_token_id]
         eos += map(by_text.get, calls.stop_tokens if calls else ())
         self.eos_ids = frozenset(index for index in eos if index is not None and 0 <= index < vocab_size)
+        # Equal for tokenizers that make the same ids of a chat, and the same text of ids.
+        traits = self.token_bytes, sorted(self.eos_ids), self._templates.chat_template, str(self.chat_format)
+        self.fingerprint = hashlib.sha256(repr(traits).encode()).hexdigest()
 
     def encode(self, text: str, max_tokens: int | None = None, *, bare: bool = False) -> list[int]:
         ids = self._within_model(self._encode(self._backend, text, max_tokens, add_special=not bare))

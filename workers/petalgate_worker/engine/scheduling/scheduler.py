@@ -45,11 +45,18 @@ class Scheduler(Generic[S]):
     The engine calls it on the event loop and gives it the time. It never waits: `Hop.release` only queues.
     """
 
-    def __init__(self, router: Router, config: SchedulerConfig, give_up: Callable[[S, bool], None]) -> None:
+    def __init__(
+        self,
+        router: Router,
+        config: SchedulerConfig,
+        give_up: Callable[[S, bool], None],
+        on_admitted: Callable[[S], None] = lambda _: None,
+    ) -> None:
         """`give_up(sequence, unroutable)` is told of a sequence that found no route in time, or fails on all."""
         self._router = router
         self._config = config
         self._give_up = give_up
+        self._on_admitted = on_admitted
         self._waiting: list[S] = []
         self._running: dict[S, KVAllocation[S]] = {}
         self._batchers: dict[Route, RouteBatcher[S]] = {}
@@ -206,6 +213,7 @@ class Scheduler(Generic[S]):
 
     def _allocate(self, sequence: S, route: Route) -> None:
         self._waiting.remove(sequence)
+        self._on_admitted(sequence)
         batcher = self._batchers.setdefault(route, RouteBatcher(route, self._prefix_cache))
         entry = CacheEntry(next(self._ids), route, sequence.tokens, sequence.salt)
         self._running[sequence] = KVAllocation(entry, sequence, batcher, first=not sequence.started)

@@ -52,6 +52,7 @@ def parse_request(
         n=n,
         cache_salt=message.cache_salt,
         own_markers=message.own_markers,
+        independent_prompts=message.independent_prompts or not sampling.HasField("seed"),
         stop=stop,
         ignore_eos=sampling.ignore_eos,
         min_tokens=sampling.min_tokens,

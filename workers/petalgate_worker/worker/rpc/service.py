@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import hashlib
 import logging
 import secrets
 import time
@@ -71,6 +72,8 @@ class WorkerService(WorkerServicer):
         self._router = router
         self._grammars = GrammarCompiler(tokenizer)
         self._id = secrets.token_hex(6)
+        defaults = info.defaults.SerializeToString(deterministic=True)
+        self._prompt_fingerprint = hashlib.sha256(tokenizer.fingerprint.encode() + defaults).hexdigest()
         self._context_length = info.max_context_length
         self._tokenizer_threads = ThreadPoolExecutor(2, thread_name_prefix="text")
 
@@ -103,6 +106,8 @@ class WorkerService(WorkerServicer):
             device=self._info.device,
             kernels=KERNELS.in_use,
             kernels_left_out=KERNELS.left_out,
+            reports_queued=True,
+            prompt_fingerprint=self._prompt_fingerprint,
         )
 
     # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
@@ -125,6 +130,9 @@ class WorkerService(WorkerServicer):
 
     async def _generate(self, request: pb.GenerateRequest, send: _Write) -> None:
         async with self.open_generation(request) as generation:
+            if request.report_queued and await generation.must_wait():
+                await send(pb.GenerateResponse(queued=True))
+                await generation.admitted()
             await send(pb.GenerateResponse())
             async for deltas in generation:
                 encode = functools.partial(encode_response, generation, deltas, self._tokenizer)
