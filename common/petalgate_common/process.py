@@ -6,6 +6,7 @@ kills its process group when the other end closes.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -22,6 +23,8 @@ from petalgate_common.logs import start_logging
 SETTINGS_VARIABLE = "_PETALGATE_SETTINGS"
 # Set by a supervisor: "remote" on a machine other than the gateway's, and otherwise "1".
 SUPERVISED_VARIABLE = "_PETALGATE_SUPERVISED"
+# How many sockets the supervisor has sent on the control socket, as its only message.
+SOCKETS_VARIABLE = "_PETALGATE_SOCKETS"
 ERROR_PREFIX = "error: "
 # It fits the smallest socket buffer, that of macOS, so the sender never blocks.
 _MAX_ERROR_BYTES = 8000
@@ -32,9 +35,23 @@ def supervised_pid() -> int | None:
     return os.getpid() if os.environ.get(SUPERVISED_VARIABLE, "remote") != "remote" else None
 
 
+@functools.cache
+def supervisor_sockets() -> tuple[socket.socket, ...]:
+    """The sockets that the supervisor gave this process, if any."""
+    if not (count := int(os.environ.pop(SOCKETS_VARIABLE, 0))):
+        return ()
+    with socket.socket(fileno=os.dup(0)) as control:
+        descriptors = socket.recv_fds(control, 1, count)[1]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return tuple(socket.socket(fileno=descriptor) for descriptor in descriptors)
+
+
 def run_role(main: Callable[[], None], log_level: str, log_format: str = "text") -> NoReturn:
     start_logging(log_level, log_format)
     if SUPERVISED_VARIABLE in os.environ:
+        # Before the thread below, whose read would drop them.
+        supervisor_sockets()
         threading.Thread(target=_die_with_supervisor, daemon=True).start()
     code = 1
     try:

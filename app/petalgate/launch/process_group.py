@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -17,6 +18,7 @@ from petalgate.launch.gateway_status import GatewayStatus
 from petalgate.launch.ports import swarm_port_name
 from petalgate.launch.process_specs import MachineLayout, ProcessSpec
 from petalgate.launch.supervisor.child import SupervisedProcess
+from petalgate.launch.supervisor.gateway import SupervisedGateway
 from petalgate.launch.supervisor.log_mux import LogMux
 from petalgate.launch.supervisor.loop import supervise
 from petalgate.launch.supervisor.spawner import Spawner
@@ -62,6 +64,8 @@ class ProcessGroup:
     # Both are None on a machine that is in no cluster: it holds the whole model, and needs no fixed ports.
     state: MachineState | None = None
     ports: Mapping[str, int] | None = None
+    # The gateway's socket. Without it, each run of the gateway opens its own.
+    listener: socket.socket | None = None
 
     def __post_init__(self) -> None:
         self.peer_dir = self.runtime_dir / "peers"
@@ -166,7 +170,12 @@ class ProcessGroup:
         )
         if self._has_gateway:
             addresses = [self._grpc_address(spec, to_call=True) for spec in layout.workers]
-            yield child("gateway", "gateway", GatewaySettings.merge(settings, worker=addresses))
+            gateway = GatewaySettings.merge(settings, worker=addresses)
+            if self.listener:
+                own = {"listener": self.listener, "grace_seconds": settings.grace}
+                yield SupervisedGateway("gateway", "gateway", gateway, **child.keywords | own)
+            else:
+                yield child("gateway", "gateway", gateway)
         for spec, allocation in zip(layout.workers, plan.workers, strict=True):
             worker = WorkerSettings.merge(
                 settings,

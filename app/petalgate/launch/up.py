@@ -55,14 +55,15 @@ def _check_reachable(host: str) -> None:
 def _run_alone(settings: _Settings, layout: MachineLayout, log: LogMux, *, local: bool) -> None:
     has_keys = check_exposure(settings)
     settings = with_own_secret(settings)
-    # Held through the download, so that a busy port shows first and a free one stays free.
-    with listen(settings.host, settings.port) as reserved, temporary_runtime_dir() as folder:
-        settings = settings.model_copy(update={"port": reserved.getsockname()[1]})
+    # Before the download, so that a busy port shows first.
+    with listen(settings.host, settings.port) as listener, temporary_runtime_dir() as folder:
+        settings = settings.model_copy(update={"port": listener.getsockname()[1]})
         gateway, logdir = _own_gateway(settings), make_logdir(settings, str(settings.port))
-        group = ProcessGroup(settings, layout, gateway, log, local=local, runtime_dir=folder, logdir=logdir)
+        group = ProcessGroup(
+            settings, layout, gateway, log, local=local, runtime_dir=folder, logdir=logdir, listener=listener
+        )
         with contextlib.closing(group):
             plan = group.prepare()
-            reserved.close()
             group.run(plan, banner=ready_banner(settings.model, gateway.url, has_keys=has_keys))
 
 
@@ -93,6 +94,7 @@ def run_gateway_machine(settings: _Settings, layout: MachineLayout, log: LogMux,
             logdir=make_logdir(settings, str(settings.port)),
             state=state,
             ports=ports.numbers,
+            listener=reserved or ports.sockets.pop("gateway"),
         )
         stack.callback(group.close)
         template = _read_template(settings)
@@ -114,8 +116,6 @@ def run_gateway_machine(settings: _Settings, layout: MachineLayout, log: LogMux,
         heartbeat.spans = plan.spans
         stack.enter_context(run_file_server(ports.sockets[FILE_SERVER], state.store, gateway.secret))
         ports.release()
-        if reserved:
-            reserved.close()
         stack.enter_context(heartbeat.running())
         # With a static file the other machines have their command already.
         how_to_join = join_banner(url, settings.secret or "") if isinstance(settings, UpSettings) else ""

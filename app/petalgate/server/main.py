@@ -16,7 +16,7 @@ from petalgate.pool.pool import WorkerPool
 from petalgate.server.app import create_app
 from petalgate.server.connection import http_protocol_class
 from petalgate.server.http.response_runner import ResponseRunner
-from petalgate.server.listener import BACKLOG, listen
+from petalgate.server.listener import BACKLOG, listen, serve_http
 from petalgate.storage.responses import ResponseStore
 from petalgate_common.async_tasks import race
 from petalgate_common.config.settings import GatewaySettings
@@ -77,7 +77,8 @@ async def serve(settings: GatewaySettings, *, has_keys: bool) -> None:
 
     scheme = "https" if settings.tls_cert else "http"
     _log.info("listening on %s://%s", scheme, join_address(settings.host, listener.getsockname()[1]))
-    await race(server.serve([listener]), pool.run(), store.run_cleanup(), auth.keep_saving_usage(), drain())
+    serving = serve_http(server, listener, pool, shutdown, drain)
+    await race(serving, pool.run(), store.run_cleanup(), auth.keep_saving_usage())
     await auth.save_usage()
 
 

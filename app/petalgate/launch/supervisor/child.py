@@ -12,19 +12,27 @@ from pathlib import Path
 from typing import BinaryIO
 
 from petalgate.launch.supervisor.log_mux import LogMux
-from petalgate.launch.supervisor.spawner import Spawner
+from petalgate.launch.supervisor.spawner import Spawned, Spawner
 from petalgate_common.async_tasks import race
 from petalgate_common.config.settings import Settings
 from petalgate_common.errors import StartupError
 from petalgate_common.process import ERROR_PREFIX, receive_error
 
 MAX_CRASHES = 5
+# On top of a role's own grace period, before it is killed.
+EXIT_SECONDS = 5
 _FIRST_BACKOFF_SECONDS = 0.25
 # A process that ends after serving this long starts a new count of crashes.
 _STABLE_SECONDS = 10
 # The replica of a lost process recomputes its streams' KV caches, and a restart would take a core from that.
 _REPLAY_SECONDS = 2
 _MAX_LOG_BYTES = 64 * 2**20
+
+
+def kill_group(pid: int) -> None:
+    # macOS answers EPERM for a group that holds only zombies.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
 
 
 @dataclass(eq=False)
@@ -54,9 +62,14 @@ class SupervisedProcess:
         """Keeps the process running until `stop`. Raises when it cannot."""
         crashes = 0
         while not self._stopping.is_set():
-            code, error = await self._run_once()
+            ended = await self._run_once()
             if self._stopping.is_set():
                 return
+            if ended is None:
+                self.log.info(f"{self.name} is finishing its streams; starting another for new requests")
+                crashes, self.serving_since = 0, None
+                continue
+            code, error = ended
             if error and not may_restart():
                 raise error
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
@@ -82,26 +95,27 @@ class SupervisedProcess:
 
     def kill(self) -> None:
         self._stopping.set()
-        self._kill_group()
+        if self.pid:
+            kill_group(self.pid)
 
-    def _kill_group(self) -> None:
-        # macOS answers EPERM for a group that holds only zombies.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            if self.pid:
-                os.killpg(self.pid, signal.SIGKILL)
-
-    async def _run_once(self) -> tuple[int, StartupError | None]:
+    async def _run_once(self) -> tuple[int, StartupError | None] | None:
+        """The exit status and the error. None says that the process still drains, and may be replaced now."""
         # Its own group keeps the terminal's Ctrl-C from it, so that roles stop in order, and holds its p2pd.
-        process, control, stdout = self.spawner.spawn(self.role, self.settings, remote=self.remote)
-        self.pid = process.pid
+        spawned = self.spawner.spawn(self.role, self.settings, remote=self.remote)
+        self.pid = spawned.process.pid
+        return await self._wait(spawned)
+
+    async def _wait(self, spawned: Spawned) -> tuple[int, StartupError | None]:
+        process, control, stdout = spawned
         relay = asyncio.create_task(self._relay(stdout))
         # The loop's own executor has fewer threads than there may be children.
         with control, ThreadPoolExecutor(1) as waiter:
             try:
                 code = await asyncio.wrap_future(waiter.submit(process.wait))
             finally:
-                self._kill_group()
-                self.pid = None
+                kill_group(process.pid)
+                if self.pid == process.pid:
+                    self.pid = None
                 await asyncio.wait([relay], timeout=1)
             if error := receive_error(control):
                 # The error of a process that never served is printed once, when the supervisor gives up.

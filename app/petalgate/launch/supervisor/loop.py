@@ -4,13 +4,10 @@ import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Sequence
 
-from petalgate.launch.supervisor.child import SupervisedProcess
+from petalgate.launch.supervisor.child import EXIT_SECONDS, SupervisedProcess
 from petalgate.launch.supervisor.log_mux import LogMux
 from petalgate_common.async_tasks import race
 from petalgate_common.process import Shutdown
-
-# On top of a role's own grace period, before it is killed.
-_EXIT_SECONDS = 5
 
 
 async def supervise(
@@ -32,7 +29,7 @@ async def supervise(
         if chosen := {child: task for child, task in tasks.items() if child.role in roles}:
             for child in chosen:
                 child.stop()
-            exited = asyncio.wait(chosen.values(), timeout=grace_seconds + _EXIT_SECONDS)
+            exited = asyncio.wait(chosen.values(), timeout=grace_seconds + EXIT_SECONDS)
             await race(exited, shutdown.forced.wait())
 
     try:

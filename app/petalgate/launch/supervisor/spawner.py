@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
@@ -14,7 +15,7 @@ from petalgate_common.config.provision_messages import MachinePlan, PrepareReque
 from petalgate_common.config.settings import Settings
 from petalgate_common.errors import StartupError
 from petalgate_common.fork_protocol import FORK_SERVER_ROLE, READY, ForkRequest, ForkServerSettings
-from petalgate_common.process import SETTINGS_VARIABLE, SUPERVISED_VARIABLE, receive_error
+from petalgate_common.process import SETTINGS_VARIABLE, SOCKETS_VARIABLE, SUPERVISED_VARIABLE, receive_error
 from petalgate_common.roles import role_command, role_environment
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -97,25 +98,33 @@ class Spawner:
             raise SystemExit(code)
         return MachinePlan.model_validate_json(output.splitlines()[-1])
 
-    def spawn(self, role: str, settings: Settings, *, remote: bool = False) -> Spawned:
-        """A `remote` process is not on the gateway's machine."""
+    def spawn(
+        self, role: str, settings: Settings, *, remote: bool = False, sockets: Sequence[socket.socket] = ()
+    ) -> Spawned:
+        """A `remote` process is not on the gateway's machine. It gets `sockets` from `supervisor_sockets`."""
         supervised = "remote" if remote else "1"
         variables = {SETTINGS_VARIABLE: settings.to_json(), SUPERVISED_VARIABLE: supervised}
+        if sockets:
+            variables[SOCKETS_VARIABLE] = str(len(sockets))
         if self._server and role != "gateway":
             try:
-                return _spawn(role, variables, self._server[1])
+                return _spawn(role, variables, sockets, self._server[1])
             except OSError:
                 self.close()
-        return _spawn(role, variables, None)
+        return _spawn(role, variables, sockets, None)
 
 
-def _spawn(role: str, variables: dict[str, str], fork_server: socket.socket | None) -> Spawned:
+def _spawn(
+    role: str, variables: dict[str, str], sockets: Sequence[socket.socket], fork_server: socket.socket | None
+) -> Spawned:
     # The output of `prepare` is the plan, and it draws its progress on the terminal.
     preparing = role == "prepare"
     control, their_control = socket.socketpair()
     reading, writing = os.pipe()
     with their_control, os.fdopen(writing, "wb"), contextlib.ExitStack() as on_failure:
         ours = on_failure.enter_context(control), on_failure.enter_context(os.fdopen(reading, "rb"))
+        if sockets:
+            socket.send_fds(control, [b"\0"], [each.fileno() for each in sockets])
         stdin, stdout, stderr = their_control.fileno(), writing, 2 if preparing else writing
         process: subprocess.Popen[bytes] | _Fork
         if fork_server:
