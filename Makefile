@@ -7,6 +7,8 @@ IN_PARALLEL := -n 2 --dist loadfile
 NEED_IP := command -v ip >/dev/null || { apt-get update -qq && apt-get install -qq --yes iproute2; }
 NEED_CHROMIUM := { command -v "$${CHROMIUM:-chromium}" && command -v curl; } >/dev/null || \
 	{ apt-get update -qq && apt-get install -qq --no-install-recommends chromium curl >/dev/null; }
+NEED_POSTGRES := { command -v initdb || ls /usr/lib/postgresql/*/bin/initdb; } >/dev/null 2>&1 || \
+	{ apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends postgresql >/dev/null; }
 
 .PHONY: install run lint format stubs docs matrix bench soak test test-cuda
 .PHONY: test-faults test-clients test-interop test-browser test-machines test-compose test-cuda-image test-install
@@ -18,13 +20,14 @@ $(READY): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Petalgate needs Python 3.11 or newer: make PYTHON=/path/to/python" >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	sh scripts/install_torch.sh .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[worker,nf4,bench,dev$$(nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[worker,nf4,postgres,bench,dev$$(nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)]"
 	@touch $@
 
 run: $(READY)
 	@exec $(BIN)/petalgate up $(ARGS)
 
 test: $(READY)
+	$(NEED_POSTGRES)
 	$(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 test-cuda: $(READY)
@@ -49,6 +52,7 @@ gpu-report:
 		$(or $(REPORT_PYTHON),$(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 test-faults: $(READY)
+	$(NEED_POSTGRES)
 	$(NEED_IP)
 	$(BIN)/pytest $(IN_PARALLEL) tests/faults $(ARGS)
 
@@ -88,6 +92,7 @@ test-release: $(READY)
 
 # Each folder holds the oldest libraries that pyproject.toml allows, and hides those of .venv.
 test-lowest: $(READY) .venv-lowest/.installed
+	$(NEED_POSTGRES)
 	PYTHONPATH="$(CURDIR)/.venv-lowest/gateway" $(BIN)/pytest $(LOWEST_GATEWAY_TESTS) $(ARGS)
 	PYTHONPATH="$(CURDIR)/.venv-lowest/model" $(BIN)/pytest $(LOWEST_MODEL_TESTS) $(ARGS)
 
@@ -122,6 +127,7 @@ test-cuda-image: $(READY)
 
 # The programs that the tests need beside Python's packages, at one go: apt installs for one caller at a time.
 install-programs:
+	$(NEED_POSTGRES)
 	$(NEED_IP)
 	$(NEED_CHROMIUM)
 	sh scripts/install_compose_tools.sh --no-engine
@@ -168,7 +174,9 @@ stubs: $(READY)
 	@touch $@
 
 bench: $(READY) .venv-stock/.installed .venv-peers/.installed .venv-llama/build/bin/llama-server
+	$(NEED_POSTGRES)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(READY)
+	$(NEED_POSTGRES)
 	$(BIN)/python -m benchmarks.soak $(ARGS)

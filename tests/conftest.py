@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests.support import processes, warm_start
 from tests.support.cluster import Launcher
 
-pytest_plugins = ["tests.support.model_servers"]
+pytest_plugins = ["tests.support.model_servers", "tests.support.postgres"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

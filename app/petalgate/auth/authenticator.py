@@ -53,7 +53,7 @@ class Authenticator:
         self.secret = settings.cluster_secret()
         self.quotas = Quotas()
         self.tokenizer_limiter = TokenizerLimiter()
-        self._keys = KeyStore(settings.data_dir)
+        self._keys = KeyStore(settings.data_dir, settings.database)
         self._flag_keys = {d: KeyRecord(d, "--api-key", admin=True) for d in map(digest_of, settings.api_key)}
         self._has_keys = has_keys
         self._token_secret = Secret(Secret.generate())

@@ -16,7 +16,9 @@ def check_exposure(settings: GatewayOptions) -> bool:
         raise StartupError("--tls-key needs --tls-cert")
     check_pem_files(settings.tls_cert, settings.tls_key, None, "--tls")
     with fatal_storage_errors():
-        has_keys = asyncio.run(KeyStore(settings.data_dir).exist()) or bool(settings.api_key)
+        has_keys = asyncio.run(KeyStore(settings.data_dir, settings.database).exist()) or bool(
+            settings.api_key
+        )
     if not (has_keys or settings.no_auth or is_loopback(settings.host)):
         raise StartupError(
             f"with no key, anyone who reaches {settings.host or 'this machine'} could use the model; run "

@@ -55,13 +55,13 @@ class Quotas:
         self._require_tokens(key, now)
         self._started[key.digest].add(generation)
 
-    def close(self, key: KeyRecord, generation: Generation, now: float) -> None:
+    def close(self, key: KeyRecord, generation: Generation, now: float, *, count_usage: bool = True) -> None:
         self._open[key.digest].remove(generation)
         self._started[key.digest].discard(generation)
         if limit := key.tokens_per_minute:
             bucket = self._tokens[key.digest]
             bucket.amount = bucket.level(limit, now) + sum(generation.usage)
-        if any(generation.usage):
+        if count_usage and any(generation.usage):
             self.add_usage(key.digest, KeyUsage(1, *generation.usage))
 
     def add_usage(self, digest: str, usage: KeyUsage) -> None:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator
 from petalgate.cli.options import CommandTable
 from petalgate.storage.database import fatal_storage_errors
 from petalgate.storage.keys import KeyLimits, KeyRecord, KeyStore
-from petalgate_common.config.settings import POSITIONAL, StorageOptions
+from petalgate_common.config.settings import POSITIONAL, DatabaseOptions
 from petalgate_common.config.values import Count
 from petalgate_common.errors import StartupError
 
@@ -20,7 +20,7 @@ def _check_name(name: str) -> str:
     return name
 
 
-class _NameSettings(StorageOptions):
+class _NameSettings(DatabaseOptions):
     name: Annotated[str, AfterValidator(_check_name), POSITIONAL]
 
 
@@ -43,7 +43,11 @@ def _create(settings: _CreateSettings) -> None:
     Example: petalgate keys create laptop --requests-per-minute 60
     """
     limits = KeyLimits(settings.requests_per_minute, settings.tokens_per_minute, settings.max_concurrent)
-    print(asyncio.run(KeyStore(settings.data_dir).create(settings.name, settings.admin, limits)))
+    print(
+        asyncio.run(
+            KeyStore(settings.data_dir, settings.database).create(settings.name, settings.admin, limits)
+        )
+    )
 
 
 @fatal_storage_errors()
@@ -53,13 +57,13 @@ def _revoke(settings: _NameSettings) -> None:
     \b
     Example: petalgate keys revoke laptop
     """
-    folder, name = settings.data_dir, settings.name
-    if not asyncio.run(KeyStore(folder).revoke(name)):
-        raise StartupError(f"{folder} has no working key {name!r}; see petalgate keys list")
+    if not asyncio.run(KeyStore(settings.data_dir, settings.database).revoke(settings.name)):
+        place = "the database" if settings.database else settings.data_dir
+        raise StartupError(f"{place} has no working key {settings.name!r}; see petalgate keys list")
 
 
 @fatal_storage_errors()
-def _list(settings: StorageOptions) -> None:
+def _list(settings: DatabaseOptions) -> None:
     """Show each key's limits and what it has used.
 
     \b
@@ -67,7 +71,7 @@ def _list(settings: StorageOptions) -> None:
     """
     head = ["name", "created", "state", "requests/min", "tokens/min", "at once"]
     head += ["requests", "prompt tokens", "reply tokens"]
-    rows = [head, *map(_row, asyncio.run(KeyStore(settings.data_dir).all()))]
+    rows = [head, *map(_row, asyncio.run(KeyStore(settings.data_dir, settings.database).all()))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -83,6 +87,6 @@ def _row(key: KeyRecord) -> list[str]:
 
 KEY_COMMANDS: CommandTable = {
     "create": (_CreateSettings, _create),
-    "list": (StorageOptions, _list),
+    "list": (DatabaseOptions, _list),
     "revoke": (_NameSettings, _revoke),
 }

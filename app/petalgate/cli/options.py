@@ -65,6 +65,8 @@ def _metavar(key: str, field: FieldInfo) -> str:
     noun = key.rpartition("_")[2].upper()
     if (field.description or "").startswith("Seconds"):
         return "SECONDS"
+    if key == "database":
+        return "URL"
     if noun in ("MEMORY", "PORT", "DIR", "LOGDIR", "FOLDER"):
         return noun
     return {int: "N", float: "NUMBER", Path: "FILE"}.get(plain, noun)

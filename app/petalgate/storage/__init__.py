@@ -1,1 +1,1 @@
-"""The gateway's SQLite files."""
+"""The gateway's keys and responses, in SQLite files or in PostgreSQL."""

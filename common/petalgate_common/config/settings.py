@@ -93,6 +93,11 @@ class StorageOptions(Settings):
     """Folder for what outlasts a restart. Default: the user's data folder, on Linux ~/.local/share/petalgate."""
 
 
+class DatabaseOptions(StorageOptions):
+    database: values.DatabaseUrl | None = Field(default=None, repr=False)
+    """postgresql://USER:PASSWORD@HOST/NAME, for keys and responses of many gateways. Default: files in --data-dir."""
+
+
 class _Recovery(Settings):
     recovery_timeout: Seconds = 60
     """Seconds that a running stream waits for a lost worker or node to be replaced."""
@@ -128,7 +133,7 @@ class RequestLimits(Settings):
     """Seconds that a client may take to send a request."""
 
 
-class GatewayOptions(GrpcOptions, RequestLimits, _Recovery, StorageOptions):
+class GatewayOptions(GrpcOptions, RequestLimits, _Recovery, DatabaseOptions):
     host: str = "127.0.0.1"
     """Address that the HTTP server listens on."""
     port: int = Field(default=8000, ge=0, le=65535)
@@ -155,6 +160,8 @@ class GatewayOptions(GrpcOptions, RequestLimits, _Recovery, StorageOptions):
     """Days for which a stored response is kept."""
     max_stored: Count = 100_000
     """Stored responses to keep for each key; the oldest go first."""
+    database_timeout: Seconds = 60
+    """Seconds that a stored response pauses while the --database is away, before it fails."""
 
 
 class ModelSettings(ProcessOptions):
@@ -194,7 +201,7 @@ class WorkerOptions(ModelSettings, GrpcOptions, _Recovery):
     max_context: int | None = Field(default=None, ge=2)
     """Most tokens of prompt and reply together. Default: all that the model and the KV caches allow."""
     prefix_cache: int = Field(default=MAX_PREFIX_CACHE_TOKENS, ge=0)
-    """Most tokens of finished sequences that a worker leaves on its nodes for reuse, where memory allows; 0 for none."""
+    """Most tokens of finished sequences that a worker leaves on its nodes for reuse, if memory allows; 0 for none."""
     replay_memory: Size = 2**30
     """Memory in which a worker keeps each node's inputs, so that a lost node's blocks alone are computed again."""
     speculate: int = Field(default=8, ge=0, le=15)

@@ -107,6 +107,17 @@ def _check_key(key: str) -> str:
     return key
 
 
+def _check_database_url(url: str) -> str:
+    # No message has any part of the URL, since it may hold a password.
+    scheme, _, rest = url.partition("://")
+    if scheme not in ("postgresql", "postgres") or not url.isprintable():
+        raise ValueError("expected a URL such as postgresql://USER:PASSWORD@HOST/NAME")
+    # libpq would take the rest of such a password for the host or the database, and quote it in its errors.
+    if re.search(r"[@/].*@", rest):
+        raise ValueError("write @ as %40 and / as %2F in a user's name, a password or a parameter")
+    return url
+
+
 def _check_grpc_address(address: str) -> str:
     if not re.fullmatch(r"unix:/[^\0]+", address):
         split_address(address)
@@ -144,6 +155,7 @@ Count = Annotated[int, Field(ge=1, le=2**31)]
 Span = Annotated[tuple[int, int], _parse_span, AfterValidator(_check_span)]
 PortRange = Annotated[tuple[int, int], _parse_ports, AfterValidator(_check_ports)]
 ApiKey = Annotated[str, AfterValidator(_check_key)]
+DatabaseUrl = Annotated[str, AfterValidator(_check_database_url)]
 Origin = Annotated[
     str,
     AfterValidator(lambda origin: origin.lower().removesuffix("/")),

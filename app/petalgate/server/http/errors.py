@@ -13,12 +13,13 @@ from petalgate.auth.authenticator import BadKeyError
 from petalgate.auth.signatures import BadSignatureError, ClockSkewError
 from petalgate.pool import errors
 from petalgate.server.http.encoding import json_response
-from petalgate.storage.database import StorageError
+from petalgate.storage.database import DatabaseAwayError, StorageError
 from petalgate_common.logs import REQUEST_ID
 
 # Under this path, errors have Anthropic's shape.
 MESSAGES_PATH = "/v1/messages"
 _MAX_MESSAGE_CHARACTERS = 4000
+_DATABASE_AWAY = "the database is away; try again soon. The gateway's log has the cause"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -70,6 +71,7 @@ _STATUS_AND_CODE: dict[type[errors.GatewayError], tuple[int, str]] = {
     errors.OverloadedError: (429, "rate_limit_exceeded"),
     errors.GenerationFailedError: (500, "generation_failed"),
     StorageError: (500, "storage_failed"),
+    DatabaseAwayError: (503, "database_unavailable"),
     errors.UnavailableError: (503, "model_unavailable"),
 }
 
@@ -97,7 +99,9 @@ MESSAGES_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 def error_body(error: errors.GatewayError, path: str = "") -> dict[str, Any]:
-    return build_error_body(*_STATUS_AND_CODE[type(error)], str(error), error.param, path)
+    # The cause names the database's host and user, and this caller's key may be unchecked.
+    message = _DATABASE_AWAY if isinstance(error, DatabaseAwayError) else str(error)
+    return build_error_body(*_STATUS_AND_CODE[type(error)], message, error.param, path)
 
 
 def error_response(error: errors.GatewayError, path: str = "") -> Response:

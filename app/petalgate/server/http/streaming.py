@@ -37,8 +37,18 @@ class Encoder(Protocol):
     def failure(self, error: GatewayError) -> bytes: ...
 
 
-def start_generation(scope: Scope, request: GenerationRequest) -> Generation:
-    """Checks the key's quota and hands the request to the pool. The caller must close the generation."""
+async def admit_generation(
+    scope: Scope, request: GenerationRequest, *, count_usage: bool = True
+) -> Generation:
+    """Checks the key's limits on all gateways, and hands the request to the pool. The caller must close it.
+
+    Without `count_usage` its tokens count against the limits, but the caller adds them to the key's usage.
+    """
+    return start_generation(scope, request, count_usage=count_usage)
+
+
+def start_generation(scope: Scope, request: GenerationRequest, *, count_usage: bool = True) -> Generation:
+    """Like `admit_generation`, but it does not ask the database what other gateways have admitted."""
     pool: WorkerPool = scope["app"].state.pool
     quotas: Quotas = scope["app"].state.authenticator.quotas
     if (key := scope["state"]["caller"].key) is None:
@@ -47,7 +57,7 @@ def start_generation(scope: Scope, request: GenerationRequest) -> Generation:
     generation = pool.generate(dataclasses.replace(request, owner=key.digest))
     quotas.open(key, generation)
     generation.on_start = lambda: quotas.start(key, generation, time.monotonic())
-    generation.on_end = lambda: quotas.close(key, generation, time.monotonic())
+    generation.on_end = lambda: quotas.close(key, generation, time.monotonic(), count_usage=count_usage)
     return generation
 
 
@@ -60,7 +70,7 @@ class GenerationResponse(Response):
         self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = start_generation(scope, self._request)
+        generation = await admit_generation(scope, self._request)
         try:
             responding = asyncio.ensure_future(self._prepare(generation))
             await race(responding, _wait_for_disconnect(receive))
