@@ -22,6 +22,7 @@ from petalgate.launch.supervisor.gateway import SupervisedGateway
 from petalgate.launch.supervisor.log_mux import LogMux
 from petalgate.launch.supervisor.loop import supervise
 from petalgate.launch.supervisor.spawner import Spawner
+from petalgate_common.async_tasks import race
 from petalgate_common.block_ranges import uncovered_ranges
 from petalgate_common.cluster.gateway_client import GatewayClient
 from petalgate_common.cluster.messages import enclosing_span
@@ -30,8 +31,11 @@ from petalgate_common.config.provision_messages import Allocation, JoinParams, M
 from petalgate_common.config.settings import GatewaySettings, NodeSettings, WorkerSettings
 from petalgate_common.config.values import is_wildcard, join_address
 from petalgate_common.errors import StartupError
+from petalgate_common.files import atomic_path
 from petalgate_common.fork_protocol import ForkServerSettings
+from petalgate_common.security.runtime_dir import RestorableFolder
 
+_RESTORE_SECONDS = 0.25
 # Gets the gateway's status, if it answered, and whether every child has served. Returning false stops the children.
 StatusCallback = Callable[[GatewayStatus | None, bool], bool]
 
@@ -70,6 +74,11 @@ class ProcessGroup:
     def __post_init__(self) -> None:
         self.peer_dir = self.runtime_dir / "peers"
         self.peer_dir.mkdir(exist_ok=True)
+        self._restorable = RestorableFolder(self.peer_dir)
+        # `join` puts the cluster's chat template there, and a worker reads it at each start.
+        self._runtime_files = {
+            path: path.read_bytes() for path in self.runtime_dir.iterdir() if path.is_file()
+        }
         self._spawner = Spawner()
         self._has_gateway = self.gateway.is_child_process
 
@@ -126,7 +135,28 @@ class ProcessGroup:
                     # Less often, since many machines may be asking one gateway.
                     await asyncio.sleep(1 if serving else 0.25)
 
-        return asyncio.run(supervise(children, watch, self.settings.grace, self.log))
+        async def watch_and_restore(started: asyncio.Event) -> None:
+            await race(watch(started), self._keep_runtime_dir())
+
+        return asyncio.run(supervise(children, watch_and_restore, self.settings.grace, self.log))
+
+    async def _keep_runtime_dir(self) -> None:
+        """Makes it again if it is deleted. Each child makes its own socket or address file again."""
+        logged = ""
+        while True:
+            try:
+                self._restorable.restore()
+                # A node may have been quicker, with a wider mode.
+                self.runtime_dir.chmod(0o700)
+                for path, data in self._runtime_files.items():
+                    if not path.exists():
+                        with atomic_path(path) as temporary:
+                            temporary.write_bytes(data)
+            except OSError as error:
+                if str(error) != logged:
+                    self.log.info(f"cannot make the runtime folder again: {error}")
+                logged = str(error)
+            await asyncio.sleep(_RESTORE_SECONDS)
 
     def _modules(self) -> list[str]:
         """What this machine's processes import, for the fork server to import once."""

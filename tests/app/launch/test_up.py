@@ -78,13 +78,13 @@ def test_sigkill_leaves_no_process_and_no_runtime_dir(launch, tiny):
     """Also the welcome where there is a key, and logs as JSON."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         options = {"model": tiny, "workers": 1, "nodes": 0, "api_key": "k", "log_format": "json"}
-        process = launch.up(**options, env={"TMPDIR": folder}).process
+        process = launch.up(**options, env={"XDG_RUNTIME_DIR": folder}).process
         curl = process.wait_for_log(r"console: http\S+/, .*\n\n  (curl .*)\n")[1]
         assert "data: [DONE]" in subprocess.check_output(f"KEY=k; {curl} --silent", shell=True, text=True)
         lines = process.log.partition("\n\n")[0].splitlines()
         assert {json.loads(line)["process"] for line in lines} == {"up", "gateway", "worker-0"}
 
-        (socket_path,), family = Path(folder).glob("*/worker-0.sock"), process.family()
+        (socket_path,), family = Path(folder).glob("*/*/worker-0.sock"), process.family()
         os.killpg(process.pid, signal.SIGKILL)
         wait_for(lambda: all(map(is_gone, family)), "the children to end", timeout=20)
         assert not socket_path.parent.exists()

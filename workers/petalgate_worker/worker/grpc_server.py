@@ -2,8 +2,11 @@
 
 import asyncio
 import inspect
+import logging
+import os
 import socket
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any, cast
 
 import grpc
@@ -13,15 +16,20 @@ from grpc_reflection.v1alpha import reflection
 from petalgate_common.config.values import join_address, split_address
 from petalgate_common.errors import StartupError
 from petalgate_common.rpc.channel_options import SERVER_OPTIONS
+from petalgate_common.security.runtime_dir import RestorableFolder
 from petalgate_common.security.tls import Tls
 from petalgate_proto.v1 import localai_pb2, localai_pb2_grpc, worker_pb2, worker_pb2_grpc
 from petalgate_worker.worker.model_manager import ModelManager
 from petalgate_worker.worker.rpc.service import WorkerService
 
+_log = logging.getLogger(__name__)
+
 _SERVICE = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
 _LOCALAI_SERVICE = localai_pb2.DESCRIPTOR.services_by_name["Backend"].full_name
 _MAX_CALLS = 16384
 _HEALTH_PERIOD_SECONDS = 0.25
+# A server whose socket was deleted ends with its last call. gRPC has no grace period without a limit.
+_RETIRED_GRACE_SECONDS = 365 * 86400
 
 
 class GrpcServer:
@@ -29,34 +37,32 @@ class GrpcServer:
 
     def __init__(self, address: str, tls: Tls | None) -> None:
         """Binds at once, so that a busy port shows before the weights are loaded."""
-        self._server = grpc.aio.server(options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
+        self._tls = tls
         self._health = health.aio.HealthServicer()
         unix = address.startswith("unix:")
         try:
             if unix and _is_listening(address.removeprefix("unix:")):
                 raise RuntimeError("gRPC would take the socket from its owner")
-            if tls:
-                port = self._server.add_secure_port(address, tls.for_server())
-            else:
-                port = self._server.add_insecure_port(address)
+            self._server, port = self._bind(address)
         except RuntimeError as error:
             raise StartupError(
                 f"cannot listen on {address}: it is in use or not ours; change --addr"
             ) from error
         self.address = address if unix else join_address(split_address(address)[0], port)
+        self._path = Path(address.removeprefix("unix:")) if unix else None
+        self._folder = RestorableFolder(self._path.parent) if self._path else None
+        # Serves the socket that was made after the first was deleted. The first server keeps its connections.
+        self._replacement: grpc.aio.Server | None = None
+        self._retired: dict[grpc.aio.Server, asyncio.Task[None]] = {}
+        self._restore_error = ""
 
     async def start(self, manager: ModelManager, localai: localai_pb2_grpc.BackendServicer | None) -> None:
-        worker_pb2_grpc.add_WorkerServicer_to_server(cast(WorkerService, _Forwarder(manager)), self._server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        if localai:
-            localai_pb2_grpc.add_BackendServicer_to_server(localai, self._server)
-            names.append(_LOCALAI_SERVICE)
-        reflection.enable_server_reflection(names, self._server)
+        self._manager, self._localai = manager, localai
         await self._set_health(False)
-        await self._server.start()
+        await self._serve(self._server)
 
     async def report_health(self, manager: ModelManager) -> None:
+        """Also makes a Unix socket again if it is deleted."""
         serving = False
         while True:
             # No variable may hold the model across the sleep, or an unload would not free it.
@@ -66,10 +72,53 @@ class GrpcServer:
             if serving != ready:
                 serving = ready
                 await self._set_health(serving)
+            await self._restore_socket()
             await asyncio.sleep(_HEALTH_PERIOD_SECONDS)
 
     async def stop(self) -> None:
-        await self._server.stop(grace=0.2)
+        servers = filter(None, (self._server, self._replacement, *self._retired))
+        await asyncio.gather(*(server.stop(grace=0.2) for server in servers))
+
+    def _bind(self, address: str) -> tuple[grpc.aio.Server, int]:
+        server = grpc.aio.server(options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
+        if self._tls:
+            return server, server.add_secure_port(address, self._tls.for_server())
+        return server, server.add_insecure_port(address)
+
+    async def _serve(self, server: grpc.aio.Server) -> None:
+        worker_pb2_grpc.add_WorkerServicer_to_server(cast(WorkerService, _Forwarder(self._manager)), server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        if self._localai:
+            localai_pb2_grpc.add_BackendServicer_to_server(self._localai, server)
+            names.append(_LOCALAI_SERVICE)
+        reflection.enable_server_reflection(names, server)
+        await server.start()
+
+    async def _restore_socket(self) -> None:
+        """A gRPC server that has started takes no new socket, so this starts another."""
+        if not (self._path and self._folder) or os.path.lexists(self._path):
+            return
+        # A server that stops deletes the path that it was bound to, which by then is its successor's.
+        # This name is as long as the real one, so it fits a socket's address too.
+        draft = self._path.with_name(self._path.name[:-1] + ("~" if self._path.name[-1] != "~" else "_"))
+        try:
+            self._folder.restore()
+            if not os.access(self._path.parent, os.W_OK):
+                raise PermissionError("its folder is not writable")
+            server, _ = self._bind(f"unix:{draft}")
+            await self._serve(server)
+            if old := self._replacement:
+                self._retired[old] = asyncio.create_task(old.stop(_RETIRED_GRACE_SECONDS))
+                self._retired[old].add_done_callback(lambda _: self._retired.pop(old))
+            self._replacement = server
+            draft.replace(self._path)
+        except (OSError, RuntimeError) as error:
+            if str(error) != self._restore_error:
+                _log.warning("%s was deleted, and cannot be made again yet: %s", self._path, error)
+            self._restore_error = str(error)
+        else:
+            _log.warning("%s was deleted, and has been made again", self._path)
 
     async def _set_health(self, serving: bool) -> None:
         answer = health_pb2.HealthCheckResponse

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import statistics
-import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
@@ -27,6 +26,7 @@ from petalgate_common.errors import StartupError
 from petalgate_common.file_limit import raise_file_limit
 from petalgate_common.roles import role_command, role_environment
 from petalgate_common.rpc.channel_options import CHANNEL_OPTIONS
+from petalgate_common.security.runtime_dir import runtime_subfolder
 from petalgate_proto.v1.worker_pb2_grpc import WorkerStub
 
 # By path and figure, the value of each trial.
@@ -40,8 +40,7 @@ def transport(settings: TransportSettings) -> None:
     check_writable(settings.output)
     raise_file_limit()
     with ExitStack() as stack:
-        # Not $TMPDIR, which can be too long for a socket's path.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="petalgate-", dir="/tmp")))
+        folder = stack.enter_context(runtime_subfolder())
         addresses = _start_workers(settings, folder, stack)
         options = GatewaySettings(port=0, worker=addresses, max_queued=MAX_STREAMS, data_dir=folder, grace=0)
         gateway = ManagedProcess("gateway", role_command("gateway"), role_environment(options), quiet=True)

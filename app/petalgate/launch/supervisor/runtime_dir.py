@@ -3,9 +3,10 @@
 import contextlib
 import os
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from petalgate_common.security.runtime_dir import runtime_subfolder
 
 # Its input closes even if we get a SIGKILL. It pauses so that the children, which notice likewise, exit first.
 _CLEANUP_SCRIPT = 'read line; sleep 1; rm -rf -- "$0"'
@@ -13,10 +14,8 @@ _CLEANUP_SCRIPT = 'read line; sleep 1; rm -rf -- "$0"'
 
 @contextlib.contextmanager
 def temporary_runtime_dir() -> Iterator[Path]:
-    # A socket's path has about 100 bytes, which a long TMPDIR would use up.
-    short = len(tempfile.gettempdir()) < 60
     with (
-        tempfile.TemporaryDirectory(prefix="petalgate-", dir=None if short else "/tmp") as folder,
+        runtime_subfolder() as folder,
         subprocess.Popen(
             ["/bin/sh", "-c", _CLEANUP_SCRIPT, folder],
             env={"PATH": os.defpath},
@@ -27,6 +26,6 @@ def temporary_runtime_dir() -> Iterator[Path]:
         ) as cleaner,
     ):
         try:
-            yield Path(folder)
+            yield folder
         finally:
             cleaner.kill()

@@ -2,13 +2,12 @@
 
 import json
 import logging
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import transformers
 
 from petalgate_common.errors import StartupError
+from petalgate_common.security.runtime_dir import runtime_subfolder
 from petalgate_worker.model.loading.source import WeightSource
 from petalgate_worker.model.loading.text_model import NoTextModelError, text_config
 
@@ -100,8 +99,8 @@ def _warn_of_lost_theta(checkpoint: WeightSource, config: Any) -> None:
 
 def _parse(given: dict[str, Any]) -> Any:
     """AutoConfig corrects some types and decodes special floats, but only when it reads a folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(given))
+    with runtime_subfolder() as folder:
+        (folder / "config.json").write_text(json.dumps(given))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = ""
     return config

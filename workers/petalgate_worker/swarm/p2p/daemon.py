@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -9,7 +10,9 @@ from hivemind.p2p import P2P, P2PContext, P2PDaemonError, P2PHandlerError, PeerI
 
 from petalgate_common.config.settings import SwarmSettings
 from petalgate_common.errors import StartupError
+from petalgate_common.security.runtime_dir import runtime_subfolder
 from petalgate_worker.swarm.p2p.addresses import announced_multiaddr, multiaddr, reserve_port
+from petalgate_worker.swarm.p2p.daemon_sockets import pin_sockets
 from petalgate_worker.swarm.p2p.identity import NodeIdentity
 from petalgate_worker.swarm.p2p.membership import Membership, SecretMismatch
 
@@ -72,11 +75,25 @@ class _PendingCalls(dict[Any, asyncio.Future[Any]]):
 
 @contextlib.asynccontextmanager
 async def open_daemon(settings: SwarmSettings, identity: NodeIdentity | None) -> AsyncIterator[P2PDaemon]:
+    with runtime_subfolder() as folder:
+        # hivemind takes the folder from the class alone. Its own choice is /tmp, whatever TMPDIR says.
+        kind = type(P2PDaemon.__name__, (P2PDaemon,), {"_UNIX_SOCKET_PREFIX": f"/unix{folder}/"})
+        async with _run_daemon(kind, settings, identity) as daemon, pin_sockets(daemon) as pinned:
+            if pinned:
+                # So that a process that is killed leaves nothing behind.
+                shutil.rmtree(folder, ignore_errors=True)
+            yield daemon
+
+
+@contextlib.asynccontextmanager
+async def _run_daemon(
+    kind: type[P2PDaemon], settings: SwarmSettings, identity: NodeIdentity | None
+) -> AsyncIterator[P2PDaemon]:
     secret = settings.cluster_secret()
     async with reserve_port(settings, identity.port if identity else None) as (ip, port):
         try:
             # No bootstrap peers, relays or port mapping: hivemind's defaults would reach out to strangers.
-            daemon: P2PDaemon = await P2PDaemon.create(
+            daemon: P2PDaemon = await kind.create(
                 host_maddrs=[multiaddr(ip, port)],
                 announce_maddrs=[announced_multiaddr(settings.announce, port)] if settings.announce else None,
                 identity_path=str(identity.key_path) if identity else None,
