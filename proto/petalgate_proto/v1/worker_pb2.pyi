@@ -1097,12 +1097,17 @@ class Counts(_message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     REROUTES_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    REPLAYED_TOKENS_FIELD_NUMBER: _builtins.int
     rows: _builtins.int
     """The sequences of all those steps."""
     drafted_tokens: _builtins.int
     accepted_tokens: _builtins.int
     reroutes: _builtins.int
     """Sequences that had to leave a lost or draining node."""
+    tokens: _builtins.int
+    """The tokens of those steps, and of the steps that replayed a lost span on its hops alone."""
+    replayed_tokens: _builtins.int
     @_builtins.property
     def steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A histogram of batch sizes: entry i counts the steps of more than 2^(i-1), and up to 2^i, sequences."""
@@ -1115,10 +1120,12 @@ class Counts(_message.Message):
         drafted_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
         reroutes: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+        replayed_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "reroutes", b"reroutes", "rows", b"rows", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "replayed_tokens", b"replayed_tokens", "reroutes", b"reroutes", "rows", b"rows", "steps", b"steps", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,22 +8,28 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from petalgate_worker.engine.scheduling.scheduler import MAX_ROUTE_FAILURES
 from petalgate_worker.model.kv_cache.allocation import PROMPT_END_MARGIN
 from tests.support.simulated_cache import LAYOUTS
-from tests.workers.engine.simulation import MAX_ACTIVE, RECOVERY_SECONDS, Swarm
+from tests.workers.engine.simulation import MAX_ACTIVE, RECOVERY_SECONDS, Swarm, one_route
 
 
 class Schedule(RuleBasedStateMachine):
     @initialize(
         depth=st.integers(1, 3),
         drafting=st.booleans(),
-        layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 2),
+        layouts=st.lists(st.sampled_from(list(LAYOUTS)), min_size=2, max_size=3),
         pages=st.sampled_from([6, 30]),
+        replay_bytes=st.sampled_from([0, 1500, 10**6]),
     )
-    def start(self, depth, drafting, layouts, pages):
-        self.swarm = Swarm(depth, pages, drafting, layouts=layouts)
+    def start(self, depth, drafting, layouts, pages, replay_bytes):
+        self.swarm = Swarm(depth, pages, drafting, layouts=layouts, replay_bytes=replay_bytes)
 
-    @rule(prompt=st.integers(1, 60), reply=st.integers(1, 30), differs_at=st.none() | st.integers(0, 40))
-    def arrive(self, prompt, reply, differs_at):
-        self.swarm.add(prompt, reply, differs_at=differs_at)
+    @rule(
+        prompt=st.integers(1, 60),
+        reply=st.integers(1, 30),
+        differs_at=st.none() | st.integers(0, 40),
+        salt=st.sampled_from("aab"),
+    )
+    def arrive(self, prompt, reply, differs_at, salt):
+        self.swarm.add(prompt, reply, salt, differs_at)
 
     @precondition(lambda self: self.swarm.running)
     @rule(data=st.data())
@@ -76,12 +82,6 @@ TestSchedule = Schedule.TestCase
 TestSchedule.settings = settings(max_examples=150, stateful_step_count=40)
 
 
-def one_route(**options):
-    swarm = Swarm(**options)
-    swarm.hops[1].alive = swarm.hops[3].alive = False
-    return swarm
-
-
 def test_a_long_prompt_goes_in_chunks_beside_the_decoding_rows():
     swarm = one_route(pages=100)
     swarm.add(2, 10)
@@ -113,7 +113,7 @@ def test_a_full_cache_pauses_the_youngest():
     assert swarm.finished == sequences
 
 
-def test_admission_pauses_after_a_full_cache():
+def test_a_sequence_that_found_a_node_full_is_tried_again_later():
     swarm = one_route(pages=1)
     swarm.add(10, 6)
     swarm.add(5, 5)
@@ -203,7 +203,9 @@ def test_choices_and_later_turns_fork_what_is_cached():
     [
         ({}, {"differs_at": 37}, 37),
         ({}, {"salt": "another key"}, 0),
-        ({"cache_tokens": 39}, {}, 0),
+        ({"cache_tokens": 35}, {}, 35),
+        ({"cache_tokens": 15}, {}, 0),
+        ({"cache_tokens": 0}, {}, 0),
         ({"kv_reset_lengths": (42,)}, {}, 0),
         ({"kv_reset_lengths": (46,)}, {}, 40),
     ],
@@ -279,12 +281,14 @@ def test_a_prefix_on_a_draining_route_is_neither_followed_nor_forked_from_elsewh
     assert (step.route[0].draining, step.rows[0].parent) == (False, None)
 
 
-@pytest.mark.parametrize("salt", ["", "another key"])
-def test_preempted_sequences_go_before_waiting_ones(salt):
+def test_preempted_sequences_go_before_waiting_ones():
     swarm = one_route()
     preempted = [swarm.add(2, 20) for _ in range(MAX_ACTIVE)]
     swarm.turn()
-    waiting = swarm.add(2, 20, salt=salt)
+    waiting = swarm.add(2, 20)
+    waiting.arrived = 0
+    swarm.scheduler.remove(waiting)
+    swarm.scheduler.add(waiting)
     swarm.restart(0)
     swarm.turn()
     assert ([len(sequence.tokens) for sequence in preempted], waiting.started) == ([4] * MAX_ACTIVE, False)

@@ -18,8 +18,8 @@ from petalgate_worker.engine.output_collector import RequestOutputCollector
 from petalgate_worker.engine.request import Request
 from petalgate_worker.engine.route import HopLostError, Router
 from petalgate_worker.engine.sampling.output_head import HeadInput, HeadOutput, OutputHead
-from petalgate_worker.engine.scheduling.batcher import KVAllocation, Step
 from petalgate_worker.engine.scheduling.scheduler import MAX_ROUTE_FAILURES, Scheduler, SchedulerConfig
+from petalgate_worker.engine.scheduling.state import KVAllocation, Step
 from petalgate_worker.engine.sequence import Sequence
 from petalgate_worker.engine.speculative.speculator import Speculator
 from petalgate_worker.engine.structured.grammar import Grammar
@@ -64,6 +64,7 @@ class Engine:
         self._speculator = speculator
         self._head = OutputHead(embedding_and_head, len(tokenizer.token_bytes))
         self._scheduler = Scheduler[Sequence](router, config, self._give_up, self._on_admitted)
+        self._inputs = self._scheduler.hop_inputs
         self._generations: set[Generation] = set()
         # Those that the scheduler has yet to see.
         self._arrivals: set[RequestOutputCollector] = set()
@@ -125,24 +126,22 @@ class Engine:
                 await wait_and_clear(self._wake, _RETRY_SECONDS if self._scheduler.waiting else None)
 
     async def _run_step(self, step: Step[Sequence]) -> None:
+        outcomes = [Outcome.DONE] * len(step.rows)
         try:
             started = time.monotonic()
             # 2. Embed the tokens, and send the hidden states through every hop of the route.
-            outcomes, hidden = await self._forward(step)
+            hidden = await self._forward(step, outcomes)
             # 3. Sample from the last hop's states, and verify the draft tokens.
             outputs = await self._sample(step, outcomes, hidden)
             # 4. Append the tokens, which streams them to the client and can end the sequence.
             for allocation, output in outputs.items():
                 if allocation.held:
                     self._apply(allocation.sequence, output)
-            chunked = not all(row.outputs for row in step.rows)
-            step.cost_model.record(len(step.token_ids), time.monotonic() - started, chunked=chunked)
-            self._counts.steps[(len(step.rows) - 1).bit_length()] += 1
-            self._counts.rows += len(step.rows)
+            self._record(step, time.monotonic() - started)
             # 5. Propose the draft tokens of the next step, while these sequences cannot yet be packed.
             await self._propose_drafts(step, outputs)
-        except HopLostError:
-            self._scheduler.fail(step)
+        except HopLostError as loss:
+            self._scheduler.fail(step, loss.hop, outcomes)
         except Exception as error:
             _log.exception("a step failed")
             reason = f"a step failed: {type(error).__name__}: {error}"
@@ -158,26 +157,47 @@ class Engine:
             self._scheduler.complete(step, outcomes, time.monotonic())
         self._wake.set()
 
-    async def _forward(self, step: Step[Sequence]) -> tuple[list[Outcome], torch.Tensor]:
-        """Each row's outcome, and the output states of the DONE rows. Any other row goes no further."""
-        device = step.route[0].device
-        hidden = await self._compute(lambda: self._model.embed(step.token_ids, step.rows).to(device))
-        outcomes = [Outcome.DONE] * len(step.rows)
-        for hop in step.route:
+    async def _forward(self, step: Step[Sequence], outcomes: list[Outcome]) -> torch.Tensor:
+        """Sets each row's outcome, and gives the output states of the DONE rows. Any other row goes no further."""
+        hops = step.hops
+        if self._inputs and hops[0] is not step.route[0]:
+            hidden = self._inputs.read(hops[0].span.start, step.rows)
+        else:
+            hidden = await self._compute(
+                lambda: self._model.embed(step.token_ids, step.rows).to(hops[0].device)
+            )
+        for hop in hops:
             remaining = [index for index, outcome in enumerate(outcomes) if outcome is Outcome.DONE]
             if not remaining:
                 break
             rows = [step.rows[index] for index in remaining]
-            if hop is not step.route[-1]:
+            if self._inputs and hop is not hops[0]:
+                self._inputs.write(hop.span.start, rows, hidden)
+            if hop is not hops[-1]:
                 rows = [row._replace(outputs=row.length) for row in rows]
-            answers, hidden = await hop.step(rows, hidden)
+            try:
+                answers, hidden = await hop.step(rows, hidden)
+            except HopLostError as loss:
+                loss.hop = hop
+                raise
             for index, answer in zip(remaining, answers, strict=True):
                 outcomes[index] = answer.outcome
                 if answer.outcome is Outcome.MISS:
                     step.nearest[index] = answer.cached
                 if answer.outcome is Outcome.BROKEN and (sequence := step.sequence(index)):
                     sequence.excluded.add(hop)
-        return outcomes, hidden
+        return hidden
+
+    def _record(self, step: Step[Sequence], seconds: float) -> None:
+        if step.partial:
+            self._counts.replayed_tokens += len(step.token_ids)
+            return
+        step.cost_model.record(
+            len(step.token_ids), seconds, chunked=not all(row.outputs for row in step.rows)
+        )
+        self._counts.steps[(len(step.rows) - 1).bit_length()] += 1
+        self._counts.rows += len(step.rows)
+        self._counts.tokens += len(step.token_ids)
 
     async def _sample(self, step: Step[Sequence], outcomes: list[Outcome], hidden: torch.Tensor) -> _Outputs:
         inputs = {}

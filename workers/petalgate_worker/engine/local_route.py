@@ -25,6 +25,7 @@ class LocalRouter:
         self._runner = runner
         self._compute = compute
         self.device = runner.placement.device
+        self.span, self.capacity_tokens = runner.span, runner.capacity_tokens
         self.max_step_tokens = max_step_tokens
 
     async def step(self, rows: Sequence[Row], hidden: torch.Tensor) -> StepResult:
@@ -38,6 +39,9 @@ class LocalRouter:
     def release(self, sequences: Sequence[int], evictable: Sequence[int] = ()) -> None:
         self._compute(self._runner.release, _OWNER, sequences, evictable)
 
+    def shorten(self, lengths: Mapping[int, int]) -> None:
+        self._compute(self._runner.shorten, _OWNER, lengths)
+
     async def run(self) -> None:
         await asyncio.Event().wait()
 
@@ -46,6 +50,11 @@ class LocalRouter:
 
     def choose(self, tokens: int, load: Mapping[Route, int], excluded: Collection[Hop] = ()) -> Route | None:
         return None if self in excluded else (self,)
+
+    def choose_span(
+        self, blocks: range, tokens: int, load: Mapping[Route, int], excluded: Collection[Hop]
+    ) -> Route | None:
+        return None
 
     def coverage(self) -> Coverage:
         return Coverage((), self._runner.capacity_tokens)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -14,6 +14,8 @@ from petalgate_worker.model.runner import StepResult
 class HopLostError(Exception):
     """The hop is gone, with everything that it had cached."""
 
+    hop: "Hop | None" = None
+
 
 class Hop(Protocol):
     """One of our nodes, a stock Petals server, or blocks in this process. Called on the event loop."""
@@ -23,6 +25,9 @@ class Hop(Protocol):
 
     @property
     def draining(self) -> bool: ...
+
+    @property
+    def span(self) -> range: ...
 
     @property
     def device(self) -> torch.device:
@@ -40,6 +45,17 @@ class Hop(Protocol):
 
     def release(self, sequences: Sequence[int], evictable: Sequence[int] = ()) -> None:
         """Frees `sequences`. The `evictable` ones stay, as prefixes, until the hop needs their memory."""
+
+
+@runtime_checkable
+class PagedHop(Protocol):
+    """What a hop adds whose KV cache is in our pages, as a stock server's is not."""
+
+    @property
+    def capacity_tokens(self) -> int: ...
+
+    def shorten(self, lengths: Mapping[int, int]) -> None:
+        """Frees all but the start of these evictable sequences."""
 
 
 def mark_broken_rows(rows: Sequence[Row], result: StepResult, finite: Sequence[bool]) -> StepResult:
@@ -60,6 +76,14 @@ def mark_broken_rows(rows: Sequence[Row], result: StepResult, finite: Sequence[b
 Route = tuple[Hop, ...]
 
 
+def is_alive(route: Route) -> bool:
+    return all(hop.alive for hop in route)
+
+
+def is_healthy(route: Route) -> bool:
+    return all(hop.alive and not hop.draining for hop in route)
+
+
 @dataclass(frozen=True)
 class Coverage:
     missing: tuple[range, ...]
@@ -76,6 +100,11 @@ class Router(Protocol):
 
     def choose(self, tokens: int, load: Mapping[Route, int], excluded: Collection[Hop] = ()) -> Route | None:
         """The best route for a sequence of this length, given our sequences on each route."""
+
+    def choose_span(
+        self, blocks: range, tokens: int, load: Mapping[Route, int], excluded: Collection[Hop]
+    ) -> Route | None:
+        """As `choose`, for these blocks alone, and only of hops that are not draining."""
 
     def coverage(self) -> Coverage: ...
 

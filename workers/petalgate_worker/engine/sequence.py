@@ -31,7 +31,7 @@ class Sequence(SequenceState):
         limit = self.prompt_length + prompt.max_tokens
         arrived = request.arrived + index * _ARRIVAL_GAP_SECONDS
         super().__init__(list(prompt.token_ids), limit, arrived, request.cache_salt)
-        self.collector = collector
+        self.collector = self.request_key = collector
         self.index = index
         self.finished = False
         self.view = view = tokenizer.view(request.own_markers)

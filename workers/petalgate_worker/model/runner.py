@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -152,6 +152,11 @@ class ModelRunner:
         self._update_occupancy()
         if not self.occupancy.active:
             return_freed_memory()
+
+    def shorten(self, owner: int, lengths: Mapping[int, int]) -> None:
+        for sequence, length in lengths.items():
+            for cache_id in self._ids.cache_ids([sequence]):
+                self._cache.manager.shorten(owner, cache_id, length)
 
     def close(self) -> None:
         """Frees the memory now, whoever still refers to this object."""

@@ -132,6 +132,8 @@ class NodeServer:
                     self._enqueue(owner, stream, frame.step, states, in_flight)
                 case "release":
                     self._queue.release(owner, list(frame.release.sequences), list(frame.release.parked))
+                    if frame.release.shortened:
+                        self._queue.shorten(owner, dict(frame.release.shortened))
                 case "ping":
                     stream.send(frame)
 

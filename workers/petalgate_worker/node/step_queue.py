@@ -46,6 +46,9 @@ class StepQueue:
     def release(self, owner: int, sequences: list[int], evictable: list[int]) -> None:
         self._compute(self._runner.release, owner, sequences, evictable)
 
+    def shorten(self, owner: int, lengths: dict[int, int]) -> None:
+        self._compute(self._runner.shorten, owner, lengths)
+
     def release_owner(self, owner: int) -> None:
         self._waiting = [step for step in self._waiting if step.input.owner != owner]
         self._compute(self._runner.release, owner)

@@ -110,6 +110,7 @@ async def _open_model(
             settings.prefix_cache,
             architecture.kv_reset_lengths,
             needs_snapshots=architecture.needs_snapshots,
+            replay_bytes=0 if settings.local else settings.replay_memory,
         )
         speculator = Speculator(settings.speculate, draft_model, compute)
         engine = Engine(embedding_and_head, tokenizer, router, compute, config, speculator)

@@ -1,173 +1,109 @@
-"""Packs the next step of one route: decode rows first, then chunked prefill. No I/O."""
+"""Packs the next step of one route: decode rows first, then chunked prefill, then drafts. No I/O."""
 
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic
 
-from petalgate_worker.engine.route import Hop, Route
+from petalgate_worker.engine.route import Route
 from petalgate_worker.engine.scheduling.cost_model import StepCostModel
-from petalgate_worker.engine.scheduling.prefix_cache import CacheEntry, PrefixCache
+from petalgate_worker.engine.scheduling.prefill_budget import share_prefill
+from petalgate_worker.engine.scheduling.prefix_cache import CacheEntry, PrefixCache, common_prefix
+from petalgate_worker.engine.scheduling.state import KVAllocation, S, SequenceState, Step
 from petalgate_worker.model.rows import Row
+
+__all__ = ["KVAllocation", "RouteBatcher", "S", "SequenceState", "Step"]
 
 # A prefill chunk may make a step this many times longer for the sequences that decode.
 _PREFILL_SLOWDOWN = 2.9
 _MIN_CHUNK_TOKENS = 16
-# Such prompts are not chunked: that would delay their own first token by more than it spares the others.
-_SHORT_PROMPT_TOKENS = 64
 # A longer prefix is worth a snapshot, a wait or another try if it saves this many tokens.
 _MIN_GAIN_TOKENS = 32
 # After this many misses, a sequence tries no other parent.
 _MAX_FORK_MISSES = 3
 
 
-class ForkMiss(NamedTuple):
-    """A node had no snapshot where a sequence was to fork `parent`."""
-
-    parent: CacheEntry
-    # The length of the prefix that the two share, and the position before it at which the node can fork.
-    shared: int
-    nearest: int
-    # Since the sequence last ran a row.
-    misses: int
-
-
-@dataclass(eq=False)
-class SequenceState:
-    """The part of a sequence that scheduling needs."""
-
-    tokens: list[int]
-    # The prompt's length plus max_tokens.
-    limit: int
-    arrived: float
-    # Only sequences with the same salt share cached prefixes.
-    salt: str = ""
-    # While the prompt's hidden states are wanted, for logprobs or an embedding: the first that is missing.
-    next_prompt_output: int | None = field(default=None, init=False)
-    # Speculative tokens, which are sent after the last sampled one.
-    draft: list[int] = field(default_factory=list, init=False)
-    # How much of the prompt was in the prefix cache when the sequence started.
-    cached_tokens: int = field(default=0, init=False)
-    # Hops on which its hidden states became NaN.
-    excluded: set[Hop] = field(default_factory=set, init=False)
-    started: bool = field(default=False, init=False)
-    fork_miss: ForkMiss | None = field(default=None, init=False)
-    # False once a rewind has missed, since a node had no room for the states of the draft tokens.
-    speculates: bool = field(default=True, init=False)
-    # Routes lost since its last token.
-    route_failures: int = field(default=0, init=False)
-    unroutable_since: float | None = field(default=None, init=False)
-
-    @property
-    def first_output(self) -> int:
-        """The first position whose hidden state must come back from the route."""
-        return len(self.tokens) - 1 if self.next_prompt_output is None else self.next_prompt_output
-
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
-        self.draft, self.route_failures = [], 0
-
-
-S = TypeVar("S", bound=SequenceState)
-
-
-@dataclass(eq=False)
-class KVAllocation(Generic[S]):
-    """A sequence's KV cache on one route. The nodes hold the pages; this tracks what was sent to them."""
-
-    entry: CacheEntry
-    sequence: S
-    batcher: "RouteBatcher[S]"
-    # False if the sequence has been preempted before.
-    first: bool
-    parent: CacheEntry | None = None
-    # The number of tokens sent to the hops.
-    sent: int = 0
-    # The number of its rows in steps that are not complete.
-    in_flight: int = 0
-    # The last token has been sent, and its step is not complete.
-    awaiting: bool = False
-    # False once freed, which voids the results of the rows that are in flight.
-    held: bool = True
-    # Freed with sound KV, which can serve as a prefix.
-    reusable: bool = False
-    # The length of the prefix that it shares with a cached sequence, and where it wants a snapshot for the next one.
-    shared: int = 0
-    branch: int = 0
-    # Its next row starts before the end of the last, whose draft was rejected.
-    rewound: bool = False
-
-    @property
-    def unsent(self) -> int:
-        return 0 if self.awaiting else len(self.sequence.tokens) - self.sent
-
-
-@dataclass(frozen=True, eq=False)
-class Step(Generic[S]):
-    """One forward pass down a route. `allocations` goes with `rows`, and `token_ids` joins the rows' tokens."""
-
-    route: Route
-    cost_model: StepCostModel
-    rows: list[Row] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    allocations: list[KVAllocation[S]] = field(default_factory=list)
-    # By the index of a row that missed: the nearest position from which the hop could have run it.
-    nearest: dict[int, int] = field(default_factory=dict)
-
-    def sequence(self, index: int) -> S | None:
-        """The sequence of a row, unless its allocation has been freed."""
-        return self.allocations[index].sequence if self.allocations[index].held else None
-
-    def end(self) -> None:
-        self.allocations[0].batcher.in_flight -= 1
-        for allocation in self.allocations:
-            allocation.in_flight -= 1
-
-
 class RouteBatcher(Generic[S]):
     """The running batch of one route, with its cost model. Only the scheduler calls it."""
 
-    def __init__(self, route: Route, prefix_cache: PrefixCache) -> None:
+    def __init__(self, route: Route, prefix_cache: PrefixCache, *, needs_snapshots: bool = False) -> None:
         self.route = route
-        # Oldest first.
+        # By priority.
         self.allocations: list[KVAllocation[S]] = []
         self.in_flight = 0
         self._rewinds = all(hop.rewinds for hop in route)
+        self.keeps_prefixes = self._rewinds and prefix_cache.enabled
+        self._needs_snapshots = needs_snapshots
         self._prefix_cache = prefix_cache
         self._cost_model = StepCostModel()
+        # The parts of the route that steps have taken, the latest last.
+        self._turns: list[range] = []
 
     def pack(self, depth: int, max_tokens: int) -> Step[S] | None:
-        """One of `depth` steps in flight. Decode goes first, so a long prompt delays it by a chunk at most."""
+        """One of `depth` steps in flight. Rows that replay a span take turns with those of the whole route."""
         budget = min(max_tokens, *(hop.max_step_tokens for hop in self.route))
-        prefilling = [each for each in self.allocations if each.unsent > 1]
+        staying = [each for each in self.allocations if not each.leaving]
+        for allocation in staying:
+            allocation.planned = allocation.planned or self._plan_start(allocation, staying)
+        groups: dict[range, list[KVAllocation[S]]] = {}
+        for allocation in staying:
+            if allocation.planned:
+                groups.setdefault(allocation.next_hops, []).append(allocation)
+        for hops in sorted(groups, key=lambda each: self._turns.index(each) if each in self._turns else -1):
+            step = self._pack(groups[hops], hops, depth, budget)
+            if step.rows:
+                self._turns = [*(each for each in self._turns if each != hops), hops]
+                self.in_flight += 1
+                return step
+        return None
+
+    def _pack(self, allocations: list[KVAllocation[S]], hops: range, depth: int, budget: int) -> Step[S]:
+        """Decode goes first, so a long prompt delays it by a chunk at most."""
+        remaining = {each: each.unsent for each in allocations if each.unsent > 1}
+        for follower in self.allocations:
+            if (leader := follower.leader) in remaining:
+                remaining[leader] = min(remaining[leader], len(follower.sequence.tokens) - leader.sent)
         # Micro-batches of equal size keep every hop of the pipeline busy.
-        batch_size = -(-(len(self.allocations) - len(prefilling)) // depth)
-        decoding = [each for each in self.allocations if each.unsent == 1][: min(batch_size, budget)]
-        step: Step[S] = Step(self.route, self._cost_model)
-        for index, allocation in enumerate(decoding, 1):
-            # A row's draft must leave one token for each row that follows.
-            self._add_row(step, allocation, budget - len(step.token_ids) - (len(decoding) - index))
-        chunk = budget
-        if batch_size:
-            spare_seconds = (_PREFILL_SLOWDOWN - 1) * self._cost_model.seconds(batch_size)
+        batch_size = -(-(len(allocations) - len(remaining)) // depth)
+        decoding = [each for each in allocations if each.unsent == 1][: min(batch_size, budget)]
+        shares = {}
+        if remaining:
+            spare_seconds = (_PREFILL_SLOWDOWN - 1) * self._cost_model.seconds(max(batch_size, 1))
             chunk = max(int(spare_seconds / self._cost_model.token_seconds), _MIN_CHUNK_TOKENS)
-        for allocation in prefilling:
-            long = len(allocation.sequence.tokens) > _SHORT_PROMPT_TOKENS
-            room = min(budget, len(decoding) + chunk if long else budget) - len(step.token_ids)
-            if room > 0 and (allocation.sent or self._fork_prefix(step, allocation)):
-                self._add_row(step, allocation, room)
-        if not step.rows:
-            return None
-        self.in_flight += 1
+            shares = share_prefill(remaining, budget - len(decoding), chunk, decoding=bool(batch_size))
+        step: Step[S] = Step(
+            self.route, self._cost_model, partial=hops if len(hops) < len(self.route) else None
+        )
+        for index, allocation in enumerate(decoding, 1):
+            # A row's draft must leave room for the rows that follow.
+            reserved = len(decoding) - index + sum(shares.values())
+            self._add_row(step, allocation, budget - len(step.token_ids) - reserved)
+        for allocation, share in shares.items():
+            self._add_row(step, allocation, share)
         return step
 
-    def _fork_prefix(self, step: Step[S], allocation: KVAllocation[S]) -> bool:
-        """Starts the allocation from the longest cached prefix. False if that is not yet on the hops."""
+    def _plan_start(self, allocation: KVAllocation[S], others: list[KVAllocation[S]]) -> bool:
+        """Starts the allocation from the longest shared prefix. False while another is still computing that."""
+        # A fork that misses would cost the whole route a prefill.
+        if not self.keeps_prefixes or (allocation.replay and self._needs_snapshots):
+            return True
+        leader = allocation.leader
+        if (
+            leader
+            and leader.held
+            and not leader.leaving
+            and _forkable(leader.entry, allocation) < allocation.shared
+        ):
+            return False
         sequence, cache = allocation.sequence, self._prefix_cache
-        query = sequence.tokens, sequence.first_output, self.route, sequence.salt
-        parent, length = cache.match(*query)
+        # The hops that hold the sequence already must get no row that forks.
+        limit = allocation.replay.held_after - 1 if allocation.replay else sequence.first_output
+        query = sequence.tokens, limit, self.route, sequence.salt
+        allocation.leader, (parent, length) = None, cache.match(*query)
         if parent and parent.pending:
             longest, (parent, length) = length, cache.match(*query, skip_pending=True)
             if longest - length >= _MIN_GAIN_TOKENS:
                 return False
+        if parent and allocation.replay:
+            length = min(length, _forkable(parent, allocation))
+            parent = parent if length else None
         shared, miss = length, sequence.fork_miss
         # Each miss on one parent gives a lower position, and other parents get a few tries, so this ends.
         if miss and (
@@ -177,22 +113,50 @@ class RouteBatcher(Generic[S]):
         ):
             shared, length = miss.shared, miss.nearest if miss.parent.route == self.route else 0
             parent = miss.parent if length else None
-        if parent and any(row.start < length for row in step.rows if row.sequence == parent.id):
+        if self._follow_leader(allocation, others, length, limit):
             return False
         same_side = not any(shared <= reset < len(sequence.tokens) for reset in cache.kv_reset_lengths)
         allocation.branch = shared if same_side and shared - length >= _MIN_GAIN_TOKENS else 0
-        allocation.parent, allocation.shared, allocation.sent = parent, shared, length
+        allocation.parent, allocation.shared = parent, shared
+        allocation.sent = allocation.cached = length
         allocation.entry.pending = parent is not None
         if allocation.first:
             sequence.cached_tokens = length
         return True
 
+    def _follow_leader(
+        self, allocation: KVAllocation[S], others: list[KVAllocation[S]], cached: int, limit: int
+    ) -> bool:
+        """Looks for a prompt that is about to compute more of this one than is cached."""
+        sequence, longest = allocation.sequence, cached + _MIN_CHUNK_TOKENS - 1
+        for other in others:
+            progress = _forkable(other.entry, allocation)
+            if (
+                not other.planned
+                or other.sequence.salt != sequence.salt
+                or progress >= len(other.sequence.tokens) - 1
+            ):
+                continue
+            shared = min(
+                common_prefix(sequence.tokens, other.sequence.tokens), limit, len(other.sequence.tokens) - 1
+            )
+            if shared > max(longest, progress) and self._prefix_cache.can_fork(
+                other.entry, len(sequence.tokens)
+            ):
+                allocation.leader, allocation.shared, longest = other, shared, shared
+        if (leader := allocation.leader) and self._needs_snapshots:
+            leader.branches.add(longest)
+        return leader is not None
+
     def _add_row(self, step: Step[S], allocation: KVAllocation[S], room: int) -> None:
         sequence, entry, start = allocation.sequence, allocation.entry, allocation.sent
-        length = len(sequence.tokens)
+        length = reserve = len(sequence.tokens)
         # A node takes a snapshot near the end of a prompt, so a shared prefix is first sent as a prompt of its own.
-        reserve = allocation.branch if start < allocation.branch else length
-        room = min(room, reserve - start) if reserve < length else room
+        for branch in (allocation.branch, *(each for each in allocation.branches if each < length - 1)):
+            if start < branch < reserve:
+                reserve, room = branch, min(room, branch - start)
+        if allocation.replay and (stop := allocation.replay.stop_of(start)):
+            room = min(room, stop - start)
         for reset_length in self._prefix_cache.kv_reset_lengths:
             if length <= reset_length:
                 # A draft token past it would invalidate the row's KV.
@@ -204,10 +168,15 @@ class RouteBatcher(Generic[S]):
         allocation.in_flight += 1
         allocation.awaiting = allocation.sent >= length
         outputs = max(allocation.sent - max(start, sequence.first_output), 0)
-        row = Row(entry.id, start, len(chunk), outputs, parent, reserve, sequence.arrived, sequence.limit)
+        row = Row(entry.id, start, len(chunk), outputs, parent, reserve, sequence.priority, sequence.limit)
         step.rows.append(row)
         step.token_ids.extend(chunk)
         step.allocations.append(allocation)
         # Hops that cannot fork get no entries in the prefix cache.
         if self._rewinds:
             self._prefix_cache.grow(entry, min(allocation.sent, length))
+
+
+def _forkable(parent: CacheEntry, allocation: KVAllocation[S]) -> int:
+    # A row that replays a span may overtake the parent's rows, which have more hops before them.
+    return parent.confirmed if allocation.replay else parent.length

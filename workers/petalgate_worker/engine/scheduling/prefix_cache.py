@@ -1,5 +1,7 @@
 """Prefix caching. The nodes hold the KV but know no token ids, so the worker keeps the index."""
 
+import itertools
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -7,6 +9,9 @@ from petalgate_worker.engine.route import Route
 
 # A prefix is indexed by one hash for each page of this many tokens.
 _PAGE_TOKENS = 16
+# To make room for another, an entry is shortened if this much of it can stay.
+_MIN_KEPT_TOKENS = 128
+_COMPARED_TOKENS = 256
 
 
 @dataclass(eq=False)
@@ -22,6 +27,10 @@ class CacheEntry:
     _hashes: list[int] = field(default_factory=list)
     # Its first row forks another entry and is in flight, so it may yet miss.
     pending: bool = field(default=False, init=False)
+    # How many of the tokens have passed every hop.
+    confirmed: int = field(default=0, init=False)
+    # Orders the finished entries by when the nodes last used them.
+    _used: int = field(default=0, init=False)
 
 
 class PrefixCache:
@@ -32,8 +41,21 @@ class PrefixCache:
         self._max_evictable_tokens = max_evictable_tokens
         self._entries: dict[int, dict[CacheEntry, None]] = {}
         # Finished sequences by their route and last hash, least recently used first.
-        self._evictable: dict[tuple[Route, int], CacheEntry] = {}
+        self._evictable = OrderedDict[tuple[Route, int], CacheEntry]()
         self._evictable_tokens = 0
+        self._routes = Counter[Route]()
+        self._uses = itertools.count(1)
+        # Entries that were cut to fit the budget, of which the caller must tell the hops.
+        self.shortened: set[CacheEntry] = set()
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self._max_evictable_tokens)
+
+    @property
+    def routes(self) -> list[Route]:
+        """Those with finished sequences."""
+        return list(self._routes)
 
     def grow(self, entry: CacheEntry, length: int) -> None:
         entry.length = length
@@ -56,7 +78,7 @@ class PrefixCache:
         for page_hash in _page_hashes(tokens, salt, limit, []):
             newest_first = reversed(self._entries.get(page_hash, {}))
             candidates = (each for each in newest_first if not (skip_pending and each.pending))
-            if not (entry := next((e for e in candidates if self._can_fork(e, len(tokens), route)), None)):
+            if not (entry := next((e for e in candidates if self.can_fork(e, len(tokens), route)), None)):
                 break
             best, length = entry, length + _PAGE_TOKENS
         # Hashes can collide.
@@ -65,43 +87,115 @@ class PrefixCache:
         while length < min(limit, best.length) and best.tokens[length] == tokens[length]:
             length += 1
         if self._is_evictable(best):
-            self._evictable[_lru_key(best)] = self._evictable.pop(_lru_key(best))
+            self._evictable.move_to_end(_lru_key(best))
         return best, length
 
     def mark_evictable(self, entry: CacheEntry) -> list[CacheEntry]:
-        """Keeps a finished sequence. Returns the entries that this evicts, which may include itself."""
-        if not entry._hashes or entry.length > self._max_evictable_tokens:
+        """Keeps a finished sequence, or its start. Returns the entries that this evicts, which may include itself."""
+        if entry.length > self._max_evictable_tokens:
+            self._cut(entry, self._max_evictable_tokens)
+            self.shortened.add(entry)
+        if not entry._hashes:
             self.remove(entry)
             return [entry]
         # The new entry contains these.
         evicted = [shorter for each in entry._hashes if (shorter := self._evictable.get((entry.route, each)))]
         for shorter in evicted:
             self.remove(shorter)
-        self._evictable[_lru_key(entry)] = entry
-        self._evictable_tokens += entry.length
-        while self._evictable_tokens > self._max_evictable_tokens:
-            evicted.append(next(iter(self._evictable.values())))
-            self.remove(evicted[-1])
+        self._add_evictable(entry)
+        self.touch(entry)
+        while (excess := self._evictable_tokens - self._max_evictable_tokens) > 0:
+            oldest = next(iter(self._evictable.values()))
+            kept = oldest.length - excess
+            if self.shorten(oldest, kept if kept >= _MIN_KEPT_TOKENS else 0):
+                self.shortened.add(oldest)
+            else:
+                evicted.append(oldest)
         return evicted
+
+    def touch(self, entry: CacheEntry) -> None:
+        entry._used = next(self._uses)
+
+    def shorten(self, entry: CacheEntry, length: int) -> bool:
+        """Keeps only a finished entry's start, as the next to be evicted. False if that leaves nothing of use."""
+        self._remove_evictable(entry)
+        self._cut(entry, length)
+        if not entry._hashes or _lru_key(entry) in self._evictable:
+            self.remove(entry)
+            return False
+        self._add_evictable(entry)
+        self._evictable.move_to_end(_lru_key(entry), last=False)
+        return True
+
+    def note_miss(self, entry: CacheEntry, held: int) -> list[CacheEntry]:
+        """A node holds only this much of the entry. Returns those that the caller must now release on the hops."""
+        if not self._is_evictable(entry):
+            self.remove(entry)
+            return []
+        # It evicts the least recently used first, and each of those would cost another miss.
+        gone = [
+            each
+            for each in self._evictable.values()
+            if each.route == entry.route and each._used < entry._used
+        ]
+        for each in gone:
+            self.remove(each)
+        return gone if self.shorten(entry, min(held, entry.length - 1)) else [*gone, entry]
+
+    def remove_route(self, route: Route) -> list[CacheEntry]:
+        """Returns its finished entries, which the caller must release on the hops."""
+        gone = [entry for entry in self._evictable.values() if entry.route == route]
+        for entry in gone:
+            self.remove(entry)
+        return gone
 
     def remove(self, entry: CacheEntry) -> bool:
         """Returns whether the entry was evictable, in which case the caller must release it on the hops."""
         if evictable := self._is_evictable(entry):
-            del self._evictable[_lru_key(entry)]
-            self._evictable_tokens -= entry.length
-        for page_hash in entry._hashes:
-            del self._entries[page_hash][entry]
-            if not self._entries[page_hash]:
-                del self._entries[page_hash]
-        entry._hashes = []
+            self._remove_evictable(entry)
+        self._unindex(entry, 0)
+        self.shortened.discard(entry)
         return evictable
 
-    def _can_fork(self, entry: CacheEntry, length: int, route: Route | None) -> bool:
+    def can_fork(self, entry: CacheEntry, length: int, route: Route | None = None) -> bool:
         same_side = all((len(entry.tokens) > reset) == (length > reset) for reset in self.kv_reset_lengths)
         return same_side and route in (None, entry.route)
 
+    def _add_evictable(self, entry: CacheEntry) -> None:
+        self._evictable[_lru_key(entry)] = entry
+        self._evictable_tokens += entry.length
+        self._routes[entry.route] += 1
+
+    def _remove_evictable(self, entry: CacheEntry) -> None:
+        del self._evictable[_lru_key(entry)]
+        self._evictable_tokens -= entry.length
+        self._routes -= Counter([entry.route])
+
+    def _cut(self, entry: CacheEntry, length: int) -> None:
+        entry.length = length
+        self._unindex(entry, length // _PAGE_TOKENS)
+
+    def _unindex(self, entry: CacheEntry, kept_pages: int) -> None:
+        for page_hash in entry._hashes[kept_pages:]:
+            del self._entries[page_hash][entry]
+            if not self._entries[page_hash]:
+                del self._entries[page_hash]
+        del entry._hashes[kept_pages:]
+
     def _is_evictable(self, entry: CacheEntry) -> bool:
         return bool(entry._hashes) and self._evictable.get(_lru_key(entry)) is entry
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    limit, length = min(len(first), len(second)), 0
+    while (
+        length < limit
+        and first[length : length + _COMPARED_TOKENS] == second[length : length + _COMPARED_TOKENS]
+    ):
+        length += _COMPARED_TOKENS
+    while length < limit and first[length] == second[length]:
+        length += 1
+    return min(length, limit)
 
 
 def _lru_key(entry: CacheEntry) -> tuple[Route, int]:

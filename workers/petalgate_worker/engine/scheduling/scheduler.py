@@ -1,28 +1,38 @@
 """Decides which sequences run, and on which route.
 
-A sequence is its token ids, and a `KVAllocation` is its KV cache on one route. Every fault (a lost node, a full
-cache, an evicted prefix) is handled as preemption by recomputation: free the allocation, requeue, prefill again.
+A sequence is its token ids, and a `KVAllocation` is its KV cache on one route. Any fault (a lost node, a full
+cache, an evicted prefix) can be handled as preemption by recomputation: free the allocation, requeue, prefill again.
+Where a route loses only some hops, and their inputs were kept, the sequence is replayed on their successors alone.
 """
 
 import bisect
 import itertools
+import math
 import random
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
-from petalgate_worker.engine.route import Route, Router
-from petalgate_worker.engine.scheduling.batcher import ForkMiss, KVAllocation, RouteBatcher, S, Step
+from petalgate_worker.engine.hop_inputs import HopInputCache
+from petalgate_worker.engine.route import Hop, Route, Router, is_alive, is_healthy
+from petalgate_worker.engine.scheduling.admission import FairShares, KVBudget, prefer_cached
+from petalgate_worker.engine.scheduling.batcher import RouteBatcher
 from petalgate_worker.engine.scheduling.prefix_cache import CacheEntry, PrefixCache
+from petalgate_worker.engine.scheduling.releases import PendingReleases
+from petalgate_worker.engine.scheduling.replay import (
+    PartialKV,
+    SpanReplay,
+    can_replay,
+    lost_hops,
+    plan_replay,
+)
+from petalgate_worker.engine.scheduling.state import ForkMiss, KVAllocation, S, Step
 from petalgate_worker.model.rows import Outcome
 
 # Losing this many routes without gaining a token means that the sequence itself may be the cause.
 MAX_ROUTE_FAILURES = 5
 _RETRY_SECONDS = 0.25
 _MAX_IDLE_BATCHERS = 16
-# A cached prefix of this many tokens makes up for one more sequence on its route.
-_PREFIX_TOKENS_PER_SEQUENCE = 128
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class SchedulerConfig:
     kv_reset_lengths: tuple[int, ...] = ()
     # See `CacheLayout.needs_snapshots`.
     needs_snapshots: bool = field(default=False, kw_only=True)
+    # For the `HopInputCache`. With none, a lost hop costs a prefill on all of them.
+    replay_bytes: int = field(default=0, kw_only=True)
 
 
 class Scheduler(Generic[S]):
@@ -61,11 +73,14 @@ class Scheduler(Generic[S]):
         self._running: dict[S, KVAllocation[S]] = {}
         self._batchers: dict[Route, RouteBatcher[S]] = {}
         self._prefix_cache = PrefixCache(config.prefix_cache_tokens, config.kv_reset_lengths)
-        # The hops have not yet been told of these.
-        self._freed: list[KVAllocation[S]] = []
-        self._evicted: list[CacheEntry] = []
         self._ids = itertools.count(1)
-        self._paused_until = 0.0
+        self._shares = FairShares[S](config.max_active)
+        self._last_priority = -math.inf
+        # When the waiting sequences are next looked at. An arrival or an end makes that now.
+        self._admit_at = 0.0
+        self._room_was_freed = False
+        self.hop_inputs = HopInputCache(config.replay_bytes) if config.replay_bytes else None
+        self._releases = PendingReleases[S](self._prefix_cache, self.hop_inputs)
         self.reroutes = 0
 
     @property
@@ -78,20 +93,23 @@ class Scheduler(Generic[S]):
 
     def add(self, sequence: S) -> None:
         bisect.insort(self._waiting, sequence, key=lambda other: other.arrived)
+        self._admit_at = 0.0
 
     def remove(self, sequence: S) -> None:
         if sequence in self._running:
             self._free(self._running[sequence], reusable=True)
-            self._paused_until = 0.0
+            self._admit_at, self._room_was_freed = 0.0, True
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
+            self._discard_partial_kv(sequence)
 
     def schedule(self, now: float) -> list[Step[S]]:
         """The steps to start now. Each must later be passed to `complete` or `fail`."""
         for batcher in self._batchers.values():
             self._preempt_if_route_is_ending(batcher)
-        self._release_on_hops()
-        self._admit_waiting(now)
+        if self._waiting and now >= self._admit_at:
+            self._admit_waiting(now)
+        self._releases.send()
         steps = []
         for route, batcher in list(self._batchers.items()):
             depth = self._config.steps_in_flight or len(route)
@@ -99,7 +117,7 @@ class Scheduler(Generic[S]):
                 steps.append(step)
             # An idle batcher is kept for its cost model, as long as its route lasts.
             idle = not batcher.allocations and not batcher.in_flight
-            if idle and (len(self._batchers) > _MAX_IDLE_BATCHERS or not _alive(route)):
+            if idle and (len(self._batchers) > _MAX_IDLE_BATCHERS or not is_alive(route)):
                 del self._batchers[route]
         return steps
 
@@ -111,6 +129,9 @@ class Scheduler(Generic[S]):
         ):
             if outcome is Outcome.DONE:
                 allocation.entry.pending = allocation.rewound = False
+                allocation.entry.confirmed = min(row.start + row.length, len(allocation.entry.tokens) - 1)
+                if row.parent is not None and allocation.parent:
+                    self._prefix_cache.touch(allocation.parent)
                 if allocation.held:
                     allocation.sequence.fork_miss = None
                 # Rewinds over the rejected draft tokens.
@@ -129,38 +150,57 @@ class Scheduler(Generic[S]):
                 if outcome is Outcome.MISS and allocation.rewound and self._config.needs_snapshots:
                     allocation.sequence.speculates = False
                 # A node is short of KV memory, perhaps through another worker, so no event says when to retry.
-                self._paused_until = now + _RETRY_SECONDS * random.uniform(1, 2)
+                allocation.sequence.retry_at = now + _RETRY_SECONDS * random.uniform(1, 2)
+                allocation.sequence.found_full = outcome is Outcome.FULL
 
-    def fail(self, step: Step[S]) -> None:
+    def fail(self, step: Step[S], lost: Hop | None = None, outcomes: Sequence[Outcome] = ()) -> None:
+        """If a hop was `lost`, `outcomes` are those of the hops before it."""
         step.end()
-        for allocation in step.allocations:
+        for index, allocation in enumerate(step.allocations):
             allocation.reusable = False
-            if allocation.held:
-                self._preempt(allocation)
-                self.reroutes += 1
-                allocation.sequence.route_failures += 1
-                if allocation.sequence.route_failures >= MAX_ROUTE_FAILURES:
-                    self._drop(allocation.sequence, unroutable=False)
+            if not allocation.held:
+                continue
+            sequence = allocation.sequence
+            sequence.route_failures += not allocation.leaving
+            intact = lost is not None and not lost.alive and outcomes[index] is Outcome.DONE
+            if self.hop_inputs and intact and sequence.route_failures < MAX_ROUTE_FAILURES:
+                allocation.leaving = True
+                continue
+            self._preempt(allocation)
+            self.reroutes += 1
+            if sequence.route_failures >= MAX_ROUTE_FAILURES:
+                self._drop(sequence, unroutable=False)
 
     def _retry_fork(self, allocation: KVAllocation[S], parent: CacheEntry, nearest: int) -> None:
         """A node has no snapshot where the row was to fork its parent, or has evicted that."""
         sequence = allocation.sequence
         if allocation.first:
             sequence.cached_tokens = 0
+        sequence.started = not allocation.first
         if self._config.needs_snapshots:
             misses = sequence.fork_miss.misses + 1 if sequence.fork_miss else 1
             sequence.fork_miss = ForkMiss(parent, allocation.shared, nearest, misses)
-            sequence.started = not allocation.first
-        elif self._prefix_cache.remove(parent):
-            self._evicted.append(parent)
+        else:
+            self._releases.evict(self._prefix_cache.note_miss(parent, nearest))
 
     def _preempt_if_route_is_ending(self, batcher: RouteBatcher[S]) -> None:
-        if _healthy(batcher.route):
-            return
+        healthy = is_healthy(batcher.route)
         for allocation in list(batcher.allocations):
+            sequence = allocation.sequence
             # With nowhere better to go, a sequence uses a draining node's grace period to finish.
-            if not _alive(batcher.route) or self._has_healthy_route(allocation.sequence):
+            if healthy or (is_alive(batcher.route) and not self._has_healthy_route(sequence)):
+                allocation.leaving = False
+            elif not self.hop_inputs or allocation.replaying:
                 self._preempt(allocation)
+                self.reroutes += 1
+            elif allocation.in_flight:
+                # Only when its rows have ended is it known what each hop holds.
+                allocation.leaving = True
+            else:
+                self._stop_running(allocation)
+                self._prefix_cache.remove(allocation.entry)
+                sequence.partial_kv = PartialKV(allocation.entry, min(allocation.sent, len(sequence.tokens)))
+                self.add(sequence)
                 self.reroutes += 1
 
     def _has_healthy_route(self, sequence: S) -> bool:
@@ -168,60 +208,102 @@ class Scheduler(Generic[S]):
         return route is not None and not any(hop.draining for hop in route)
 
     def _admit_waiting(self, now: float) -> None:
-        if now < self._paused_until or self.active >= self._config.max_active:
-            return
-        # If no route has room for this length, none has room for a greater one.
-        unroutable = float("inf")
-        for sequence in self._in_fair_order():
-            if self.active >= self._config.max_active:
-                break
-            load = {route: len(batcher.allocations) for route, batcher in self._batchers.items()}
+        """Admits every sequence that has a place and KV room, whatever waits before it."""
+        self._admit_at = now + _RETRY_SECONDS
+        budget = KVBudget(self._running.values())
+        # If no route, or no node, has room for this length, none has room for a greater one.
+        unroutable = full = math.inf
+        # Of each salt, only the first sequence that waits for KV room is given a priority, so salts take turns.
+        blocked_salts: set[str] = set()
+        placeless: set[Hashable] = set()
+        for sequence in self._shares.in_order(self._waiting):
             # Not its limit, which is often the whole context length: if it outgrows a node, it moves.
             length = len(sequence.tokens)
-            if length < unroutable and (route := self._router.choose(length, load, sequence.excluded)):
-                self._allocate(sequence, self._prefer_cached(sequence, route, load))
-            elif sequence.excluded and self._router.choose(length, load):
-                self._drop(sequence, unroutable=False)
+            if now < sequence.retry_at and not self._room_was_freed:
+                full = min(full, length) if sequence.found_full else full
+                continue
+            victim, no_place = None, self.active >= self._config.max_active
+            if no_place and sequence.request_key not in placeless:
+                victim = self._shares.victim_for(sequence, self._running.values())
+            if no_place and not victim:
+                placeless.add(sequence.request_key)
+                continue
+            load = {route: len(batcher.allocations) for route, batcher in self._batchers.items()}
+            if replay := self._plan_replay(sequence, load):
+                route: Route | None = replay.route
+            elif length >= unroutable or not (best := self._router.choose(length, load, sequence.excluded)):
+                self._wait_for_route(sequence, load, now)
+                unroutable = unroutable if sequence.excluded else min(unroutable, length)
+                continue
             else:
-                unroutable = min(unroutable, length)
-                if sequence.unroutable_since is None:
-                    sequence.unroutable_since = now
-                elif now - sequence.unroutable_since >= self._config.recovery_seconds:
-                    self._drop(sequence, unroutable=True)
+                sequence.unroutable_since = None
+                self._discard_partial_kv(sequence)
+                routes = dict.fromkeys(
+                    (prefer_cached(sequence, best, load, self._prefix_cache, self._running.values()), best)
+                )
+                route = next((each for each in routes if length < full and budget.fits(sequence, each)), None)
+            if route or sequence.salt not in blocked_salts:
+                self._give_priority(sequence)
+            if route:
+                if victim:
+                    self._displace(victim)
+                self._allocate(sequence, route, replay)
+                budget.forget()
+            else:
+                blocked_salts.add(sequence.salt)
+        self._room_was_freed = False
+        for sequence in self._waiting:
+            sequence.waited = True
 
-    def _in_fair_order(self) -> list[S]:
-        """Preempted sequences first, then the salt (one per API key) with the fewest running, then by arrival."""
-        ahead = Counter(sequence.salt for sequence in self._running)
+    def _wait_for_route(self, sequence: S, load: dict[Route, int], now: float) -> None:
+        self._admit_at = now
+        if sequence.excluded and self._router.choose(len(sequence.tokens), load):
+            self._drop(sequence, unroutable=False)
+        elif sequence.unroutable_since is None:
+            sequence.unroutable_since = now
+        elif now - sequence.unroutable_since >= self._config.recovery_seconds:
+            self._drop(sequence, unroutable=True)
 
-        def rank(sequence: S) -> int:
-            ahead[sequence.salt] += 1
-            return 0 if sequence.started else ahead[sequence.salt]
+    def _give_priority(self, sequence: S) -> None:
+        if not sequence.ranked:
+            earliest = math.nextafter(self._last_priority, math.inf) if sequence.waited else -math.inf
+            sequence.priority, sequence.ranked = max(sequence.arrived, earliest), True
+            self._last_priority = max(self._last_priority, sequence.priority)
 
-        one_salt = all(sequence.salt == self._waiting[0].salt for sequence in self._waiting)
-        return list(self._waiting) if one_salt else sorted(self._waiting, key=rank)
+    def _plan_replay(self, sequence: S, load: dict[Route, int]) -> SpanReplay | None:
+        if not (kv := sequence.partial_kv) or not self.hop_inputs or not can_replay(kv, self.hop_inputs):
+            self._discard_partial_kv(sequence)
+            return None
+        return plan_replay(kv, self._router, load, sequence.excluded)
 
-    def _prefer_cached(self, sequence: S, route: Route, load: dict[Route, int]) -> Route:
-        """The route with the sequence's prefix instead of `route`, if the prefix is worth its load."""
-        if sequence.started:
-            return route
-        tokens = sequence.tokens
-        entry, length = self._prefix_cache.match(tokens, len(tokens) - 1, salt=sequence.salt)
-        if entry is None or not _healthy(entry.route):
-            return route
-        busier_by = load.get(entry.route, 0) - load.get(route, 0)
-        return entry.route if busier_by < length // _PREFIX_TOKENS_PER_SEQUENCE else route
+    def _discard_partial_kv(self, sequence: S) -> None:
+        if sequence.partial_kv:
+            self._releases.evict([sequence.partial_kv.entry])
+            sequence.partial_kv = None
 
-    def _allocate(self, sequence: S, route: Route) -> None:
+    def _allocate(self, sequence: S, route: Route, replay: SpanReplay | None) -> None:
         self._waiting.remove(sequence)
         self._on_admitted(sequence)
-        batcher = self._batchers.setdefault(route, RouteBatcher(route, self._prefix_cache))
-        entry = CacheEntry(next(self._ids), route, sequence.tokens, sequence.salt)
-        self._running[sequence] = KVAllocation(entry, sequence, batcher, first=not sequence.started)
-        sequence.unroutable_since, sequence.started, sequence.draft = None, True, []
-        bisect.insort(batcher.allocations, self._running[sequence], key=lambda other: other.sequence.arrived)
+        if route not in self._batchers:
+            snapshots = self._config.needs_snapshots
+            self._batchers[route] = RouteBatcher(route, self._prefix_cache, needs_snapshots=snapshots)
+        batcher, kv = self._batchers[route], sequence.partial_kv
+        entry = CacheEntry(kv.entry.id if kv else next(self._ids), route, sequence.tokens, sequence.salt)
+        allocation = self._running[sequence] = KVAllocation(
+            entry, sequence, batcher, first=not sequence.started
+        )
+        allocation.replay = replay
+        if kv and self.hop_inputs:
+            for hop in (lost := [kv.entry.route[index] for index in lost_hops(kv.entry.route)]):
+                hop.release([entry.id])
+            self.hop_inputs.release_blocks(entry.id, range(lost[0].span.start + 1, lost[-1].span.stop))
+        sequence.unroutable_since = sequence.partial_kv = None
+        sequence.started, sequence.displaced, sequence.retry_at, sequence.draft = True, False, 0.0, []
+        self._shares.count(sequence, 1)
+        bisect.insort(batcher.allocations, allocation, key=lambda other: other.sequence.priority)
 
     def _drop(self, sequence: S, *, unroutable: bool) -> None:
-        self._waiting.remove(sequence)
+        self.remove(sequence)
         self._give_up(sequence, unroutable)
 
     def _preempt(self, allocation: KVAllocation[S]) -> None:
@@ -229,34 +311,19 @@ class Scheduler(Generic[S]):
         self._prefix_cache.remove(allocation.entry)
         self.add(allocation.sequence)
 
+    def _displace(self, allocation: KVAllocation[S]) -> None:
+        self._free(allocation, reusable=True)
+        allocation.entry.tokens = list(allocation.entry.tokens)
+        allocation.sequence.displaced = True
+        self.add(allocation.sequence)
+
     def _free(self, allocation: KVAllocation[S], *, reusable: bool) -> None:
-        allocation.held, allocation.reusable = False, reusable
+        self._stop_running(allocation)
+        allocation.reusable = reusable and not allocation.replaying
+        self._releases.free(allocation)
+
+    def _stop_running(self, allocation: KVAllocation[S]) -> None:
+        allocation.held, allocation.leader = False, None
         allocation.batcher.allocations.remove(allocation)
         del self._running[allocation.sequence]
-        self._freed.append(allocation)
-
-    def _release_on_hops(self) -> None:
-        """Tells the hops which sequences to free, and which to keep as evictable prefixes."""
-        # A row that is still in flight would create its sequence again on a later hop.
-        idle = [allocation for allocation in self._freed if not allocation.in_flight]
-        self._freed = [allocation for allocation in self._freed if allocation.in_flight]
-        evicted, self._evicted = self._evicted, []
-        for allocation in idle:
-            if allocation.reusable:
-                evicted += self._prefix_cache.mark_evictable(allocation.entry)
-            else:
-                self._prefix_cache.remove(allocation.entry)
-                evicted.append(allocation.entry)
-        kept = {allocation.entry for allocation in idle}.difference(evicted)
-        for route in {entry.route for entry in (*evicted, *kept)}:
-            ids = [[entry.id for entry in group if entry.route == route] for group in (evicted, kept)]
-            for hop in route:
-                hop.release(*ids)
-
-
-def _alive(route: Route) -> bool:
-    return all(hop.alive for hop in route)
-
-
-def _healthy(route: Route) -> bool:
-    return all(hop.alive and not hop.draining for hop in route)
+        self._shares.count(allocation.sequence, -1)

@@ -108,6 +108,15 @@ class Allocation:
         states = self.states.keys() & set(dropped) - {self.length}
         return (), [self.window_pages.pop(i) for i in pages], [self.states.pop(at) for at in states]
 
+    def cut(self, length: int) -> tuple[Collection[int], ...]:
+        """Ends it at a position from which a row can start. Gives the units that it no longer holds."""
+        count = -(-length // PAGE_TOKENS)
+        self.length, self.floor = length, min(self.floor, length)
+        self.snapshots = [position for position in self.snapshots if position <= length]
+        self.pages, pages = self.pages[:count], self.pages[count:]
+        window_pages = [self.window_pages.pop(i) for i in list(self.window_pages) if i >= count]
+        return pages, window_pages, [self.states.pop(at) for at in list(self.states) if at > length]
+
     def renumber(self, pages: dict[int, int], window_pages: dict[int, int], states: dict[int, int]) -> None:
         self.pages = [pages.get(page, page) for page in self.pages]
         self.window_pages = {i: window_pages.get(page, page) for i, page in self.window_pages.items()}

@@ -106,6 +106,15 @@ class KVCacheManager:
                 self._evictable[owner, sequence] = entry
                 self._count_running(entry, -1)
 
+    def shorten(self, owner: int, sequence: int, length: int) -> None:
+        """Keeps of an evictable sequence only what a fork within this length can use."""
+        if (entry := self._evictable.get((owner, sequence))) is None or length >= entry.length:
+            return
+        if kept := entry.nearest(length):
+            self._release_units(entry.cut(kept), running=False)
+        else:
+            self._free_sequence((owner, sequence))
+
     def _compact(self, admission: Admission) -> None:
         """Closes the pools' gaps, if they take too much of the shared budget."""
         if sum(pool.extent * pool.unit_bytes for pool in self._pools) <= (1 + FRAGMENTATION) * self.capacity:
@@ -239,9 +248,17 @@ class KVCacheManager:
         return self._preempt(later, self._shortfall(entry, row, draft_row))
 
     def _evict(self, entry: Allocation, row: Row, draft_row: Row) -> bool:
-        while (short := self._shortfall(entry, row, draft_row) > 0) and self._evictable:
-            self._free_sequence(next(iter(self._evictable)))
-        return not short
+        """From the end of the least recently used sequence, since its start is of use without its end."""
+        while (short := self._shortfall(entry, row, draft_row)) > 0 and self._evictable:
+            key, oldest = next(iter(self._evictable.items()))
+            page_bytes = self._layout.page_bytes
+            kept = -(-oldest.length // PAGE_TOKENS) - -(-short // page_bytes) if page_bytes else 0
+            # Where its pages are shared, another sequence has its start.
+            if kept > 0 and self._pools[0].ref_counts[oldest.pages[kept - 1]] == 1:
+                self.shorten(*key, kept * PAGE_TOKENS)
+            else:
+                self._free_sequence(key)
+        return short <= 0
 
     def _shortfall(self, entry: Allocation, row: Row, draft_row: Row) -> int:
         lacking = zip(self._pools, _lacking(entry, row, draft_row), strict=True)

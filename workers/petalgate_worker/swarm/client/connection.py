@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -47,6 +47,8 @@ class NodeConnection(Connection):
         self._ids = itertools.count()
         self._pending: deque[_PendingStep] = deque()
         self._in_flight = asyncio.Semaphore(framing.MAX_STEPS_IN_FLIGHT)
+        # Held while a result is checked, so that no later step ends during a probe.
+        self._checking = asyncio.Lock()
         self._progress = Watchdog(step_timeout)
         stream.max_states_bytes = welcome.max_step_tokens * hidden_size * 4
 
@@ -67,6 +69,12 @@ class NodeConnection(Connection):
         started = time.monotonic()
         result = await self._exchange(span, rows, hidden)
         self.step_times.add_since(started)
+        async with self._checking:
+            if not self.alive:
+                raise HopLostError
+            return await self._check(span, rows, result)
+
+    async def _check(self, span: range, rows: Sequence[Row], result: StepResult) -> StepResult:
         finite = framing.finite_rows(result.hidden)
         if finite.all():
             self.steps += 1
@@ -105,6 +113,9 @@ class NodeConnection(Connection):
 
     def release(self, sequences: Sequence[int], evictable: Sequence[int] = ()) -> None:
         self._stream.send(pb.Frame(release=pb.Release(sequences=sequences, parked=evictable)))
+
+    def shorten(self, lengths: Mapping[int, int]) -> None:
+        self._stream.send(pb.Frame(release=pb.Release(shortened=lengths)))
 
     async def _receive_frames(self) -> None:
         while True:
@@ -161,3 +172,10 @@ class NodeHop(RemoteHop[NodeConnection]):
 
     def release(self, sequences: Sequence[int], evictable: Sequence[int] = ()) -> None:
         self.connection.release(sequences, evictable)
+
+    @property
+    def capacity_tokens(self) -> int:
+        return self.connection.welcome.kv_capacity_tokens
+
+    def shorten(self, lengths: Mapping[int, int]) -> None:
+        self.connection.shorten(lengths)

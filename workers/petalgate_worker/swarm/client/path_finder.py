@@ -33,8 +33,11 @@ class PathFinder:
             config, uids, dht=peer.dht, state=SequenceManagerState(p2p=peer.p2p)
         )
 
-    def find(self, candidates: Sequence[PathCandidate]) -> list[tuple[int, range]] | None:
+    def find(
+        self, candidates: Sequence[PathCandidate], wanted: range | None = None
+    ) -> list[tuple[int, range]] | None:
         """The candidates that make the path, by index, each with the blocks that it runs."""
+        wanted = wanted or range(len(self._uids))
         # Petals knows one span per peer, and a stock server may be several candidates.
         peers = {PeerID(b"%d" % index): candidate for index, candidate in enumerate(candidates)}
         round_trips = {peer: candidate.round_trip_seconds for peer, candidate in peers.items()}
@@ -50,7 +53,7 @@ class PathFinder:
         self._manager.ping_aggregator = SimpleNamespace(to_dict=lambda: round_trips)
         try:
             spans = self._manager._make_sequence_with_min_latency(
-                0, len(self._uids), cache_tokens_needed=None
+                wanted.start, wanted.stop, cache_tokens_needed=None
             )
         except MissingBlocksError:
             return None

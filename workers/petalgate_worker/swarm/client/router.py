@@ -47,10 +47,20 @@ class SwarmRouter:
         self._connections.on_change = on_change
 
     def choose(self, tokens: int, load: Mapping[Route, int], excluded: Collection[Hop] = ()) -> Route | None:
+        return self._choose(range(self._num_blocks), tokens, load, _connections_of(excluded))
+
+    def choose_span(
+        self, blocks: range, tokens: int, load: Mapping[Route, int], excluded: Collection[Hop]
+    ) -> Route | None:
+        draining = {each for each in self._connections.live.values() if each.status.draining}
+        return self._choose(blocks, tokens, load, _connections_of(excluded) | draining)
+
+    def _choose(
+        self, blocks: range, tokens: int, load: Mapping[Route, int], barred: set[Connection]
+    ) -> Route | None:
         ours: Counter[Connection] = Counter()
         for route, sequences in load.items():
             ours.update(dict.fromkeys(_connections_of(route), sequences))
-        barred = _connections_of(excluded)
         live = [each for each in self._connections.live.values() if each.alive and each not in barred]
         usable = [each for each in live if each.max_sequence_tokens >= tokens]
         not_draining = [each for each in usable if not each.status.draining]
@@ -58,8 +68,10 @@ class SwarmRouter:
         # Prefer servers with room, then those that are not draining, then any. Each group contains the one before,
         # so a group of the same size is skipped.
         for allowed in {len(group): group for group in (with_room, not_draining, usable)}.values():
-            spans = _usable_spans(allowed)
-            if path := self._paths.find([_candidate(each, blocks, ours[each]) for each, blocks in spans]):
+            spans = [
+                (each, part) for each, span in _usable_spans(allowed) if (part := _overlap(span, blocks))
+            ]
+            if path := self._paths.find([_candidate(each, span, ours[each]) for each, span in spans], blocks):
                 return tuple(spans[index][0].hop(span) for index, span in path)
         return None
 
@@ -100,6 +112,10 @@ def _usable_spans(connections: list[Connection]) -> list[tuple[Connection, range
     stock = [each for each in connections if isinstance(each, PetalsConnection)]
     spans = [(node, node.blocks) for node in nodes]
     return spans + [(server, gap) for server in stock for gap in _uncovered(server.blocks, nodes)]
+
+
+def _overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
 def _connections_of(hops: Collection[Hop]) -> set[Connection]:
