@@ -10,6 +10,8 @@ import torch
 from petalgate_common.config.settings import WorkerSettings
 from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
+from petalgate_worker.model.rows import Outcome, Row
+from petalgate_worker.swarm.client.connection import NodeConnection
 from petalgate_worker.swarm.naming import PROTOCOL_VERSION, STREAM_PROTOCOL
 from petalgate_worker.swarm.p2p.framing import FrameStream
 from petalgate_worker.swarm.p2p.peer import _peer_id, open_peer
@@ -153,3 +155,18 @@ async def test_a_bad_frame_is_refused_with_its_reason(connect, act, reason):
 async def test_a_hello_that_does_not_fit_is_refused(connect, hello, reason):
     async with connect(**hello) as stream:
         assert reason in (await stream.receive())[0].refusal
+
+
+async def test_a_probe_for_bad_values_keeps_the_order_of_steps(connect):
+    async with connect() as stream:
+        welcome = (await receive(stream, "welcome"))[0].welcome
+        connection, ended = NodeConnection(stream, welcome, 64, 60, lambda: None), []
+        running = asyncio.create_task(connection.run())
+
+        async def step(sequence, value):
+            result = await connection.step(range(1, 3), [Row(sequence, 0, 1, 1)], torch.full((1, 64), value))
+            ended.append(result.answers[0].outcome)
+
+        await asyncio.gather(step(1, float("nan")), step(2, 1.0))
+        running.cancel()
+    assert ended == [Outcome.BROKEN, Outcome.DONE]

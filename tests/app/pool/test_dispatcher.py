@@ -147,7 +147,7 @@ def test_a_conversation_returns_to_its_worker_unless_that_is_clearly_busier(busi
     assert Client(dispatcher, prompt=range(700)).wait(dispatcher).answers == [expected]
 
 
-def test_small_requests_do_not_overtake_a_large_one():
+def test_small_requests_do_not_overtake_a_large_one_that_is_held_back_for_an_older_worker():
     dispatcher = make("a")
     running, large, small = (Client(dispatcher, sequences).wait(dispatcher) for sequences in (1, 2, 1))
     assert large.waiting
@@ -282,3 +282,85 @@ def test_the_oldest_prefixes_are_forgotten(monkeypatch):
         Client(dispatcher, tokens=1, prompt=prompt).wait(dispatcher)
     Client(dispatcher, tokens=1).wait(dispatcher)
     assert Client(dispatcher, prompt=range(500)).wait(dispatcher).answers == ["b"]
+
+
+def admitting(*addresses, max_active=1):
+    """Workers that decide admission themselves."""
+    dispatcher = make(*addresses, max_active=max_active)
+    dispatcher.workers = {key: replace(view, reports_queued=True) for key, view in dispatcher.workers.items()}
+    return dispatcher
+
+
+def queued_on_worker(dispatcher, now=0, **options):
+    client = Client(dispatcher, **options).wait(dispatcher, now)
+    dispatcher.mark_queued(client.request, now)
+    return client
+
+
+def test_nothing_is_held_back_for_a_worker_that_admits():
+    dispatcher = admitting("a")
+    assert [Client(dispatcher, size).wait(dispatcher).answers for size in (1, 32, 1)] == [["a"]] * 3
+    assert dispatcher.queued == 0
+
+
+def test_a_wait_on_a_worker_ends_at_the_queue_timeout_unless_the_request_starts():
+    dispatcher = admitting("a")
+    starting, waiting = queued_on_worker(dispatcher), queued_on_worker(dispatcher)
+    dispatcher.mark_started(starting.request, "f")
+    assert dispatcher.queued == 1
+    dispatcher.dispatch(QUEUE_SECONDS)
+    assert starting.answers == ["a"] and isinstance(waiting.answers[1], OverloadedError)
+
+
+def test_a_wait_on_a_lost_worker_goes_on_elsewhere_with_the_same_deadline():
+    dispatcher = admitting("a", "b")
+    for _ in range(2):
+        Client(dispatcher).wait(dispatcher)
+    client = queued_on_worker(dispatcher)
+    set_problem(dispatcher, "a", "lost")
+    assert client.wait(dispatcher, QUEUE_SECONDS - 1).answers == ["a", "b"]
+    dispatcher.mark_queued(client.request, QUEUE_SECONDS)
+    assert isinstance(client.answers[-1], OverloadedError)
+
+
+def test_the_queue_on_the_workers_evicts_from_the_owner_with_the_most():
+    dispatcher = admitting("a")
+    flood = [queued_on_worker(dispatcher, now, owner="flood") for now in range(MAX_QUEUED)]
+    light = queued_on_worker(dispatcher, 5, owner="light")
+    assert [len(client.answers) for client in (*flood, light)] == [1, 1, 2, 1]
+    assert isinstance(flood[-1].answers[1], OverloadedError)
+
+
+def test_a_waiting_request_tries_each_worker_with_room_once():
+    dispatcher = admitting("a", "b")
+    client = queued_on_worker(dispatcher)
+    dispatcher.mark_queued(client.request, 0)
+    dispatcher.dispatch(1)
+    assert client.answers == ["a", "b"]
+
+
+def test_a_long_conversation_waits_for_the_worker_that_has_it():
+    dispatcher = admitting("a", "b")
+    dispatcher.close(Client(dispatcher, prompt=range(100_000)).wait(dispatcher).request, 0)
+    assert Client(dispatcher, tokens=50_000).wait(dispatcher).answers == ["a"]
+    assert queued_on_worker(dispatcher, prompt=range(101_000)).answers == ["a"]
+
+
+def test_a_finished_choice_frees_its_place():
+    dispatcher = make("a", max_active=32)
+    large, small = (Client(dispatcher, size).wait(dispatcher) for size in (32, 1))
+    assert small.waiting
+    dispatcher.set_sequences(large.request, 1, 0)
+    assert small.answers == ["a"]
+
+
+def test_a_request_goes_only_to_workers_with_the_template_that_tokenized_it():
+    dispatcher = admitting("a", "b")
+    dispatcher.workers = {
+        key: replace(view, prompt_fingerprint=key) for key, view in dispatcher.workers.items()
+    }
+    client = Client(dispatcher)
+    client.request.prompt_fingerprint = "b"
+    assert client.wait(dispatcher).answers == ["b"]
+    set_problem(dispatcher, "b", "lost")
+    assert client.wait(dispatcher).waiting
