@@ -158,6 +158,12 @@ def postgres_url(postgres):
     return postgres.new_database()
 
 
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+def module_database(request):
+    """Like `database`, for all the tests of a file."""
+    return request.getfixturevalue("_postgres_server").new_database() if request.param == "postgres" else None
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def database(request):
     """The value of --database for each back end: None, then the URL of an empty database."""

@@ -2,24 +2,24 @@
 
 import asyncio
 import hmac
-import logging
 import re
 import time
 from dataclasses import dataclass
 
+from petalgate.auth.key_cache import KeyCache, KeyLookup
 from petalgate.auth.quota import Quotas
 from petalgate.auth.rate_limit import TokenizerLimiter
+from petalgate.auth.shared_quota import SharedQuotas
 from petalgate.auth.signatures import BadSignatureError, SignatureVerifier
+from petalgate.auth.usage_writer import UsageWriter
 from petalgate.pool.errors import GatewayError
-from petalgate.storage.database import StorageError
-from petalgate.storage.keys import KeyRecord, KeyStore, digest_of
+from petalgate.storage.keys import KEYS_SCHEMA, KeyRecord, KeyStore, digest_of
+from petalgate.storage.schema import open_database
+from petalgate_common.async_tasks import race
 from petalgate_common.config.settings import GatewayOptions
 from petalgate_common.security.secret import Secret, Signature
 
-_log = logging.getLogger(__name__)
-
 TOKEN_SECONDS = 600
-_SAVE_SECONDS = 1
 
 
 class BadKeyError(GatewayError):
@@ -51,17 +51,22 @@ class Authenticator:
 
     def __init__(self, settings: GatewayOptions, *, has_keys: bool) -> None:
         self.secret = settings.cluster_secret()
-        self.quotas = Quotas()
+        folder, url = settings.data_dir, settings.database
+        # With its own connection, so that no request waits behind a commit of usage.
+        self.quotas = SharedQuotas(open_database(KEYS_SCHEMA, folder, url)) if url else Quotas()
         self.tokenizer_limiter = TokenizerLimiter()
-        self._keys = KeyStore(settings.data_dir, settings.database)
         self._flag_keys = {d: KeyRecord(d, "--api-key", admin=True) for d in map(digest_of, settings.api_key)}
+        store = KeyStore(folder, url)
+        self._keys = (KeyCache if url else KeyLookup)(store, self._flag_keys)
+        self._usage = UsageWriter(store, self.quotas, folder / "unsaved-usage" if url else None)
         self._has_keys = has_keys
-        self._token_secret = Secret(Secret.generate())
+        self._own_token_secret = self.secret or Secret(Secret.generate())
         self._signatures = SignatureVerifier(self.secret) if self.secret else None
 
-    async def has_keys(self) -> bool:
-        """Once it is true it stays so, even if the keys' file is lost."""
-        self._has_keys = self._has_keys or await self._keys.exist()
+    async def has_keys(self, *, fresh: bool = False) -> bool:
+        """Once it is true it stays so, even if the keys are lost. Unless `fresh`, a no may be a second old."""
+        if not self._has_keys and await self._keys.exist(fresh=fresh):
+            self._has_keys = True
         return self._has_keys
 
     async def by_key(self, authorization: str) -> Caller:
@@ -85,8 +90,13 @@ class Authenticator:
         self._signatures.verify(signature, method, target, body)
         return Caller(admin=True, signature=signature)
 
+    async def load_token_secret(self) -> None:
+        """Reads the database's secret, if no check of a key has yet. Call it before `check_token`."""
+        await self._keys.load_token_secret()
+
     def token(self, response_id: str, expires_at: int) -> str:
-        proof = self._token_secret.derive("token", response_id.encode(errors="replace"), b"%d" % expires_at)
+        secret = self._keys.token_secret or self._own_token_secret
+        proof = secret.derive("token", response_id.encode(errors="replace"), b"%d" % expires_at)
         return f"{expires_at}.{proof.hex()}"
 
     def check_token(self, token: str, response_id: str) -> None:
@@ -97,16 +107,10 @@ class Authenticator:
             raise BadKeyError("the token has expired")
 
     async def keep_saving_usage(self) -> None:
-        while True:
-            await asyncio.sleep(_SAVE_SECONDS)
-            await self.save_usage()
+        """Also keeps the keys in memory fresh, and this gateway's share of their limits."""
+        shared = [self.quotas.run()] if isinstance(self.quotas, SharedQuotas) else []
+        await race(self._usage.run(), self._keys.run(), *shared)
 
     async def save_usage(self) -> None:
-        usage, self.quotas.unsaved = self.quotas.unsaved, {}
-        try:
-            if usage:
-                await self._keys.add_usage(usage)
-        except StorageError as error:
-            _log.warning("the keys' usage is kept in memory for now: %s", error)
-            for digest, used in usage.items():
-                self.quotas.add_usage(digest, used)
+        shared = [self.quotas.flush()] if isinstance(self.quotas, SharedQuotas) else []
+        await asyncio.gather(self._usage.flush(), *shared)

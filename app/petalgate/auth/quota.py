@@ -1,8 +1,11 @@
 """Rate limits and usage counts for each key."""
 
+import contextlib
 import math
 import operator
+import time
 from collections import defaultdict
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from petalgate.pool.errors import OverloadedError
@@ -26,7 +29,10 @@ class _LeakyBucket:
 
 
 class Quotas:
-    """Enforces each key's limits. Called on the event loop; it does no I/O, and the caller gives the time."""
+    """Enforces each key's limits on one gateway. Called on the event loop; it does no I/O.
+
+    The async methods are where `SharedQuotas` asks its database.
+    """
 
     def __init__(self) -> None:
         # All of these are by key digest. This is the usage that `Authenticator.save_usage` has yet to store.
@@ -37,6 +43,14 @@ class Quotas:
         # The open generations that have left the queue.
         self._started = defaultdict[str, set[Generation]](set)
 
+    async def take_request(self, key: KeyRecord) -> None:
+        self.count_request(key, time.monotonic())
+
+    @contextlib.asynccontextmanager
+    async def reserve(self, key: KeyRecord) -> AsyncIterator[None]:
+        """Holds a place for one generation, for a caller that will `admit` and `open` it inside."""
+        yield
+
     def count_request(self, key: KeyRecord, now: float) -> None:
         if limit := key.requests_per_minute:
             _require_room(self._requests[key.digest].level(limit, now), limit, "requests")
@@ -44,7 +58,7 @@ class Quotas:
 
     def admit(self, key: KeyRecord, now: float) -> None:
         if key.max_concurrent and len(self._open[key.digest]) >= key.max_concurrent:
-            raise OverloadedError(f"this key may have {key.max_concurrent} requests running at once")
+            raise concurrency_error(key)
         self._require_tokens(key, now)
 
     def open(self, key: KeyRecord, generation: Generation) -> None:
@@ -70,13 +84,26 @@ class Quotas:
     def _require_tokens(self, key: KeyRecord, now: float) -> None:
         """A reply's length is not known beforehand, so running ones may overshoot, and later ones wait longer."""
         if limit := key.tokens_per_minute:
-            running = sum(other.prompt_tokens + other.usage[1] for other in self._started[key.digest])
-            _require_room(self._tokens[key.digest].level(limit, now) + running, limit, "tokens")
+            _require_room(self._tokens_in_use(key, now), limit, "tokens")
+
+    def _tokens_in_use(self, key: KeyRecord, now: float) -> float:
+        return self._tokens[key.digest].level(key.tokens_per_minute or 0, now) + self._running_tokens(key)
+
+    def _running_tokens(self, key: KeyRecord) -> int:
+        return sum(other.prompt_tokens + other.usage[1] for other in self._started[key.digest])
+
+
+def concurrency_error(key: KeyRecord) -> OverloadedError:
+    return OverloadedError(f"this key may have {key.max_concurrent} requests running at once")
+
+
+def rate_error(spent: float, per_minute: int, unit: str) -> OverloadedError:
+    seconds = math.ceil((spent + 1 - per_minute) * _MINUTE / per_minute)
+    error = OverloadedError(f"this key may use {per_minute} {unit} per minute; try again in {seconds} s")
+    error.retry_seconds = seconds
+    return error
 
 
 def _require_room(spent: float, per_minute: int, unit: str) -> None:
-    if (excess := spent + 1 - per_minute) > 0:
-        seconds = math.ceil(excess * _MINUTE / per_minute)
-        error = OverloadedError(f"this key may use {per_minute} {unit} per minute; try again in {seconds} s")
-        error.retry_seconds = seconds
-        raise error
+    if spent + 1 > per_minute:
+        raise rate_error(spent, per_minute, unit)

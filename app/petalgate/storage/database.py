@@ -31,6 +31,10 @@ class DatabaseAwayError(StorageError):
     """
 
 
+class FileLockedError(StorageError):
+    """Another connection is writing to the SQLite file."""
+
+
 @contextlib.contextmanager
 def fatal_storage_errors() -> Iterator[None]:
     """For a command, or a gateway that is starting, which has no request to fail instead."""
@@ -91,6 +95,10 @@ class Backend(abc.ABC):
         It has its own connection, so it waits for no write, except in an SQLite file with a rollback journal.
         """
 
+    async def execute(self, sql: str, values: Any = ()) -> list[Any]:
+        """A `call` of one statement, which returns rows. On PostgreSQL it takes a single round trip."""
+        return await self.call(lambda db: db.execute(sql, values).fetchall(), [])
+
     @abc.abstractmethod
     def lock(self, db: Connection, name: str) -> None:
         """Until its end, keeps out other transactions that lock `name`; in SQLite, all writers.
@@ -106,7 +114,8 @@ class Backend(abc.ABC):
 class _FileConnection:
     """A connection to an SQLite file, and the one thread that uses it."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, lock_seconds: float = _LOCK_SECONDS) -> None:
+        self.lock_seconds = lock_seconds
         self.thread = ThreadPoolExecutor(1, thread_name_prefix=name)
         self.connection: sqlite3.Connection | None = None
         self.inode = 0
@@ -118,7 +127,7 @@ class _FileConnection:
 
 
 class Database(Backend):
-    """An SQLite file, with a thread for writes and one for reads, so that the event loop never waits for the disk.
+    """An SQLite file, with a thread for writes and others for reads, so that the event loop never waits for the disk.
 
     The file is created by the first write. Several processes may share it. Calls run in the order given.
     """
@@ -133,23 +142,26 @@ class Database(Backend):
         self._formats = formats
         self._writer = _FileConnection(path.stem)
         self._reader = _FileConnection(f"{path.stem}-read")
+        self._instant_reader = _FileConnection(f"{path.stem}-read", lock_seconds=0)
 
     async def call(self, work: Callable[[sqlite3.Connection], _T], absent: _T, *, make: bool = False) -> _T:
         return await self._run(self._writer, work, absent, make)
 
-    async def read(self, work: Callable[[sqlite3.Connection], _T], absent: _T) -> _T:
+    async def read(self, work: Callable[[sqlite3.Connection], _T], absent: _T, *, wait: bool = True) -> _T:
+        """Without `wait`, a write to a file with a rollback journal raises `FileLockedError` at once."""
+
         def read(db: sqlite3.Connection) -> _T:
             db.execute("BEGIN")
             return work(db)
 
-        return await self._run(self._reader, read, absent, make=False)
+        return await self._run(self._reader if wait else self._instant_reader, read, absent, make=False)
 
     def lock(self, db: Connection, name: str) -> None:
         if isinstance(db, sqlite3.Connection) and not db.in_transaction:
             db.execute("BEGIN IMMEDIATE")
 
     async def close(self) -> None:
-        for each in (self._reader, self._writer):
+        for each in (self._instant_reader, self._reader, self._writer):
             await asyncio.get_running_loop().run_in_executor(each.thread, each.close)
 
     async def _run(
@@ -167,7 +179,10 @@ class Database(Backend):
                 with using.connection:
                     return work(using.connection)
             except (sqlite3.Error, OSError) as error:
-                raise StorageError(f"cannot use {self._path.name}: {error}") from error
+                is_locked = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+                raise (FileLockedError if is_locked else StorageError)(
+                    f"cannot use {self._path.name}: {error}"
+                ) from error
 
         return await asyncio.shield(asyncio.get_running_loop().run_in_executor(using.thread, run))
 
@@ -176,7 +191,7 @@ class Database(Backend):
         if not self._path.exists():
             self._path.touch(mode=0o600)
         using.inode = self._path.stat().st_ino
-        database = sqlite3.connect(self._path, timeout=_LOCK_SECONDS)
+        database = sqlite3.connect(self._path, timeout=using.lock_seconds)
         try:
             outdated = self._version(database) < len(self._formats)
             database.executescript(self._pragmas)
@@ -188,7 +203,7 @@ class Database(Backend):
                         for statement in statements:
                             database.execute(statement)
                     database.execute(f"PRAGMA user_version = {len(self._formats)}")
-            if using is self._reader:
+            if using is not self._writer:
                 database.execute("PRAGMA query_only = ON")
         except BaseException:
             database.close()

@@ -7,6 +7,7 @@ import itertools
 import logging
 import queue
 import re
+import select
 import time
 import zlib
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -81,6 +82,12 @@ class _Session:
     def __init__(self, connection: _BoundedConnection) -> None:
         self.connection = connection
 
+    def is_lost(self) -> bool:
+        """Of an idle session, to which the server sends nothing but the news of its end."""
+        poll = select.poll()
+        poll.register(self.connection.fileno(), select.POLLIN)
+        return bool(poll.poll(0))
+
     def execute(self, sql: str, values: Any = (), /) -> Cursor:
         query, names = _translate(sql)
         return psycopg.RawCursor(self.connection).execute(query, _parameters(values, names) or None)
@@ -95,10 +102,9 @@ class _Session:
 class _ConnectionPool:
     """Threads, and at most one connection for each."""
 
-    def __init__(self, size: int, begin: str) -> None:
+    def __init__(self, size: int) -> None:
         self.threads = ThreadPoolExecutor(size, thread_name_prefix="postgres")
         self.idle = queue.SimpleQueue[_Session]()
-        self.begin = begin
 
     def close(self) -> None:
         with contextlib.suppress(queue.Empty):
@@ -126,17 +132,20 @@ class PostgresDatabase(Backend):
         defaults = {"connect_timeout": _CONNECT_SECONDS, "application_name": "petalgate"}
         self._options: dict[str, Any] = {**defaults, **given, "client_encoding": "UTF8"}
         self._formats = formats
-        self._writers = _ConnectionPool(writers, _BEGIN_WRITE)
-        self._readers = _ConnectionPool(_READERS, _BEGIN_READ)
+        self._writers = _ConnectionPool(writers)
+        self._readers = _ConnectionPool(_READERS)
         # When the server was last found away, and why. None once it has answered again.
         self._away: tuple[float, str] | None = None
         self._has_answered = False
 
     async def call(self, work: Callable[[Connection], _T], absent: _T, *, make: bool = False) -> _T:
-        return await self._submit(self._writers, work)
+        return await self._submit(self._writers, _BEGIN_WRITE, work)
+
+    async def execute(self, sql: str, values: Any = ()) -> list[Any]:
+        return await self._submit(self._writers, None, lambda db: db.execute(sql, values).fetchall())
 
     async def read(self, work: Callable[[Connection], _T], absent: _T) -> _T:
-        return await self._submit(self._readers, work)
+        return await self._submit(self._readers, _BEGIN_READ, work)
 
     def lock(self, db: Connection, name: str) -> None:
         db.execute(f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, {zlib.crc32(name.encode()) >> 1})")
@@ -145,21 +154,23 @@ class PostgresDatabase(Backend):
         for pool in (self._readers, self._writers):
             await asyncio.get_running_loop().run_in_executor(pool.threads, pool.close)
 
-    async def _submit(self, pool: _ConnectionPool, work: Callable[[Connection], _T]) -> _T:
+    async def _submit(self, pool: _ConnectionPool, begin: str | None, work: Callable[[Connection], _T]) -> _T:
         loop = asyncio.get_running_loop()
-        result = loop.run_in_executor(pool.threads, self._run, pool, work, time.monotonic())
+        result = loop.run_in_executor(pool.threads, self._run, pool, begin, work, time.monotonic())
         # Unlike `asyncio.shield`, this logs nothing if the work of a cancelled caller fails.
         result.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.wait([result])
         return result.result()
 
-    def _run(self, pool: _ConnectionPool, work: Callable[[Connection], _T], submitted_at: float) -> _T:
+    def _run(
+        self, pool: _ConnectionPool, begin: str | None, work: Callable[[Connection], _T], submitted_at: float
+    ) -> _T:
         if (away := self._away) and away[0] > submitted_at:
             raise DatabaseAwayError(away[1])
         if time.monotonic() - submitted_at > _QUEUE_SECONDS:
             raise DatabaseAwayError(f"the database is away: it is over {_QUEUE_SECONDS} s behind")
         try:
-            session = self._begin(pool)
+            session = self._begin(pool, begin)
             try:
                 result = work(session)
                 session.connection.commit()
@@ -175,14 +186,18 @@ class PostgresDatabase(Backend):
         self._away, self._has_answered = None, True
         return result
 
-    def _begin(self, pool: _ConnectionPool) -> _Session:
+    def _begin(self, pool: _ConnectionPool, begin: str | None) -> _Session:
         while True:
             try:
                 session, is_new = pool.idle.get_nowait(), False
             except queue.Empty:
                 session, is_new = self._connect(), True
             try:
-                session.execute(pool.begin)
+                if begin:
+                    session.execute(begin)
+                elif not is_new and session.is_lost():
+                    session.connection.close()
+                    continue
             except psycopg.Error as error:
                 session.connection.close()
                 # An idle connection may be from before a restart.

@@ -1,5 +1,6 @@
 """Keys, their limits, tokens for browsers, signed requests, and the gateway that has no key."""
 
+import functools
 import json
 import re
 import shutil
@@ -18,6 +19,7 @@ from petalgate_common.cluster.signed_http import RefusedError, signed_request
 from petalgate_common.config.settings import GatewaySettings
 from petalgate_common.security.secret import Secret
 from tests.support.metrics import scrape
+from tests.support.postgres import query
 from tests.support.processes import PETALGATE, wait_for
 
 SECRET, ADMIN, ORIGIN = "s" * 24, "the-admin", "https://app.example"
@@ -30,22 +32,30 @@ def worker(module_scripted):
 
 
 @pytest.fixture(scope="module")
-def gateway(module_launch, worker):
-    gateway = module_launch.gateway(worker=worker.address, api_key=ADMIN, cors_origin=ORIGIN)
+def keys(module_launch, module_database):
+    return functools.partial(module_launch.keys, database=module_database)
+
+
+@pytest.fixture(scope="module")
+def gateway(module_launch, module_database, worker):
+    gateway = module_launch.gateway(
+        worker=worker.address, api_key=ADMIN, cors_origin=ORIGIN, database=module_database
+    )
     gateway.wait_whole(workers=1)
     return gateway
 
 
 @pytest.fixture(scope="module")
-def user(module_launch, gateway):
-    return lambda name, **limits: gateway.using(module_launch.keys("create", name, **limits))
+def user(keys, gateway):
+    return lambda name, **limits: gateway.using(keys("create", name, **limits))
 
 
 @pytest.fixture(scope="module")
-def users(module_launch, gateway, user):
+def users(keys, gateway, user):
     found = SimpleNamespace(**{name: user(name) for name in ("ann", "bob", "gone")})
     assert found.gone.http.get("/v1/models").status_code == 200
-    module_launch.keys("revoke", "gone")
+    keys("revoke", "gone")
+    wait_for(lambda: found.gone.http.get("/v1/models").status_code == 401, "the revocation")
     return found
 
 
@@ -115,7 +125,7 @@ def test_a_response_cannot_be_built_on_by_another_key(worker, users):
     assert codes == ["previous_response_not_found", "not_found"]
 
 
-def test_a_token_reads_one_response_for_as_long_as_its_key_works(module_launch, gateway, worker, user):
+def test_a_token_reads_one_response_for_as_long_as_its_key_works(keys, gateway, worker, user):
     holder, browser = user("holder"), gateway.using(None).http
     first, second = stored(holder, worker), stored(holder, worker)
     token = holder.http.post(f"/v1/responses/{first.id}/token").json()["token"]
@@ -127,8 +137,8 @@ def test_a_token_reads_one_response_for_as_long_as_its_key_works(module_launch, 
     ]:
         assert browser.request(method, f"{path}?token={token}").status_code == 401
     assert browser.get(f"/v1/responses/{first.id}?token=9{token}").status_code == 401
-    module_launch.keys("revoke", "holder")
-    assert browser.get(f"/v1/responses/{first.id}?token={token}").status_code == 401
+    keys("revoke", "holder")
+    wait_for(lambda: browser.get(f"/v1/responses/{first.id}?token={token}").status_code == 401, "a 401", 30)
     assert token not in gateway.process.log
 
 
@@ -169,12 +179,16 @@ def test_concurrent_requests_count_background_ones(worker, user):
     assert answered(client, worker).status_code == 200
 
 
-def test_the_list_has_usage_totals_and_the_disk_has_no_key(module_launch, gateway, worker, user):
+def test_the_list_has_usage_totals_and_the_disk_has_no_key(
+    module_launch, module_database, keys, gateway, worker, user
+):
     client = user("counted")
     answered(client, worker, tokens=5, prompt="abc")
     answered(client, worker, tokens=6, prompt="abcd")
-    wait_for(lambda: re.search(r"(?m)^counted .* 2 +7 +11$", module_launch.keys("list")), "the totals")
+    wait_for(lambda: re.search(r"(?m)^counted .* 2 +7 +11$", keys("list")), "the totals")
     files = b"".join(path.read_bytes() for path in module_launch.folder.rglob("*.sqlite3*"))
+    if module_database:
+        files = repr(query(module_database, "SELECT * FROM keys")).encode()
     assert b"counted" in files
     for key in (client.sdk.api_key, ADMIN):
         assert key.encode() not in files
@@ -298,6 +312,7 @@ def test_responses_of_format_1_open_whole(launch, worker):
     first.process.close()
     with closing(sqlite3.connect(launch.folder / "data/responses.sqlite3")) as database:
         database.executescript(
+            "DROP TABLE progress; DROP TABLE checkpoints; DROP TABLE runs; DROP TABLE pending_usage; "
             "DROP INDEX responses_by_owner; ALTER TABLE responses DROP COLUMN owner; PRAGMA user_version = 1"
         )
     assert launch.gateway().sdk.responses.retrieve(response.id) == response
@@ -308,7 +323,9 @@ def test_a_burst_is_held_to_the_token_limit(gateway, worker, user):
     with ThreadPoolExecutor(6) as threads:
         replies = [threads.submit(client.post, prompt="a" * 500) for _ in range(6)]
         wait_for(lambda: sum(reply.done() for reply in replies) == 5, "the refusals", timeout=30)
-        worker.next_call().finish()
+        # The limit is checked again when the worker admits a request, so the worker may have seen them all.
+        while not worker.calls.empty():
+            worker.next_call().finish()
     assert sorted(reply.result().status_code for reply in replies) == [200] + [429] * 5
     assert scrape(gateway)("requests_total", route="/v1/completions", status="429") >= 5
 

@@ -13,7 +13,7 @@ from petalgate.auth.authenticator import BadKeyError
 from petalgate.auth.signatures import BadSignatureError, ClockSkewError
 from petalgate.pool import errors
 from petalgate.server.http.encoding import json_response
-from petalgate.storage.database import DatabaseAwayError, StorageError
+from petalgate.storage.database import DatabaseAwayError, FileLockedError, StorageError
 from petalgate_common.logs import REQUEST_ID
 
 # Under this path, errors have Anthropic's shape.
@@ -71,6 +71,7 @@ _STATUS_AND_CODE: dict[type[errors.GatewayError], tuple[int, str]] = {
     errors.OverloadedError: (429, "rate_limit_exceeded"),
     errors.GenerationFailedError: (500, "generation_failed"),
     StorageError: (500, "storage_failed"),
+    FileLockedError: (500, "storage_failed"),
     DatabaseAwayError: (503, "database_unavailable"),
     errors.UnavailableError: (503, "model_unavailable"),
 }

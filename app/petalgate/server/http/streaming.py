@@ -44,7 +44,11 @@ async def admit_generation(
 
     Without `count_usage` its tokens count against the limits, but the caller adds them to the key's usage.
     """
-    return start_generation(scope, request, count_usage=count_usage)
+    if (key := scope["state"]["caller"].key) is None:
+        return start_generation(scope, request)
+    quotas: Quotas = scope["app"].state.authenticator.quotas
+    async with quotas.reserve(key):
+        return start_generation(scope, request, count_usage=count_usage)
 
 
 def start_generation(scope: Scope, request: GenerationRequest, *, count_usage: bool = True) -> Generation:

@@ -1,7 +1,7 @@
 """Decides who is calling and what they may call. A path that is not listed as public needs a key."""
 
+import functools
 import re
-import time
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -13,6 +13,7 @@ from petalgate.auth.signatures import BadSignatureError
 from petalgate.pool.errors import GatewayError
 from petalgate.server.http import errors
 from petalgate.server.http.body import read_body
+from petalgate.storage.keys import KEY_PREFIX
 from petalgate.storage.responses import ResponseStore
 from petalgate_common.config.settings import GatewaySettings
 from petalgate_common.config.values import is_loopback, split_address
@@ -69,27 +70,43 @@ class AuthMiddleware:
     async def _authenticate(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["path"]
         try:
-            has_keys = await self._auth.has_keys()
-            if not has_keys and not self._settings.no_auth:
-                _refuse_foreign_host(request.headers.get("host", "localhost"))
+            # Health checks and the cluster's own calls need no database.
+            if not self._settings.no_auth and not _is_local_host(
+                host := request.headers.get("host", "localhost")
+            ):
+                await self._refuse_without_keys(request, host)
             if not (request.method in ("GET", "HEAD") and _PUBLIC.fullmatch(path)):
                 if signature := Signature.parse(request.headers.get("authorization", "")):
                     body = await read_body(request, _MAX_SIGNED_BYTES)
                     caller = self._auth.by_signature(signature, request.method, _request_target(scope), body)
                     receive = _replay_body(body, receive)
                 else:
-                    caller = await self._identify(request) if has_keys else Caller(admin=True)
-                self._authorize(caller, request.method, path)
+                    caller = (
+                        await self._identify(request) if await self._has_keys(request) else Caller(admin=True)
+                    )
+                await self._authorize(caller, request.method, path)
                 request.state.caller = caller
         except GatewayError as error:
             await errors.error_response(error, path)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
+    async def _has_keys(self, request: Request) -> bool:
+        # The first key counts as itself from its first request on.
+        sent = request.headers.get("authorization", "") + request.headers.get("x-api-key", "")
+        return await self._auth.has_keys(fresh=KEY_PREFIX in sent)
+
+    async def _refuse_without_keys(self, request: Request, host: str) -> None:
+        # Against DNS rebinding: a page whose name was pointed at 127.0.0.1 passes the origin check.
+        if not await self._has_keys(request):
+            message = f"without a key, the gateway answers only as localhost, not as {host[:200]!r}"
+            raise errors.ForeignHostError(message)
+
     async def _identify(self, request: Request) -> Caller:
         response = request.method == "GET" and _RESPONSE.fullmatch(request.scope["path"])
         if not response or "token" not in request.query_params:
             return await self._by_headers(request.headers)
+        await self._auth.load_token_secret()
         self._auth.check_token(request.query_params["token"], response[1])
         stored = await self._store.get(response[1])
         # A token stops working when the key that owns the response is revoked.
@@ -104,7 +121,7 @@ class AuthMiddleware:
                 raise
         return await self._auth.by_key(f"Bearer {headers['x-api-key']}")
 
-    def _authorize(self, caller: Caller, method: str, path: str) -> None:
+    async def _authorize(self, caller: Caller, method: str, path: str) -> None:
         if caller.signature:
             if not (_ADMIN.fullmatch(path) or _CLUSTER.fullmatch(path)):
                 raise BadKeyError("the cluster secret is no API key")
@@ -115,18 +132,16 @@ class AuthMiddleware:
                 "this needs an admin key; make one with petalgate keys create NAME --admin"
             )
         elif caller.key and method == "POST" and not path.startswith(_NOT_RATE_LIMITED):
-            self._auth.quotas.count_request(caller.key, time.monotonic())
+            await self._auth.quotas.take_request(caller.key)
 
 
-def _refuse_foreign_host(header: str) -> None:
-    # Against DNS rebinding: a page whose name was pointed at 127.0.0.1 passes the origin check.
+@functools.lru_cache(16)
+def _is_local_host(header: str) -> bool:
     try:
         host = split_address(header, default_port=0)[0].lower()
     except ValueError:
         host = header
-    if not (is_loopback(host) or host.endswith(".localhost")):
-        message = f"without a key, the gateway answers only as localhost, not as {header[:200]!r}"
-        raise errors.ForeignHostError(message)
+    return is_loopback(host) or host.endswith(".localhost")
 
 
 def _request_target(scope: Scope) -> str:
