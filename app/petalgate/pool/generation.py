@@ -6,9 +6,10 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import Self
 
 from petalgate.pool.errors import GenerationCancelledError
-from petalgate.pool.request import ChatPrompt, Delta, FinishReason, GenerationRequest
+from petalgate.pool.request import ChatPrompt, Delta, FinishReason, GenerationRequest, SettledRequest
 from petalgate_common.delta_queue import DeltaQueue
 from petalgate_common.logs import REQUEST_ID
 from petalgate_proto.v1 import worker_pb2 as pb
@@ -31,6 +32,8 @@ class Generation(DeltaQueue[Delta]):
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.opens_reasoning = False
+        # Of the worker that tokenized the prompt, and of the weights of the first that admitted it.
+        self.prompt_fingerprint = self.fingerprint = ""
         # Of the deltas that the reader has taken.
         self.completion_tokens = 0
         self.task: asyncio.Task[None] | None = None
@@ -41,7 +44,53 @@ class Generation(DeltaQueue[Delta]):
         self._unfinished = request.choices
         # The prompts whose limit, if they have one, lies beyond the context length.
         self._open_ended: set[int] = set()
-        self._accepted = self._queued = False
+        self._accepted = self._queued = self._replayed = self._disowned = False
+
+    @classmethod
+    def restore(cls, request_id: str, model: str, owner: str, settled: SettledRequest) -> Self:
+        """The generation that gave `settled`, for `WorkerPool.resume`."""
+        message = pb.GenerateRequest.FromString(settled.message)
+        prompt = tuple(message.prompts[0].token_ids)
+        request = GenerationRequest(request_id, model, (prompt,), max_tokens=settled.max_tokens, owner=owner)
+        generation = cls(request, model, pb.Sampling())
+        generation._message, generation.prompt_tokens = message, len(prompt)
+        generation._open_ended = {0} if settled.open_ended else set()
+        generation.opens_reasoning = settled.opens_reasoning
+        generation.prompt_fingerprint = settled.prompt_fingerprint
+        return generation
+
+    def settled(self) -> SettledRequest:
+        """For a request of one choice, once it is queued or accepted."""
+        message = pb.GenerateRequest()
+        message.CopyFrom(self._message)
+        message.resume[0].Clear()
+        return SettledRequest(
+            message.SerializeToString(),
+            self.request.max_tokens,
+            bool(self._open_ended),
+            self.opens_reasoning,
+            self.prompt_fingerprint,
+        )
+
+    def replay(self, deltas: Sequence[Delta], fingerprint: str, cached_tokens: int) -> None:
+        """Takes what an earlier gateway's reader has read. This one's reader gets only what follows."""
+        progress = self._message.resume[0]
+        for delta in deltas:
+            progress.token_ids.extend(delta.token_ids)
+            progress.text_offset += len(delta.text)
+        self.completion_tokens = len(progress.token_ids)
+        # `record` adds them with the first token.
+        self.cached_tokens = cached_tokens if progress.token_ids else 0
+        self.fingerprint, self._replayed = fingerprint, True
+
+    def disown(self) -> None:
+        """Another gateway goes on with it and counts all its tokens, so here it has no `usage`."""
+        self._disowned = True
+
+    @property
+    def prompts(self) -> Sequence[Sequence[int]]:
+        """Empty until they are tokenized."""
+        return [prompt.token_ids for prompt in self._message.prompts]
 
     @property
     def finished(self) -> bool:
@@ -55,7 +104,8 @@ class Generation(DeltaQueue[Delta]):
     def usage(self) -> tuple[int, int]:
         """Prompt and reply tokens that workers have worked on, whether or not the reader took them."""
         reply = sum(len(progress.token_ids) for progress in self._message.resume)
-        return self.prompt_tokens if self._accepted else 0, reply
+        prompt = self.prompt_tokens if self._accepted or self._replayed else 0
+        return (0, 0) if self._disowned else (prompt, reply)
 
     async def accepted(self, *, or_queued: bool = False) -> None:
         """Waits until a worker has taken the request; whatever refuses it is raised here."""

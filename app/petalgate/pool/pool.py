@@ -105,9 +105,24 @@ class WorkerPool:
         self._refuse_if_draining()
         state = self._choose_variant(request)
         generation = Generation(request, state.model, state.defaults)
-        answers = _Answers(1)
-        queued = self.dispatcher.open(state.model, request.choices, answers.notify, request.owner)
-        queued.prompt_fingerprint = state.prompt_fingerprint
+        generation.prompt_fingerprint = state.prompt_fingerprint
+        self._start(generation, request.owner)
+        return generation
+
+    def resume(self, generation: Generation) -> None:
+        """Takes a restored generation as if it had lost its worker. Raises at once if no worker can have it."""
+        self._refuse_if_draining()
+        needed, weights = generation.context_length_needed(), generation.fingerprint
+        able = [w for w in self.dispatcher.ready(generation.model) if w.reads(generation.prompt_fingerprint)]
+        if not (able := [w for w in able if weights in ("", w.fingerprint) and w.context_length >= needed]):
+            raise UnavailableError("no ready worker has its weights, tokenizer and context length")
+        # It was admitted once, so its owner's other requests do not count against it.
+        self._start(generation, generation.request.id).fingerprint = random.choice(able).fingerprint
+
+    def _start(self, generation: Generation, admitted_as: str) -> QueuedRequest:
+        request, answers = generation.request, _Answers(1)
+        queued = self.dispatcher.open(generation.model, request.choices, answers.notify, admitted_as)
+        queued.owner, queued.prompt_fingerprint = request.owner, generation.prompt_fingerprint
         metrics = GenerationMetrics(self.metrics, generation)
 
         # A callback, since a task that is cancelled before its first step runs no `finally`.
@@ -127,7 +142,7 @@ class WorkerPool:
         self._generations.add(generation)
         generation.task = asyncio.create_task(self._run(generation, queued, answers, metrics))
         generation.task.add_done_callback(release)
-        return generation
+        return queued
 
     def abort_all(self) -> None:
         for generation in self._generations:
@@ -175,26 +190,31 @@ class WorkerPool:
             return first
         return random.choice(states)
 
-    async def _run(
-        self, generation: Generation, queued: QueuedRequest, answers: _Answers, metrics: GenerationMetrics
-    ) -> None:
-        request, context_length = generation.request, self.context_length(queued.model)
+    async def _add_prompts(self, generation: Generation) -> None:
+        request, context_length = generation.request, self.context_length(generation.model)
         tokenized = await self.tokenize(
-            queued.model, request.prompts, context_length, prompt_fingerprint=queued.prompt_fingerprint
+            generation.model,
+            request.prompts,
+            context_length,
+            prompt_fingerprint=generation.prompt_fingerprint,
         )
-        prompts = [tuple(result.token_ids) for result in tokenized]
         generation.opens_reasoning = tokenized[0].opens_reasoning
         generation.add_stop_tokens(tokenized[0].stop_token_ids)
-        for token_ids in prompts:
+        for token_ids in (tuple(result.token_ids) for result in tokenized):
             # Clients send a fixed limit whatever the context length, so only the prompt and one token must fit.
             if refusal := context_length_error(
                 len(token_ids), 0 if request.max_tokens == 0 else None, context_length
             ):
                 raise TooLongError(refusal)
             generation.add_prompt(token_ids, context_length)
-        queued.prefixes = prefix_keys(prompts[0], request.owner)
 
-        queued_at, started = time.monotonic(), False
+    async def _run(
+        self, generation: Generation, queued: QueuedRequest, answers: _Answers, metrics: GenerationMetrics
+    ) -> None:
+        if not generation.prompts:
+            await self._add_prompts(generation)
+        queued.prefixes = prefix_keys(generation.prompts[0], queued.owner)
+        queued_at, started, resumed = time.monotonic(), False, queued.moved
 
         def on_admitted() -> None:
             nonlocal started
@@ -214,7 +234,7 @@ class WorkerPool:
                 raise address
             with contextlib.suppress(_WithdrawnError):
                 await self._stream(
-                    address, generation, queued, answers, metrics, on_admitted, started=started
+                    address, generation, queued, answers, metrics, on_admitted, started=started or resumed
                 )
 
     async def _stream(
@@ -242,7 +262,7 @@ class WorkerPool:
                 self.dispatcher.mark_queued(queued, time.monotonic())
                 return
             if not admitted:
-                admitted = True
+                admitted, generation.fingerprint = True, state.fingerprint
                 self.dispatcher.mark_started(queued, state.fingerprint)
                 on_admitted()
             metrics.record_response(brought := generation.record(response))

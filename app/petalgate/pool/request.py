@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2 import TokenScore
@@ -84,6 +84,17 @@ class GenerationRequest:
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
+
+
+class SettledRequest(NamedTuple):
+    """A tokenized request of one choice, with which another gateway gets the same text from a worker."""
+
+    # A serialised `GenerateRequest` with no progress: the prompt's ids, the seed, the sampling and the constraint.
+    message: bytes
+    max_tokens: int | None
+    open_ended: bool
+    opens_reasoning: bool
+    prompt_fingerprint: str
 
 
 @dataclass(slots=True)

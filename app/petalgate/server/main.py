@@ -10,6 +10,7 @@ import uvicorn
 import uvloop
 from sse_starlette.sse import AppStatus
 
+from petalgate.api.openai.responses.takeover import ResponseTakeover
 from petalgate.auth.authenticator import Authenticator
 from petalgate.auth.exposure import check_exposure
 from petalgate.pool.pool import WorkerPool
@@ -17,6 +18,7 @@ from petalgate.server.app import create_app
 from petalgate.server.connection import http_protocol_class
 from petalgate.server.http.response_runner import ResponseRunner
 from petalgate.server.listener import BACKLOG, listen, serve_http
+from petalgate.storage.database import StorageError
 from petalgate.storage.responses import ResponseStore
 from petalgate_common.async_tasks import race
 from petalgate_common.config.settings import GatewaySettings
@@ -46,8 +48,15 @@ async def serve(settings: GatewaySettings, *, has_keys: bool) -> None:
     # Else sse-starlette ends streams at SIGTERM as if they were complete.
     AppStatus.disable_automatic_graceful_drain()
     pool, auth = WorkerPool(settings), Authenticator(settings, has_keys=has_keys)
-    store = await ResponseStore.open(settings.data_dir, settings.retention_days, settings.max_stored)
+    store = await ResponseStore.open(
+        settings.data_dir,
+        settings.retention_days,
+        settings.max_stored,
+        settings.database,
+        settings.database_timeout,
+    )
     runner = ResponseRunner(store)
+    takeover = ResponseTakeover(settings, pool, runner, auth)
     config = uvicorn.Config(
         create_app(settings, pool, runner, auth),
         http=http_protocol_class(settings, pool.metrics),
@@ -69,7 +78,9 @@ async def serve(settings: GatewaySettings, *, has_keys: bool) -> None:
         await shutdown.requested.wait()
         _log.info("draining")
         pool.draining = True
+        runner.drain()
         await shutdown.drain(lambda: bool(server.server_state.tasks) or runner.busy, settings.grace)
+        runner.close()
         pool.abort_all()
         await runner.wait_idle(_FINAL_EVENTS_SECONDS)
         server.should_exit = True
@@ -78,8 +89,15 @@ async def serve(settings: GatewaySettings, *, has_keys: bool) -> None:
     scheme = "https" if settings.tls_cert else "http"
     _log.info("listening on %s://%s", scheme, join_address(settings.host, listener.getsockname()[1]))
     serving = serve_http(server, listener, pool, shutdown, drain)
-    await race(serving, pool.run(), store.run_cleanup(), auth.keep_saving_usage())
-    await auth.save_usage()
+    await race(serving, pool.run(), store.run_cleanup(), takeover.run(), auth.keep_saving_usage())
+    await asyncio.gather(_close(store), auth.save_usage())
+
+
+async def _close(store: ResponseStore) -> None:
+    try:
+        await store.close()
+    except StorageError as error:
+        _log.warning("unfinished responses wait until this gateway is found dead: %s", error)
 
 
 def _main() -> None:

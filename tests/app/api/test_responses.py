@@ -27,9 +27,10 @@ def start(launch, worker, **options):
     return gateway
 
 
-@pytest.fixture(scope="module")
-def gateway(module_launch, worker):
-    return start(module_launch, worker)
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+def gateway(request, module_launch, worker):
+    server = request.getfixturevalue("_postgres_server") if request.param == "postgres" else None
+    return start(module_launch, worker, database=server and server.new_database())
 
 
 def answer(gateway, worker, text="ok", finish="stop", **options):
@@ -164,7 +165,8 @@ def test_a_stream_cut_at_random_events_has_no_gap_and_no_repeat(gateway, worker,
 def test_after_a_sigkill_every_event_that_was_sent_can_be_read(launch, worker):
     first = start(launch, worker)
     done = answer(first, worker)
-    response, call = first.sdk.responses.create(**ASK, background=True), worker.next_call()
+    stream, call = first.sdk.responses.create(**ASK, stream=True), worker.next_call()
+    response = next(stream).response
     call.say("so far")
     sent = events(first, response.id, limit=5)
     # A second gateway on the same folder leaves a living gateway's responses alone.

@@ -15,7 +15,7 @@ from petalgate.chat.tools import CUSTOM_INPUT
 from petalgate.json_values import Json
 from petalgate.pool.generation import Generation
 from petalgate.pool.request import Delta
-from petalgate.storage.responses import terminal_event
+from petalgate.storage.responses import terminal_event, usage_object
 
 # For each kind of output: the prefix of its item's id, and the item before anything is generated.
 _ITEMS: dict[str, tuple[str, Json]] = {
@@ -96,17 +96,10 @@ class ResponseEventBuilder:
 
     def ended(self, status: str, error: str | None = None) -> list[Json]:
         self._close_item("completed" if status == "completed" else "incomplete")
-        prompt, output = self._generation.prompt_tokens, self._generation.completion_tokens
-        self.response["usage"] = {
-            "input_tokens": prompt,
-            "input_tokens_details": {
-                "cached_tokens": self._generation.cached_tokens,
-                "cache_write_tokens": 0,
-            },
-            "output_tokens": output,
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens.count},
-            "total_tokens": prompt + output,
-        }
+        generation, reasoning_tokens = self._generation, self._reasoning_tokens.count
+        self.response["usage"] = usage_object(
+            generation.prompt_tokens, generation.completion_tokens, generation.cached_tokens, reasoning_tokens
+        )
         return [*self._events, terminal_event(self.response, status, error)]
 
     def _add(self, part: OutputPart) -> None:

@@ -1,5 +1,6 @@
 """`/v1/responses`: create, retrieve, cancel and delete."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from functools import partial
@@ -8,11 +9,12 @@ from typing import Annotated
 import orjson
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from petalgate.api.openai.responses.events import ResponseEventBuilder, response_id_of
+from petalgate.api.openai.responses.checkpoint import event_builder, make_checkpoint
+from petalgate.api.openai.responses.events import response_id_of
 from petalgate.api.openai.responses.schemas import ITEMS, Item, ItemReference, ResponseRequest
 from petalgate.api.prompts import compile_conversation
 from petalgate.auth.authenticator import TOKEN_SECONDS, Authenticator, Caller
-from petalgate.json_values import dumps
+from petalgate.json_values import Json, dumps
 from petalgate.pool.errors import GatewayError, InvalidRequestError
 from petalgate.pool.generation import Generation
 from petalgate.server.http.body import JsonRoute
@@ -25,8 +27,8 @@ from petalgate.server.http.errors import (
     error_body,
 )
 from petalgate.server.http.response_runner import ResponseRun, ResponseRunner
-from petalgate.server.http.streaming import GenerationResponse, event_stream, start_generation
-from petalgate.storage.responses import StoredEvent, StoredResponse
+from petalgate.server.http.streaming import GenerationResponse, admit_generation, event_stream
+from petalgate.storage.responses import StoredEvent, StoredResponse, response_so_far
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -51,28 +53,25 @@ async def create_response(
     items = await _history(runner, caller, body.previous_response_id)
     items += await _dereference(runner, caller, body.items(), settings.max_body)
     toolbox = body.toolbox(items)
-    build = partial(body.conversation, pool.model_state(body.model or None), items, toolbox)
+    model = pool.model_state(body.model or None)
+    build = partial(body.conversation, model, items, toolbox)
     conversation, constraint = await compile_conversation(http, build, stored_tools=bool(toolbox.by_name))
     request = body.request("resp_", (conversation.chat(),), body.max_output_tokens, constraint=constraint)
+    resumable = body.background and runner.keeps_checkpoints
 
     async def respond(generation: Generation) -> Response:
-        builder = ResponseEventBuilder(
-            generation,
-            conversation,
-            body.echoed(),
-            toolbox,
-            packs_reasoning="reasoning.encrypted_content" in body.include,
-        )
         run = runner.start(
             generation,
-            builder,
+            event_builder(body, generation, conversation, toolbox),
             ITEMS.dump_json(items),
             stored=body.store,
             ping_seconds=settings.ping_interval,
+            checkpoint=make_checkpoint(await http.json(), generation, model) if resumable else None,
         )
         await run.wait_created()
         if body.stream:
-            return _stream(run.follow(-1), settings.ping_interval, None if body.background else run)
+            batches = runner.follow(request.id, -1, run)
+            return _stream(batches, -1, settings.ping_interval, None if body.background else run)
         if not body.background:
             await run.ended()
             if run.error:
@@ -81,7 +80,8 @@ async def create_response(
 
     if not body.background:
         return GenerationResponse(request, respond)
-    generation = start_generation(http.scope, request)
+    # The store counts the usage of a response that may move, with its last write.
+    generation = await admit_generation(http.scope, request, count_usage=not resumable)
     try:
         await generation.accepted(or_queued=True)
         return await respond(generation)
@@ -104,11 +104,11 @@ async def retrieve_response(
     run = runner.find(response_id)
     stored = await _find(runner, caller, response_id)
     if not stream:
-        return json_response(run.response if run and stored.running else orjson.loads(stored.body))
+        return json_response(await _current(runner, response_id, stored, run))
     after = max(starting_after, last_event_id)
     if not stored.running and not await runner.store.events(response_id, after):
         return Response(status_code=204)
-    return _stream(runner.follow(response_id, after), settings.ping_interval)
+    return _stream(runner.follow(response_id, after), after, settings.ping_interval)
 
 
 @router.post("/v1/responses/{response_id}/token")
@@ -142,15 +142,23 @@ async def _find(
     raise NotFoundError(f"there is no stored response {response_id[:100]!r}", param)
 
 
+async def _current(
+    runner: ResponseRunner, response_id: str, stored: StoredResponse, run: ResponseRun | None
+) -> Json:
+    if not stored.running:
+        response: Json = orjson.loads(stored.body)
+        return response
+    # An end shows only once it is stored, since until then another gateway may give the response a different one.
+    if run and not run.done and run.response["status"] in ("queued", "in_progress"):
+        return run.response
+    return await asyncio.to_thread(response_so_far, stored.body, await runner.store.all_events(response_id))
+
+
 async def _stop(runner: ResponseRunner, caller: Caller, response_id: str) -> StoredResponse:
-    await _find(runner, caller, response_id)
-    if run := runner.find(response_id):
-        run.generation.close()
-        await run.ended()
-    stored = await _find(runner, caller, response_id)
-    if stored.running:
-        raise InvalidRequestError("another gateway is running this response; ask that one")
-    return stored
+    if not (stored := await _find(runner, caller, response_id)).running:
+        return stored
+    await runner.cancel(response_id)
+    return await _find(runner, caller, response_id)
 
 
 async def _history(runner: ResponseRunner, caller: Caller, response_id: str | None) -> list[Item]:
@@ -188,19 +196,24 @@ async def _dereference(
 
 
 def _stream(
-    batches: AsyncIterator[list[StoredEvent]], ping_seconds: float, foreground: ResponseRun | None = None
+    batches: AsyncIterator[list[StoredEvent]],
+    after: int,
+    ping_seconds: float,
+    foreground: ResponseRun | None = None,
 ) -> Response:
     async def framed() -> AsyncIterator[bytes]:
-        number = 0
+        last = after
         try:
             async for events in batches:
-                number = events[-1].number + 1
+                last = events[-1].number
                 yield b"".join(_SSE_EVENT % (each.number, each.type.encode(), each.data) for each in events)
             # SDKs raise on this, whereas they take `response.failed` for an ordinary event.
             if foreground and foreground.error:
                 raise foreground.error
         except GatewayError as error:
             body = error_body(error)
+            # Where the response may go on, the next number is that of its next event, which a client must not skip.
+            number = last + 1 if foreground else last
             yield b"event: error\ndata: %s\n\n" % dumps(
                 {**body["error"], **body, "type": "error", "sequence_number": number}
             )
