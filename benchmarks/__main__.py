@@ -31,10 +31,17 @@ BENCHMARKS = {
     "growth": "memory:growth",
     "pause": "faults:pause",
     "slow-replica": "faults:slow_replica",
+    "short-chat": "contention:short_chat",
+    "flood": "contention:flood",
+    "second-turn": "contention:second_turn",
+    "span-replay": "contention:span_replay",
+    "gateway-restart": "contention:gateway_restart",
+    "keyed-requests": "contention:keyed_requests",
     "profile": "steps:run",
     "standard-profile": "steps:standard",
 }
-
+# Names that stand for several.
+SECTIONS = {"load": [name for name, target in BENCHMARKS.items() if target.startswith("contention:")]}
 
 # These read the host's memory, or are about a model of their own.
 _STANDARD_ONLY = (
@@ -51,19 +58,23 @@ _STANDARD_ONLY = (
     "slow-link",
     "memory",
     "growth",
+    "second-turn",
+    "keyed-requests",
 )
 
 
 def main() -> None:
+    choices = ", ".join([*BENCHMARKS, *(f"{key} ({' + '.join(names)})" for key, names in SECTIONS.items())])
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {', '.join(BENCHMARKS)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {choices}")
     parser.add_argument("--device", default="cpu", help="cpu, in float32, or cuda, in 16 bits")
     parser.add_argument(
         "--model", default=load.MODEL, help="a hub id, a folder, or random-8b, whole or as random-8b:BLOCKS"
     )
     args = parser.parse_args()
+    args.names = [name for given in args.names for name in SECTIONS.get(given, [given])]
     if unknown := set(args.names) - BENCHMARKS.keys():
-        parser.error(f"unknown benchmark {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")
+        parser.error(f"unknown benchmark {unknown.pop()}; choose from {choices}")
     RESULTS.mkdir(exist_ok=True)
     load.MODEL = args.model
     if args.model.startswith("random-8b"):

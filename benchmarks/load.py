@@ -57,10 +57,12 @@ def body(token_ids: list[int], **options: object) -> dict[str, object]:
     }
 
 
-def open_session() -> aiohttp.ClientSession:
+def open_session(key: str | None = None) -> aiohttp.ClientSession:
     # llama.cpp closes a connection after a stream, without saying that it will.
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True), timeout=aiohttp.ClientTimeout(total=600)
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(total=600),
+        headers={"Authorization": f"Bearer {key}"} if key else None,
     )
 
 

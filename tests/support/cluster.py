@@ -176,9 +176,9 @@ class Launcher(contextlib.ExitStack):
         process = self.role("gateway", **{"port": 0, **options})
         return self._client(process.wait_for_log(r"listening on (https?://\S+:\d+)")[1], process, options)
 
-    def keys(self, *words, **options):
+    def keys(self, *words, env=None, **options):
         """What `petalgate keys` prints."""
-        process = self.run([PETALGATE, "keys", *words, *flags(options)])
+        process = self.run([PETALGATE, "keys", *words, *flags(options)], env)
         assert process.wait() == 0, process.log
         return process.log.strip()
 
