@@ -1,23 +1,24 @@
 """The choice of a worker for each request, and the bounds of each model's queue."""
 
-import bisect
 import itertools
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from petalgate.pool import errors
 from petalgate.pool.errors import GatewayError, OverloadedError, UnavailableError
+from petalgate.pool.prefix_affinity import PrefixAffinity, prefix_keys
+
+__all__ = ["MAX_CRASHES", "Dispatcher", "QueuedRequest", "WorkerView", "prefix_keys"]
 
 # A request fails once this many workers in a row have crashed on it. After one fewer, `_eligible` isolates it.
 MAX_CRASHES = 3
-# The lengths of the prefixes that are remembered: closely spaced at first, and then widely.
-_PREFIX_LENGTHS = (*range(32, 2048, 32), *range(2048, 2**20, 1024))
-_MAX_PREFIXES = 2**16
 # A cached token saves more than a queued one costs, since decoding is batched.
 _CACHED_TOKEN_WEIGHT = 2
 # A wait for a place counts as this much load.
 _FULL_WORKER_TOKENS = 8192
+# After this long, a worker's state is sure to be newer than its word that a request must wait.
+_STATE_DELAY_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class WorkerView:
     # False for a worker that predates this. It accepts everything, so the gateway holds requests back for it.
     reports_queued: bool = False
     prompt_fingerprint: str = ""
+    # By its own count, which includes the requests of other gateways: whether all its places are taken, or none.
+    full: bool = False
+    idle: bool = False
 
     def reads(self, prompt_fingerprint: str) -> bool:
         """Whether it makes the same tokens of a prompt as a worker with that fingerprint, as far as is known."""
@@ -63,8 +67,8 @@ class QueuedRequest:
     # Of the worker that tokenized it.
     prompt_fingerprint: str = field(default="", kw_only=True)
     _cached_tokens: int = field(default=0, init=False)
-    # The workers that have had no room for it.
-    _queued_by: set[str] = field(default_factory=set, init=False)
+    # The workers that have had no room for it, and when.
+    _queued_by: dict[str, float] = field(default_factory=dict, init=False)
 
     @property
     def moved(self) -> bool:
@@ -97,16 +101,6 @@ class _ModelQueue:
         return sorted(self.waiting, key=rank)
 
 
-def prefix_keys(token_ids: Sequence[int], owner: str = "") -> list[int]:
-    """A key for each of the prompt's prefixes of whole chunks, shortest first."""
-    keys = [hash(owner)]
-    for start, end in itertools.pairwise(
-        (0, *_PREFIX_LENGTHS[: bisect.bisect(_PREFIX_LENGTHS, len(token_ids))])
-    ):
-        keys.append(hash((keys[-1], *token_ids[start:end])))
-    return keys[1:]
-
-
 class Dispatcher:
     """Sends each request to a worker, and bounds the number and the wait of those that find no room.
 
@@ -123,7 +117,7 @@ class Dispatcher:
         self._assigned: dict[str, set[QueuedRequest]] = {}
         self._sequences: Counter[str] = Counter()
         self._assignment_numbers = itertools.count(1)
-        self._prefix_workers: OrderedDict[int, str] = OrderedDict()
+        self._affinity = PrefixAffinity()
 
     @property
     def queued(self) -> int:
@@ -190,7 +184,7 @@ class Dispatcher:
 
     def mark_queued(self, request: QueuedRequest, now: float) -> None:
         """Its worker has no room for it yet. Until `mark_started` it counts as waiting."""
-        request._queued_by.add(request.worker or "")
+        request._queued_by[request.worker or ""] = now
         request.fingerprint = None
         self._queues[request.model].on_workers[request] = None
         self._review(request, self.ready(request.model), now)
@@ -243,17 +237,24 @@ class Dispatcher:
                     blocked |= bool(eligible)
 
     def _review(self, request: QueuedRequest, ready: list[WorkerView], now: float) -> None:
-        """Ends the wait of a request on a full worker, or tries a worker with room, each of them once."""
+        """Ends the wait of a request on a full worker, or tries a worker that seems to have room."""
         if now >= request._deadline:
             self._unassign(request)
             request.notify(self._timed_out(request, ready))
             return
+        staying = [worker for worker in ready if worker.address == request.worker]
+        for worker in ready:
+            # A move gives up its turn at KV room, so it goes back only to a worker that is clearly better.
+            better = worker not in staying and (
+                worker.idle or (not worker.full and any(w.full for w in staying))
+            )
+            if better and now - request._queued_by.get(worker.address, now) >= _STATE_DELAY_SECONDS:
+                del request._queued_by[worker.address]
         free = [w for w in ready if w.address not in request._queued_by and self._has_room(w, request)]
-        if free := self._eligible(request, free, now):
-            staying = [worker for worker in ready if worker.address == request.worker]
-            if (best := self._least_loaded(request, free + staying)) in free:
-                self._unassign(request)
-                self._assign(request, best)
+        free = self._eligible(request, free, now)
+        if free and (best := self._least_loaded(request, free + staying)) in free:
+            self._unassign(request)
+            self._assign(request, best)
 
     def _bound_queue(self, latest: QueuedRequest) -> None:
         """Refuses the newest request of the owner with the most, if `latest` is one too many."""
@@ -307,8 +308,7 @@ class Dispatcher:
         """The length of the longest prefix that the worker was the last to be sent, before this request."""
         if worker.address == request.worker:
             return request._cached_tokens
-        prefixes = zip(request.prefixes, _PREFIX_LENGTHS, strict=False)
-        return max((n for key, n in prefixes if self._prefix_workers.get(key) == worker.address), default=0)
+        return self._affinity.cached_tokens(request.prefixes, worker.address)
 
     def _assign(self, request: QueuedRequest, worker: WorkerView) -> None:
         request._cached_tokens = self._cached_tokens(request, worker)
@@ -317,11 +317,7 @@ class Dispatcher:
         self._assigned.setdefault(worker.address, set()).add(request)
         self._sequences[worker.address] += request.sequences
         self._queues[request.model].last_assigned[request.owner] = next(self._assignment_numbers)
-        for key in request.prefixes:
-            self._prefix_workers[key] = worker.address
-            self._prefix_workers.move_to_end(key)
-        while len(self._prefix_workers) > _MAX_PREFIXES:
-            self._prefix_workers.popitem(last=False)
+        self._affinity.add(request.prefixes, worker.address)
         request.notify(worker.address)
 
     def _unassign(self, request: QueuedRequest) -> None:

@@ -80,6 +80,8 @@ class WorkerClient:
             self.connected,
             state.reports_queued,
             state.prompt_fingerprint,
+            full=state.active >= state.max_active,
+            idle=not state.active and not state.waiting,
         )
 
     def generate(self, request: pb.GenerateRequest, listener: Listener) -> asyncio.Future[None]:

@@ -5,7 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from petalgate.pool import dispatcher as dispatcher_module
+from petalgate.pool import prefix_affinity
 from petalgate.pool.dispatcher import MAX_CRASHES, Dispatcher, WorkerView, prefix_keys
 from petalgate.pool.errors import GatewayError, GenerationFailedError, OverloadedError, UnavailableError
 
@@ -276,7 +276,7 @@ def test_owners_share_no_prefix():
 
 
 def test_the_oldest_prefixes_are_forgotten(monkeypatch):
-    monkeypatch.setattr(dispatcher_module, "_MAX_PREFIXES", 15)
+    monkeypatch.setattr(prefix_affinity, "_MAX_PREFIXES", 15)
     dispatcher = make("a", "b", max_active=8)
     for prompt in (range(500), range(1, 501)):
         Client(dispatcher, tokens=1, prompt=prompt).wait(dispatcher)
@@ -331,12 +331,15 @@ def test_the_queue_on_the_workers_evicts_from_the_owner_with_the_most():
     assert isinstance(flood[-1].answers[1], OverloadedError)
 
 
-def test_a_waiting_request_tries_each_worker_with_room_once():
+def test_a_waiting_request_tries_each_worker_once_and_again_when_that_has_emptied():
     dispatcher = admitting("a", "b")
     client = queued_on_worker(dispatcher)
     dispatcher.mark_queued(client.request, 0)
     dispatcher.dispatch(1)
     assert client.answers == ["a", "b"]
+    dispatcher.workers["a"] = replace(dispatcher.workers["a"], idle=True)
+    dispatcher.dispatch(2)
+    assert client.answers == ["a", "b", "a"]
 
 
 def test_a_long_conversation_waits_for_the_worker_that_has_it():

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from petalgate_proto.v1 import worker_pb2 as pb
+from petalgate_worker.engine import engine as engine_module
 from petalgate_worker.engine.engine import Engine
 from petalgate_worker.engine.local_route import LocalRouter
 from petalgate_worker.engine.request import Prompt, Request
@@ -16,6 +17,7 @@ from petalgate_worker.engine.scheduling.scheduler import SchedulerConfig
 from petalgate_worker.engine.speculative.draft_model import DraftModel
 from petalgate_worker.engine.speculative.speculator import Speculator
 from petalgate_worker.engine.structured.grammar import GrammarCompiler
+from petalgate_worker.errors import OverloadedError
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.compute import ComputeThread
 from petalgate_worker.model.device import Placement
@@ -157,3 +159,21 @@ async def test_the_batch_runs_on_while_a_grammar_compiles(tiny):
     assert (len(tokens), compiling.done()) == (60, False)
     held.set()
     await compiling
+
+
+async def test_a_keys_large_requests_do_not_shut_out_small_ones_or_other_keys(tiny, monkeypatch):
+    monkeypatch.setattr(engine_module, "MAX_WAITING", 20)
+    architecture, compute = Architecture(open_source(str(tiny))), ComputeThread(None, 60)
+    router = LocalRouter(ModelRunner(architecture, range(4), CPU, 2**20), compute, 256)
+    tokenizer, config = Tokenizer(architecture.checkpoint, VOCAB_SIZE), SchedulerConfig(8, 256, 1, 1)
+    engine = Engine(
+        EmbeddingAndHead(architecture, CPU), tokenizer, router, compute, config, Speculator(0, None, compute)
+    )
+
+    def add(n, salt):
+        return engine.generate(Request("", (Prompt((5,), 1),), SamplingParams(), 0, n, cache_salt=salt))
+
+    with add(20, "a"), add(1, "a"), add(20, "b"):
+        assert engine.load == (0, 41)
+        with pytest.raises(OverloadedError, match="of a key"), add(9, "a"):
+            pass

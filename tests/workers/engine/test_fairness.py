@@ -2,7 +2,9 @@
 
 import pytest
 
+from petalgate_worker.engine.scheduling.cost_model import StepCostModel
 from petalgate_worker.model.kv_cache.allocation import PROMPT_END_MARGIN
+from tests.workers.engine import simulation
 from tests.workers.engine.simulation import STEP_TOKENS, Swarm, one_route
 
 
@@ -177,3 +179,53 @@ def test_prefixes_that_a_node_has_evicted_cost_one_miss_between_them():
     swarm.hops[0].manager.release(0)
     swarm.add(40, 1, differs_at=33)
     assert sum(row.parent is not None for step in swarm.run_to_end() for row in step.rows) == 1
+
+
+def test_one_keys_short_prompts_leave_another_keys_long_prompt_its_chunk(monkeypatch):
+    monkeypatch.setattr(simulation, "STEP_TOKENS", 32)
+    monkeypatch.setattr(simulation.Hop, "max_step_tokens", 32)
+    monkeypatch.setattr(StepCostModel, "token_seconds", 100)
+    swarm = one_route(pages=1000, max_active=8)
+    swarm.add(2, 100, "stream")
+    swarm.turn()
+    long = swarm.add(200, 1, "long")
+    for index in range(60):
+        swarm.add(30, 1, "short", index % 16)
+    for _ in range(200 // 8):
+        swarm.turn()
+    assert long in swarm.finished
+
+
+def test_a_sequence_that_found_a_node_full_holds_up_no_longer_one_that_shares_a_running_prefix():
+    swarm = one_route(pages=12, max_active=8, cache_tokens=1000)
+    swarm.hops[0].capacity_tokens = swarm.hops[2].capacity_tokens = 1000
+    swarm.add(100, 40)
+    for _ in range(8):
+        swarm.turn()
+    refused = swarm.add(90, 2, differs_at=0)
+    swarm.turn()
+    sharing = swarm.add(102, 2)
+    swarm.schedule()
+    assert refused.found_full and sharing.started
+
+
+def test_a_pass_over_a_queue_that_lacks_kv_room_asks_for_few_routes(monkeypatch):
+    swarm, asked = one_route(pages=10, max_active=8, cache_tokens=0), []
+    for index in range(50):
+        swarm.add(100, 20, differs_at=index % 10)
+    choose = swarm.choose
+    monkeypatch.setattr(swarm, "choose", lambda *args: asked.append(args) or choose(*args))
+    swarm.turn()
+    assert swarm.scheduler.active == 1 and len(asked) < 10
+
+
+def test_a_recurrent_sequence_is_displaced_between_its_rows_and_computes_nothing_twice():
+    swarm = one_route(pages=100, max_active=2, cache_tokens=1000, layouts=["recurrent"] * 2)
+    for index in range(2):
+        swarm.add(20, 60, "flood", index)
+    for _ in range(40):
+        swarm.turn()
+    swarm.schedule()
+    light = swarm.add(3, 2, "light")
+    swarm.run_to_end()
+    assert (swarm.finished[0], swarm.hops[0].computed) == (light, 2 * 79 + 4)

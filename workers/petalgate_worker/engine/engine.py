@@ -31,7 +31,10 @@ from petalgate_worker.tokenization.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
+# For each salt. Small and resumed requests go beyond it, so that a few large ones cannot shut them out.
 MAX_WAITING = 8192
+_SMALL_REQUEST_SEQUENCES = 8
+_MAX_WAITING_IN_ALL = 4 * MAX_WAITING
 # How often waiting sequences are tried again when nothing else happens.
 _RETRY_SECONDS = 0.1
 # Steps are counted by batch size, in powers of two up to the most sequences that can be active.
@@ -92,8 +95,7 @@ class Engine:
         """Adds a request. Leaving the block ends its sequences, whose pages are freed or become evictable."""
         if self.draining:
             raise errors.DrainingError(SHUTTING_DOWN)
-        if self._scheduler.waiting + len(request.prompts) * request.n > MAX_WAITING:
-            raise errors.OverloadedError(f"the worker lets at most {MAX_WAITING} sequences wait")
+        self._require_room_to_wait(request)
         generation = Generation(request, self._tokenizer, grammar)
         self._generations.add(generation)
         self._arrivals.add(generation)
@@ -109,6 +111,14 @@ class Engine:
                 self._scheduler.remove(sequence)
                 self._speculator.release(sequence)
             self._wake.set()
+
+    def _require_room_to_wait(self, request: Request) -> None:
+        count = len(request.prompts) * request.n
+        if self._scheduler.waiting + count > _MAX_WAITING_IN_ALL:
+            raise errors.OverloadedError(f"the worker lets at most {_MAX_WAITING_IN_ALL} sequences wait")
+        exempt = count <= _SMALL_REQUEST_SEQUENCES or any(progress.token_ids for progress in request.resume)
+        if not exempt and self._scheduler.waiting_of(request.cache_salt) + count > MAX_WAITING:
+            raise errors.OverloadedError(f"the worker lets at most {MAX_WAITING} sequences of a key wait")
 
     def abort_all(self) -> None:
         """Ends every request with an error that tells the gateway to resume it on another worker."""

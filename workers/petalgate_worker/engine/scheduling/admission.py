@@ -2,6 +2,8 @@
 
 import bisect
 import itertools
+import math
+import random
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from typing import Generic
@@ -12,6 +14,9 @@ from petalgate_worker.engine.scheduling.state import KVAllocation, S, SequenceSt
 
 # A cached prefix of this many tokens makes up for one more sequence on its route.
 _PREFIX_TOKENS_PER_SEQUENCE = 128
+
+# Comparing long prompts takes a millisecond each, so the result is used for one to two times this.
+_RECOUNT_SECONDS = 2
 
 _Text = tuple[str, list[int]]
 
@@ -27,6 +32,7 @@ class FairShares(Generic[S]):
         self._half = max(max_active // 2, 1)
         self._salts = Counter[str]()
         self._requests = Counter[Hashable]()
+        self._last_priority = -math.inf
 
     def count(self, sequence: S, change: int) -> None:
         self._salts += Counter({sequence.salt: change})
@@ -45,6 +51,12 @@ class FairShares(Generic[S]):
             return 0 if sequence.started and not sequence.displaced else salts[sequence.salt]
 
         return sorted(sorted(waiting, key=is_over_half), key=rank)
+
+    def give_priority(self, sequence: S) -> None:
+        if not sequence.ranked:
+            earliest = math.nextafter(self._last_priority, math.inf) if sequence.waited else -math.inf
+            sequence.priority, sequence.ranked = max(sequence.arrived, earliest), True
+            self._last_priority = max(self._last_priority, sequence.priority)
 
     def victim_for(self, sequence: S, running: Collection[KVAllocation[S]]) -> KVAllocation[S] | None:
         """A sequence that is above its share, while this one is below. Its KV stays as a cached prefix."""
@@ -71,7 +83,7 @@ class KVBudget(Generic[S]):
     def __init__(self, running: Collection[KVAllocation[S]]) -> None:
         self._running = running
         # By hop and number of sequences: their sorted texts, and the tokens of those with each prefix counted once.
-        self._distinct: dict[tuple[Hop, int], tuple[list[_Text], int]] = {}
+        self._distinct: dict[tuple[Hop | None, int], tuple[list[_Text], int]] = {}
         self._capacities: dict[Hop, int | None] = {}
 
     def fits(self, sequence: SequenceState, route: Route) -> bool:
@@ -89,22 +101,31 @@ class KVBudget(Generic[S]):
                 continue
             if sum(len(each.sequence.tokens) for each in others) + len(sequence.tokens) <= capacity:
                 continue
-            if not others[0].batcher.keeps_prefixes or self._with_sharing(sequence, hop, others) > capacity:
+            if not others[0].batcher.keeps_prefixes or sum(self._count(sequence, hop, others)) > capacity:
                 return False
         return True
 
-    def _with_sharing(self, sequence: SequenceState, hop: Hop, others: list[KVAllocation[S]]) -> int:
+    def new_tokens(self, sequence: SequenceState, now: float) -> int:
+        """About how much KV room the sequence needs, on any route."""
+        if now > sequence.new_tokens[1]:
+            _, tokens = self._count(
+                sequence, None, [each for each in self._running if each.batcher.keeps_prefixes]
+            )
+            sequence.new_tokens = tokens, now + _RECOUNT_SECONDS * random.uniform(1, 2)
+        return sequence.new_tokens[0]
+
+    def _count(
+        self, sequence: SequenceState, hop: Hop | None, others: list[KVAllocation[S]]
+    ) -> tuple[int, int]:
+        """The tokens that the others hold, and those that the sequence adds."""
         if (hop, len(others)) not in self._distinct:
             texts = sorted((each.sequence.salt, each.sequence.tokens) for each in others)
             repeated = sum(itertools.starmap(_shared, itertools.pairwise(texts)))
             self._distinct[hop, len(others)] = texts, sum(len(tokens) for _, tokens in texts) - repeated
         texts, used = self._distinct[hop, len(others)]
         index = bisect.bisect(texts, text := (sequence.salt, sequence.tokens))
-        return (
-            used
-            + len(sequence.tokens)
-            - max(_shared(text, each) for each in texts[max(index - 1, 0) : index + 1])
-        )
+        shared = max((_shared(text, each) for each in texts[max(index - 1, 0) : index + 1]), default=0)
+        return used, len(sequence.tokens) - shared
 
     def forget(self) -> None:
         """For when a sequence has begun or ceased to run."""

@@ -25,13 +25,12 @@ def share_prefill(
     for allocation in remaining:
         by_salt.setdefault(allocation.sequence.salt, []).append(allocation)
     shares = dict.fromkeys(remaining, 0)
-    used = 0
     least_first = sorted(by_salt.values(), key=lambda group: sum(each.unsent for each in group))
     for index, group in enumerate(least_first):
         salts = len(least_first) - index
-        own_limit, own_room = (used + -(-max(total - used, 0) // salts) for total in (limit, room))
-        shares[group[0]] = min(group[0].unsent, (own_limit - used + 1) // 2)
-        used += shares[group[0]]
+        own_room = -(-room // salts)
+        own_limit = min(-(-limit // salts), own_room)
+        used = shares[group[0]] = min(group[0].unsent, (own_limit + 1) // 2)
         for allocation in sorted(group, key=remaining.__getitem__):
             short = len(allocation.sequence.tokens) - allocation.cached <= _SHORT_PROMPT_TOKENS
             more = min(
@@ -39,4 +38,6 @@ def share_prefill(
             )
             shares[allocation] += more
             used += more
+        # One salt's short prompts take nothing from another's chunk.
+        room, limit = room - used, limit - min(used, own_limit)
     return {allocation: share for allocation, share in shares.items() if share}

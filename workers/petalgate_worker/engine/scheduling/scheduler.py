@@ -10,7 +10,6 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Generic
 
 from petalgate_worker.engine.hop_inputs import HopInputCache
@@ -26,29 +25,15 @@ from petalgate_worker.engine.scheduling.replay import (
     lost_hops,
     plan_replay,
 )
-from petalgate_worker.engine.scheduling.state import ForkMiss, KVAllocation, S, Step
+from petalgate_worker.engine.scheduling.state import ForkMiss, KVAllocation, S, SchedulerConfig, Step
 from petalgate_worker.model.rows import Outcome
+
+__all__ = ["MAX_ROUTE_FAILURES", "Scheduler", "SchedulerConfig"]
 
 # Losing this many routes without gaining a token means that the sequence itself may be the cause.
 MAX_ROUTE_FAILURES = 5
 _RETRY_SECONDS = 0.25
 _MAX_IDLE_BATCHERS = 16
-
-
-@dataclass(frozen=True)
-class SchedulerConfig:
-    max_active: int
-    max_step_tokens: int
-    # For each route. None: one per hop.
-    steps_in_flight: int | None
-    recovery_seconds: float
-    prefix_cache_tokens: int = 0
-    # See `Architecture.kv_reset_lengths`.
-    kv_reset_lengths: tuple[int, ...] = ()
-    # See `CacheLayout.needs_snapshots`.
-    needs_snapshots: bool = field(default=False, kw_only=True)
-    # For the `HopInputCache`. With none, a lost hop costs a prefill on all of them.
-    replay_bytes: int = field(default=0, kw_only=True)
 
 
 class Scheduler(Generic[S]):
@@ -75,7 +60,6 @@ class Scheduler(Generic[S]):
         self._prefix_cache = PrefixCache(config.prefix_cache_tokens, config.kv_reset_lengths)
         self._ids = itertools.count(1)
         self._shares = FairShares[S](config.max_active)
-        self._last_priority = -math.inf
         # When the waiting sequences are next looked at. An arrival or an end makes that now.
         self._admit_at = 0.0
         self._room_was_freed = False
@@ -90,6 +74,9 @@ class Scheduler(Generic[S]):
     @property
     def waiting(self) -> int:
         return len(self._waiting)
+
+    def waiting_of(self, salt: str) -> int:
+        return sum(sequence.salt == salt for sequence in self._waiting)
 
     def add(self, sequence: S) -> None:
         bisect.insort(self._waiting, sequence, key=lambda other: other.arrived)
@@ -129,7 +116,9 @@ class Scheduler(Generic[S]):
         ):
             if outcome is Outcome.DONE:
                 allocation.entry.pending = allocation.rewound = False
-                allocation.entry.confirmed = min(row.start + row.length, len(allocation.entry.tokens) - 1)
+                # A step that samples can be complete after a later one that does not.
+                end = min(row.start + row.length, len(allocation.entry.tokens) - 1)
+                allocation.entry.confirmed = max(allocation.entry.confirmed, end)
                 if row.parent is not None and allocation.parent:
                     self._prefix_cache.touch(allocation.parent)
                 if allocation.held:
@@ -211,16 +200,14 @@ class Scheduler(Generic[S]):
         """Admits every sequence that has a place and KV room, whatever waits before it."""
         self._admit_at = now + _RETRY_SECONDS
         budget = KVBudget(self._running.values())
-        # If no route, or no node, has room for this length, none has room for a greater one.
-        unroutable = full = math.inf
+        # If there is no route for this length, or no KV room for this many new tokens, there is none for more.
+        unroutable = refused = math.inf
         # Of each salt, only the first sequence that waits for KV room is given a priority, so salts take turns.
         blocked_salts: set[str] = set()
         placeless: set[Hashable] = set()
         for sequence in self._shares.in_order(self._waiting):
-            # Not its limit, which is often the whole context length: if it outgrows a node, it moves.
-            length = len(sequence.tokens)
             if now < sequence.retry_at and not self._room_was_freed:
-                full = min(full, length) if sequence.found_full else full
+                refused = min(refused, budget.new_tokens(sequence, now)) if sequence.found_full else refused
                 continue
             victim, no_place = None, self.active >= self._config.max_active
             if no_place and sequence.request_key not in placeless:
@@ -228,29 +215,30 @@ class Scheduler(Generic[S]):
             if no_place and not victim:
                 placeless.add(sequence.request_key)
                 continue
-            load = {route: len(batcher.allocations) for route, batcher in self._batchers.items()}
+            # Not its limit, which is often the whole context length: if it outgrows a node, it moves.
+            length, route = len(sequence.tokens), None
+            load = {each: len(batcher.allocations) for each, batcher in self._batchers.items()}
             if replay := self._plan_replay(sequence, load):
-                route: Route | None = replay.route
-            elif length >= unroutable or not (best := self._router.choose(length, load, sequence.excluded)):
-                self._wait_for_route(sequence, load, now)
-                unroutable = unroutable if sequence.excluded else min(unroutable, length)
-                continue
-            else:
+                route = replay.route
+            elif sequence.ranked or refused > length or refused > budget.new_tokens(sequence, now):
+                if length >= unroutable or not (best := self._router.choose(length, load, sequence.excluded)):
+                    self._wait_for_route(sequence, load, now)
+                    unroutable = unroutable if sequence.excluded else min(unroutable, length)
+                    continue
                 sequence.unroutable_since = None
                 self._discard_partial_kv(sequence)
-                routes = dict.fromkeys(
-                    (prefer_cached(sequence, best, load, self._prefix_cache, self._running.values()), best)
-                )
-                route = next((each for each in routes if length < full and budget.fits(sequence, each)), None)
+                cached = prefer_cached(sequence, best, load, self._prefix_cache, self._running.values())
+                if not (
+                    route := next((each for each in (cached, best) if budget.fits(sequence, each)), None)
+                ):
+                    refused = min(refused, budget.new_tokens(sequence, now))
             if route or sequence.salt not in blocked_salts:
-                self._give_priority(sequence)
-            if route:
-                if victim:
-                    self._displace(victim)
+                self._shares.give_priority(sequence)
+            if not route:
+                blocked_salts.add(sequence.salt)
+            elif not victim or self._displace(victim):
                 self._allocate(sequence, route, replay)
                 budget.forget()
-            else:
-                blocked_salts.add(sequence.salt)
         self._room_was_freed = False
         for sequence in self._waiting:
             sequence.waited = True
@@ -263,12 +251,6 @@ class Scheduler(Generic[S]):
             sequence.unroutable_since = now
         elif now - sequence.unroutable_since >= self._config.recovery_seconds:
             self._drop(sequence, unroutable=True)
-
-    def _give_priority(self, sequence: S) -> None:
-        if not sequence.ranked:
-            earliest = math.nextafter(self._last_priority, math.inf) if sequence.waited else -math.inf
-            sequence.priority, sequence.ranked = max(sequence.arrived, earliest), True
-            self._last_priority = max(self._last_priority, sequence.priority)
 
     def _plan_replay(self, sequence: S, load: dict[Route, int]) -> SpanReplay | None:
         if not (kv := sequence.partial_kv) or not self.hop_inputs or not can_replay(kv, self.hop_inputs):
@@ -311,11 +293,16 @@ class Scheduler(Generic[S]):
         self._prefix_cache.remove(allocation.entry)
         self.add(allocation.sequence)
 
-    def _displace(self, allocation: KVAllocation[S]) -> None:
+    def _displace(self, allocation: KVAllocation[S]) -> bool:
+        """False if it must first finish a row, without whose token its recurrent state could not be continued."""
+        if allocation.in_flight and self._config.needs_snapshots:
+            allocation.leaving, self._admit_at = True, 0.0
+            return False
         self._free(allocation, reusable=True)
         allocation.entry.tokens = list(allocation.entry.tokens)
         allocation.sequence.displaced = True
         self.add(allocation.sequence)
+        return True
 
     def _free(self, allocation: KVAllocation[S], *, reusable: bool) -> None:
         self._stop_running(allocation)

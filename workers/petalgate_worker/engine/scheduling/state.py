@@ -1,4 +1,4 @@
-"""What the scheduler and its batchers keep of each sequence and each step."""
+"""The scheduler's configuration, and what it and its batchers keep of each sequence and each step."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -9,6 +9,22 @@ from petalgate_worker.engine.scheduling.cost_model import StepCostModel
 from petalgate_worker.engine.scheduling.prefix_cache import CacheEntry
 from petalgate_worker.engine.scheduling.replay import PartialKV, SpanReplay
 from petalgate_worker.model.rows import Row
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    max_active: int
+    max_step_tokens: int
+    # For each route. None: one per hop.
+    steps_in_flight: int | None
+    recovery_seconds: float
+    prefix_cache_tokens: int = 0
+    # See `Architecture.kv_reset_lengths`.
+    kv_reset_lengths: tuple[int, ...] = ()
+    # See `CacheLayout.needs_snapshots`.
+    needs_snapshots: bool = field(default=False, kw_only=True)
+    # For the `HopInputCache`. With none, a lost hop costs a prefill on all of them.
+    replay_bytes: int = field(default=0, kw_only=True)
 
 
 class _Batch(Protocol):
@@ -68,6 +84,8 @@ class SequenceState:
     # After a node has refused a row of it: when to try again, and whether that node was full.
     retry_at: float = field(default=0.0, init=False)
     found_full: bool = field(default=False, init=False)
+    # While it waits: its tokens that no running sequence has, and until when that figure is used.
+    new_tokens: tuple[int, float] = field(default=(0, -1.0), init=False)
     partial_kv: PartialKV | None = field(default=None, init=False)
 
     @property
@@ -114,7 +132,7 @@ class KVAllocation(Generic[S]):
     # It waits for this one to compute the `shared` tokens. That one takes a snapshot at each of its `branches`.
     leader: "KVAllocation[S] | None" = field(default=None, init=False)
     branches: set[int] = field(default_factory=set, init=False)
-    # Its route is ending, so it gets no more rows.
+    # Its route is ending, or it is about to be displaced, so it gets no more rows.
     leaving: bool = field(default=False, init=False)
     replay: SpanReplay | None = field(default=None, init=False)
 

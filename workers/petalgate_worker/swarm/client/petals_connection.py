@@ -10,7 +10,7 @@ import torch
 from hivemind.proto import runtime_pb2
 from hivemind.utils.serializer import MSGPackSerializer
 
-from petalgate_common.async_tasks import Watchdog, race, wait_and_clear
+from petalgate_common.async_tasks import Watchdog, race
 from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.engine.route import HopLostError
 from petalgate_worker.model.rows import Answer, Outcome, Row
@@ -51,7 +51,6 @@ class PetalsConnection(Connection):
         self._sessions: dict[tuple[range, int], RemoteSession] = {}
         self._last_step = asyncio.Event()
         self._last_step.set()
-        self._poll_now = asyncio.Event()
         self._watchdog = Watchdog(_SILENCE_SECONDS)
 
     def hop(self, span: range) -> "PetalsHop":
@@ -161,8 +160,8 @@ class PetalsConnection(Connection):
             if deadline.expired():
                 self._fail(ProtocolError(f"it answers polls, but a step took {self._step_timeout:g} s"))
             elif session.answered:
-                # A healthy server also ends sessions, at its --session_timeout. The poll tells which this is.
-                self._poll_now.set()
+                # A healthy server also ends sessions, at its --session_timeout. A poll tells which this is.
+                await self._poll_at_once()
             else:
                 self._fail(ConnectionError(f"a session would not open: {error!r}"))
         except RemoteError as error:
@@ -195,9 +194,17 @@ class PetalsConnection(Connection):
 
     async def _poll(self) -> None:
         while True:
-            await wait_and_clear(self._poll_now, _POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             await self._ask_info()
             self._watchdog.feed()
+
+    async def _poll_at_once(self) -> None:
+        try:
+            async with asyncio.timeout(_SILENCE_SECONDS):
+                if self.alive:
+                    await self._ask_info()
+        except (OSError, ProtocolError) as error:
+            self._fail(error)
 
     async def _ask_info(self) -> None:
         started = time.monotonic()
