@@ -43,7 +43,9 @@ def pytest_configure(config):
     if not config.getoption("--cold-start"):
         preload = processes.ROOT / "tests/support/preload.py"
         warm_start.enable(
-            sys.executable, [preload, "gateway"], subcommands={"gateway", "keys", "status", "chat"}
+            sys.executable,
+            [preload, "gateway"],
+            subcommands={"gateway", "database", "keys", "status", "chat"},
         )
         warm_start.enable(sys.executable, [preload, "worker"])
 

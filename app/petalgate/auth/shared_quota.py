@@ -87,7 +87,8 @@ class SharedQuotas(Quotas):
 
     def start(self, key: KeyRecord, generation: Generation, now: float) -> None:
         super().start(key, generation, now)
-        if key.tokens_per_minute:
+        # The next renewal is soon enough for a prompt that hardly counts.
+        if key.tokens_per_minute and self._running_tokens(key) > key.tokens_per_minute / 100:
             self._touch(key)
 
     def close(self, key: KeyRecord, generation: Generation, now: float, *, count_usage: bool = True) -> None:

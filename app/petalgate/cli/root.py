@@ -5,6 +5,7 @@ import sys
 import click
 
 from petalgate.cli.bench import BENCH_COMMANDS
+from petalgate.cli.database import DATABASE_COMMANDS
 from petalgate.cli.keys import KEY_COMMANDS
 from petalgate.cli.launch import LAUNCH_COMMANDS
 from petalgate.cli.options import CommandTable, command
@@ -53,6 +54,10 @@ COMMANDS: CommandTable = {
 
 GROUPS = {
     "bench": (BENCH_COMMANDS, "Measure a server, or the transport alone.\n\nExample: petalgate bench serve"),
+    "database": (
+        DATABASE_COMMANDS,
+        "Move to PostgreSQL.\n\nExample: petalgate database import --database postgresql://127.0.0.1/petalgate",
+    ),
     "keys": (KEY_COMMANDS, "Make, list and revoke API keys.\n\nExample: petalgate keys create laptop"),
 }
 

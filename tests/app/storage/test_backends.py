@@ -121,6 +121,18 @@ async def test_a_frozen_server_hangs_no_caller(opened, postgres, postgres_url):
     assert await notes.call(names, []) == ["a"]
 
 
+async def test_a_server_that_freezes_in_a_transaction_is_away(opened, postgres, postgres_url):
+    def work(db):
+        postgres.freeze()
+        # More than the sockets hold, so that sending waits too.
+        rows = [(str(n), bytes(2**20)) for n in range(32)]
+        db.executemany("INSERT INTO notes VALUES (?, ?)", rows)
+
+    with pytest.raises(DatabaseAwayError):
+        await asyncio.wait_for(opened(postgres_url).call(work, None), 25)
+    postgres.thaw()
+
+
 async def test_a_frozen_gateway_loses_its_locks_and_its_transaction(opened, postgres_url):
     frozen, other = opened(postgres_url), opened(postgres_url)
     written, thawed = threading.Event(), threading.Event()
