@@ -149,6 +149,7 @@ def test_workers_with_one_name_and_different_templates_are_told_apart(launch, mo
         launch.role("worker", model=model, gateway=gateway.url, chat_template=template, **WORKER)
     gateway.wait_whole(workers=2)
     gateway.process.wait_for_log("differ in template")
+    assert len({worker["prompt_fingerprint"] for worker in gateway.status()["workers"]}) == 2
     lengths = {worker["address"]: set() for worker in gateway.status()["workers"]}
     for _ in range(16):
         before = {address: steps(address) for address in lengths}

@@ -202,8 +202,8 @@ class WorkerOptions(ModelSettings, GrpcOptions, _Recovery):
     """Most tokens of prompt and reply together. Default: all that the model and the KV caches allow."""
     prefix_cache: int = Field(default=MAX_PREFIX_CACHE_TOKENS, ge=0)
     """Most tokens of finished sequences that a worker leaves on its nodes for reuse, if memory allows; 0 for none."""
-    replay_memory: Size = 2**30
-    """Memory in which a worker keeps each node's inputs, so that a lost node's blocks alone are computed again."""
+    replay_memory: values.SizeOrZero | None = None
+    """Memory for each worker's copy of its nodes' inputs, which rebuild a lost node. Default: 1/32 of the free RAM."""
     speculate: int = Field(default=8, ge=0, le=15)
     """Most tokens to draft ahead for one sequence; 0 turns speculation off."""
     draft_model: str | None = None

@@ -150,6 +150,7 @@ GpuKernel = Literal["attention", "matmul", "experts", "norm", "gate", "recurrent
 ToolFormatName = Annotated[str, _one_of("auto", *TOOL_FORMATS, "built-in")]
 ReasoningFormatName = Annotated[str, _one_of("auto", *REASONING_FORMATS)]
 Size = Annotated[int, BeforeValidator(_parse_size), Field(gt=0)]
+SizeOrZero = Annotated[int, BeforeValidator(_parse_size), Field(ge=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Span = Annotated[tuple[int, int], _parse_span, AfterValidator(_check_span)]

@@ -7,6 +7,8 @@ import logging
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+import torch
+
 from petalgate_common.async_tasks import race
 from petalgate_common.config.settings import WorkerSettings
 from petalgate_common.errors import StartupError
@@ -21,7 +23,7 @@ from petalgate_worker.engine.speculative.speculator import Speculator
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.compute import ComputeThread
 from petalgate_worker.model.cores import CoreShare
-from petalgate_worker.model.device import Placement, choose_dtype, list_devices
+from petalgate_worker.model.device import Placement, choose_dtype, free_bytes, list_devices
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
 from petalgate_worker.model.footprint import Footprint
 from petalgate_worker.model.gpu.cards import use_device
@@ -110,7 +112,7 @@ async def _open_model(
             settings.prefix_cache,
             architecture.kv_reset_lengths,
             needs_snapshots=architecture.needs_snapshots,
-            replay_bytes=0 if settings.local else settings.replay_memory,
+            replay_bytes=_replay_bytes(settings),
         )
         speculator = Speculator(settings.speculate, draft_model, compute)
         engine = Engine(embedding_and_head, tokenizer, router, compute, config, speculator)
@@ -157,6 +159,12 @@ async def _drain(models: ModelManager, shutdown: Shutdown, grace_seconds: float)
     await asyncio.sleep(_NOTICE_SECONDS)
     await shutdown.drain(lambda: engine.busy, grace_seconds)
     engine.abort_all()
+
+
+def _replay_bytes(settings: WorkerSettings) -> int:
+    if settings.local:
+        return 0
+    return free_bytes(torch.device("cpu")) // 32 if settings.replay_memory is None else settings.replay_memory
 
 
 def _read_template(settings: WorkerSettings) -> str | None:

@@ -31,6 +31,9 @@ class WorkerStatus(_Process):
     missing_blocks: list[tuple[int, int]]
     # The worker holds all the blocks itself, and uses no nodes.
     local: bool
+    # Hashes of its weights, and of its tokenizer, template, formats and defaults. Requests move only among equals.
+    fingerprint: str = ""
+    prompt_fingerprint: str = ""
     pid: int | None
 
 

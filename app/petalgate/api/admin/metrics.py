@@ -34,6 +34,7 @@ _WORKER_COUNTERS = {
     "drafted_tokens": "Draft tokens that speculative decoding proposed.",
     "accepted_tokens": "Draft tokens that were accepted.",
     "reroutes": "Sequences that had to leave a lost or draining node.",
+    "replayed_tokens": "Tokens that were computed again on a lost node's blocks alone.",
 }
 
 
