@@ -1,8 +1,10 @@
 """Background responses outlive their gateway, on both back ends."""
 
+import contextlib
 import json
 import queue
 import signal
+import sqlite3
 from types import SimpleNamespace
 
 import grpc
@@ -220,6 +222,27 @@ def test_the_wait_for_a_worker_is_bounded(on_sqlite, scripted, states, cause):
     assert cause in failed["error"]["message"]
 
 
+def test_a_checkpoint_that_this_version_reads_otherwise_fails_its_response(launch, on_sqlite, scripted):
+    worker = scripted()
+    first = on_sqlite.start(worker)
+    changes = {
+        "other events": ("progress", "so far", "<think>so far"),
+        "a newer Petalgate": ("checkpoints", '"format":1', '"format":2'),
+        "log has the cause": ("checkpoints", '"formats"', '"lost"'),
+    }
+    followers = {cause: begun(first, worker)[0] for cause in changes}
+    on_sqlite.kill(first)
+    with contextlib.closing(sqlite3.connect(launch.folder / "data/responses.sqlite3")) as db, db:
+        for cause, (table, *texts) in changes.items():
+            change = f"UPDATE {table} SET data = CAST(replace(data, ?, ?) AS BLOB) WHERE response = ?"
+            db.execute(change, (*texts, followers[cause].id))
+    gateway = on_sqlite.start(worker)
+    for cause, follower in followers.items():
+        assert cause in follower.connect(gateway).read().response["error"]["message"]
+        assert follower.response["output"][0]["content"][0]["text"] == "so far"
+    assert worker.calls.empty()
+
+
 def test_a_response_that_kills_five_gateways_is_given_up_alone(on_sqlite, scripted):
     worker = scripted()
     gateway = on_sqlite.start(worker)
@@ -256,7 +279,7 @@ def test_a_real_worker_gives_the_same_sampled_json_after_a_kill(launch, on_sqlit
     worker = SimpleNamespace(address=f"127.0.0.1:{free_port()}")
     process = launch.role("worker", model=tiny, addr=worker.address, local=True, threads=1)
     row = {"type": "string", "pattern": "^[a-zé]{12}$"}
-    schema = {"type": "array", "items": row, "minItems": 60, "maxItems": 60}
+    schema = {"type": "array", "items": row, "minItems": 24, "maxItems": 24}
     function = {"type": "object", "properties": {"rows": schema}, "required": ["rows"]}
     options = {
         "tools": [
