@@ -96,6 +96,16 @@ def test_the_queue_on_the_workers_is_bounded_and_moves_to_the_first_free_place(s
         assert all(future.result()["choices"] for future in queued)
 
 
+def test_a_background_response_that_finds_the_queue_full_is_refused_and_not_accepted(launch, model, streams):
+    """Only the worker knows that its KV cache has no room."""
+    gateway = launch.gateway(max_queued=0)
+    launch.role("worker", model=model, gateway=gateway.url, kv_memory=8192 * 256, **WORKER)
+    gateway.wait_whole(workers=1)
+    streams(gateway, **{**ENDLESS, "prompt": text_of(3000, 0)})
+    response = gateway.http.post("/v1/responses", json={"input": "0123456789" * 600, "background": True})
+    assert response.status_code == 429
+
+
 @pytest.mark.parametrize(("options", "equal"), [({}, False), ({"seed": 7}, True)])
 def test_equal_prompts_get_independent_samples_unless_there_is_a_seed(swarm, options, equal):
     first, second = swarm.complete(prompt=["X", "X"], max_tokens=30, ignore_eos=True, **options)["choices"]

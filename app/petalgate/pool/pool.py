@@ -1,20 +1,20 @@
 """Runs each request to its end: tokenize, queue, stream, and move it whenever its worker is lost."""
 
 import asyncio
-import contextlib
 import logging
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.message import Message
 
-from petalgate.pool.dispatcher import MAX_CRASHES, Dispatcher, QueuedRequest, prefix_keys
+from petalgate.pool.dispatcher import MAX_CRASHES, Dispatcher, QueuedRequest
+from petalgate.pool.driver import GenerationDriver
 from petalgate.pool.errors import GatewayError, GenerationFailedError, TooLongError, UnavailableError
 from petalgate.pool.event_log import EventLog
 from petalgate.pool.generation import Generation
-from petalgate.pool.metrics import GatewayMetrics, GenerationMetrics
+from petalgate.pool.metrics import GatewayMetrics
 from petalgate.pool.registry import WorkerRegistry
 from petalgate.pool.request import ChatPrompt, FillInPrompt, GenerationRequest, Prompt
 from petalgate.pool.rpc_errors import WorkerLostError, translate_errors
@@ -27,30 +27,11 @@ from petalgate_proto.v1 import worker_pb2 as pb
 
 _log = logging.getLogger(__name__)
 
-# After this many tokens from one worker, the request no longer counts as a cause of crashes.
-_CRASH_RESET_TOKENS = 16
-# A request's load is estimated again after this many tokens.
-_RECOUNT_TOKENS = 16
 _DEADLINE_CHECK_SECONDS = 0.25
 # Workers learn of a lost or a new node at slightly different times.
 _INCOMPLETE_GRACE_SECONDS = 1
 _UNARY_TIMEOUT_SECONDS = 120
 _MIN_LEASE_SECONDS = 10
-
-
-class _WithdrawnError(Exception):
-    """The dispatcher has taken a request back from the worker on which it waited."""
-
-
-class _Answers(asyncio.Queue[str | GatewayError]):
-    """The dispatcher's answers to one request: a worker's address, or why there will be none."""
-
-    call: asyncio.Future[None] | None = None
-
-    def notify(self, answer: str | GatewayError) -> None:
-        self.put_nowait(answer)
-        if self.call and not self.call.done():
-            self.call.set_exception(_WithdrawnError())
 
 
 class WorkerPool:
@@ -120,17 +101,13 @@ class WorkerPool:
         self._start(generation, generation.request.id).fingerprint = random.choice(able).fingerprint
 
     def _start(self, generation: Generation, admitted_as: str) -> QueuedRequest:
-        request, answers = generation.request, _Answers(1)
-        queued = self.dispatcher.open(generation.model, request.choices, answers.notify, admitted_as)
-        queued.owner, queued.prompt_fingerprint = request.owner, generation.prompt_fingerprint
-        metrics = GenerationMetrics(self.metrics, generation)
+        driver = GenerationDriver(generation, self.dispatcher, self.metrics, admitted_as)
 
         # A callback, since a task that is cancelled before its first step runs no `finally`.
         def release(task: asyncio.Task[None]) -> None:
             self._generations.remove(generation)
-            self.dispatcher.close(queued, time.monotonic())
             error = None if task.cancelled() else task.exception()
-            metrics.stop(failed=error is not None)
+            driver.close(failed=error is not None)
             generation.on_end()
             if isinstance(error, GatewayError):
                 generation.fail(error)
@@ -140,9 +117,9 @@ class WorkerPool:
                 generation.fail(GenerationFailedError("the gateway failed; its log has the cause"))
 
         self._generations.add(generation)
-        generation.task = asyncio.create_task(self._run(generation, queued, answers, metrics))
+        generation.task = asyncio.create_task(self._run(generation, driver))
         generation.task.add_done_callback(release)
-        return queued
+        return driver.queued
 
     def abort_all(self) -> None:
         for generation in self._generations:
@@ -208,91 +185,10 @@ class WorkerPool:
                 raise TooLongError(refusal)
             generation.add_prompt(token_ids, context_length)
 
-    async def _run(
-        self, generation: Generation, queued: QueuedRequest, answers: _Answers, metrics: GenerationMetrics
-    ) -> None:
+    async def _run(self, generation: Generation, driver: GenerationDriver) -> None:
         if not generation.prompts:
             await self._add_prompts(generation)
-        queued.prefixes = prefix_keys(generation.prompts[0], queued.owner)
-        queued_at, started, resumed = time.monotonic(), False, queued.moved
-
-        def on_admitted() -> None:
-            nonlocal started
-            if not started:
-                generation.on_start()
-                started = True
-                self.metrics.queue_wait.labels(queued.model).observe(time.monotonic() - queued_at)
-
-        while not generation.finished:
-            queued.outstanding_tokens = generation.prompt_tokens + generation.likely_reply_tokens()
-            queued.context_length = generation.context_length_needed()
-            if answers.empty():
-                self.dispatcher.enqueue(queued, time.monotonic())
-            if answers.empty():
-                generation.mark_queued()
-            if isinstance(address := await answers.get(), GatewayError):
-                raise address
-            with contextlib.suppress(_WithdrawnError):
-                await self._stream(
-                    address, generation, queued, answers, metrics, on_admitted, started=started or resumed
-                )
-
-    async def _stream(
-        self,
-        address: str,
-        generation: Generation,
-        queued: QueuedRequest,
-        answers: _Answers,
-        metrics: GenerationMetrics,
-        on_admitted: Callable[[], None],
-        *,
-        started: bool,
-    ) -> None:
-        """Returns when the generation is finished, or must move."""
-        # The address can leave the registry between the assignment and now.
-        if not (client := self.registry.clients.get(address)) or not (state := client.state):
-            return
-        tokens = counted = 0
-        admitted = False
-
-        def on_response(response: pb.GenerateResponse) -> None:
-            nonlocal tokens, counted, admitted
-            if response.queued:
-                generation.mark_queued()
-                self.dispatcher.mark_queued(queued, time.monotonic())
-                return
-            if not admitted:
-                admitted, generation.fingerprint = True, state.fingerprint
-                self.dispatcher.mark_started(queued, state.fingerprint)
-                on_admitted()
-            metrics.record_response(brought := generation.record(response))
-            tokens += brought
-            if tokens > counted:
-                counted += _RECOUNT_TOKENS
-                queued.outstanding_tokens = generation.likely_reply_tokens()
-            if tokens >= _CRASH_RESET_TOKENS:
-                queued.crash_count = 0
-            if 0 < generation.unfinished_choices < queued.sequences:
-                self.dispatcher.set_sequences(queued, generation.unfinished_choices, time.monotonic())
-
-        message = generation.message(queued.fingerprint or "", state.window)
-        # One that has started before waits on the worker for as long as it takes.
-        message.report_queued = not started and not any(progress.token_ids for progress in message.resume)
-        answers.call = call = client.generate(message, on_response)
-        try:
-            with translate_errors(client, call):
-                await call
-        except WorkerLostError as loss:
-            # A worker that produced tokens first may well have crashed for another reason, and one on which the
-            # request only waited certainly has.
-            if queued.moved:
-                queued.crash_count += loss.crashed * (0.5 if tokens else 1)
-            _log.info("moving the request from worker %s: %s", client.address, loss)
-            self.metrics.moves.labels(queued.model).inc()
-            self.event_log.moved[client.address] += 1
-            return
-        if not generation.finished:
-            raise GenerationFailedError("the worker ended the reply before it was complete")
+        await driver.run(self.registry, self.event_log)
 
     async def _call_any_worker(
         self, model: str, method: str, request: Message, prompt_fingerprint: str = ""

@@ -162,6 +162,8 @@ def _worker(client: WorkerClient) -> WorkerStatus:
         max_active=live.max_active,
         missing_blocks=[(gap.start, gap.end) for gap in live.missing_blocks],
         local=live.local,
+        fingerprint=live.fingerprint,
+        prompt_fingerprint=live.prompt_fingerprint,
         pid=live.pid or None,
         device=live.device,
         kernels=list(live.kernels),
