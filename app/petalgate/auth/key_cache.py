@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import time
 from collections.abc import Collection
 
@@ -107,13 +108,15 @@ class KeyCache(KeyLookup):
             began_at = time.monotonic()
             try:
                 found, exist, secret = await self._store.look_up(wanted)
-            except StorageError as error:
+                self.token_secret = Secret(secret)
+            # Whatever it is, those who wait must hear of it.
+            except Exception as error:
                 for done in (*waiting, *self._waiting):
                     if not done.cancelled():
-                        done.set_exception(type(error)(str(error)))
+                        done.set_exception(copy.copy(error))
                 self._wanted, self._waiting = set(), []
                 return
-            self._exist, self.token_secret = (exist, began_at), Secret(secret)
+            self._exist = (exist, began_at)
             for digest in wanted:
                 if digest in found or digest in self._flag_digests:
                     self._keys[digest] = (found.get(digest), began_at)

@@ -72,11 +72,14 @@ class Quotas:
     def close(self, key: KeyRecord, generation: Generation, now: float, *, count_usage: bool = True) -> None:
         self._open[key.digest].remove(generation)
         self._started[key.digest].discard(generation)
-        if limit := key.tokens_per_minute:
-            bucket = self._tokens[key.digest]
-            bucket.amount = bucket.level(limit, now) + sum(generation.usage)
+        self.spend_tokens(key, sum(generation.usage), now)
         if count_usage and any(generation.usage):
             self.add_usage(key.digest, KeyUsage(1, *generation.usage))
+
+    def spend_tokens(self, key: KeyRecord, tokens: int, now: float) -> None:
+        if limit := key.tokens_per_minute:
+            bucket = self._tokens[key.digest]
+            bucket.amount = bucket.level(limit, now) + tokens
 
     def add_usage(self, digest: str, usage: KeyUsage) -> None:
         self.unsaved[digest] = KeyUsage(*map(operator.add, self.unsaved.get(digest, KeyUsage()), usage))

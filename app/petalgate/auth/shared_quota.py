@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 
 from petalgate.auth.quota import Quotas, concurrency_error, rate_error
 from petalgate.pool.generation import Generation
-from petalgate.storage.database import Backend, StorageError
+from petalgate.storage.database import Backend
 from petalgate.storage.key_limits import LimitAnswer, LimitReport, report_limits
 from petalgate.storage.keys import KeyRecord
 
@@ -94,7 +95,12 @@ class SharedQuotas(Quotas):
     def close(self, key: KeyRecord, generation: Generation, now: float, *, count_usage: bool = True) -> None:
         super().close(key, generation, now, count_usage=count_usage)
         if _counts_generations(key):
-            self._touch(key).spent_tokens += sum(generation.usage) if key.tokens_per_minute else 0
+            self._touch(key)
+
+    def spend_tokens(self, key: KeyRecord, tokens: int, now: float) -> None:
+        super().spend_tokens(key, tokens, now)
+        if key.tokens_per_minute:
+            self._touch(key).spent_tokens += tokens
 
     async def run(self) -> None:
         """Renews the leases of open requests, and repeats what a failed report left unsaid."""
@@ -139,12 +145,13 @@ class SharedQuotas(Quotas):
             reports = [self._report_of(state) for state in states]
             try:
                 answers = await report_limits(self._database, self._gateway_id, reports)
-            except StorageError as error:
+            # Whatever it is, those who wait must hear of it.
+            except Exception as error:
                 self._changed.update(report.digest for report in reports)
                 for state in (self._states[digest] for digest in self._changed):
                     for decision in (*state.requests, *state.generations):
                         if not decision.done():
-                            decision.set_exception(type(error)(str(error)))
+                            decision.set_exception(copy.copy(error))
                     state.requests, state.generations = [], []
                 return
             for state, report in zip(states, reports, strict=True):

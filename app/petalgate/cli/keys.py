@@ -52,7 +52,7 @@ def _create(settings: _CreateSettings) -> None:
 
 @fatal_storage_errors()
 def _revoke(settings: _NameSettings) -> None:
-    """Make a key stop working, at once and for good.
+    """Make a key stop working, within a second and for good.
 
     \b
     Example: petalgate keys revoke laptop

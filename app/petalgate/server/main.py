@@ -83,6 +83,7 @@ async def serve(settings: GatewaySettings, *, has_keys: bool) -> None:
         runner.close()
         pool.abort_all()
         await runner.wait_idle(_FINAL_EVENTS_SECONDS)
+        runner.end_streams()
         server.should_exit = True
         await asyncio.Event().wait()
 

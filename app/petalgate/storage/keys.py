@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from petalgate.storage.database import Connection, Database, FileLockedError
+from petalgate.storage.database import Connection, Database, FileLockedError, StorageError
 from petalgate.storage.key_limits import LIMITS_FORMAT_1
 from petalgate.storage.schema import Schema, open_database
 from petalgate_common.errors import StartupError
@@ -170,9 +170,11 @@ class KeyStore:
 
         def look_up(db: Connection) -> tuple[dict[str, KeyRecord], bool, str]:
             keys = _select(db, "WHERE digest = ANY(?)", list(digests))
-            exist, secret = db.execute(
-                "SELECT EXISTS (SELECT FROM keys), secret FROM token_secret"
-            ).fetchone()
+            if not (
+                row := db.execute("SELECT EXISTS (SELECT FROM keys), secret FROM token_secret").fetchone()
+            ):
+                raise StorageError("the database's table token_secret is empty; insert a long random text")
+            exist, secret = row
             return {key.digest: key for key in keys}, exist, secret
 
         return await self._database.read(look_up, ({}, False, ""))

@@ -130,6 +130,8 @@ class PostgresDatabase(Backend):
             # libpq's message quotes the URL.
             raise StartupError("--database: libpq cannot read the URL; check its parameters") from None
         defaults = {"connect_timeout": _CONNECT_SECONDS, "application_name": "petalgate"}
+        # Of several hosts, never a standby, on which a revoked key may still work.
+        defaults["target_session_attrs"] = "read-write"
         self._options: dict[str, Any] = {**defaults, **given, "client_encoding": "UTF8"}
         self._formats = formats
         self._writers = _ConnectionPool(writers)

@@ -10,6 +10,7 @@ import psycopg
 import pytest
 
 from petalgate.auth.authenticator import Authenticator, BadKeyError
+from petalgate.storage.database import StorageError
 from petalgate.storage.keys import KeyLimits, KeyStore, KeyUsage, digest_of
 from petalgate_common.config.settings import GatewaySettings
 from petalgate_common.errors import StartupError
@@ -155,3 +156,18 @@ def test_without_psycopg_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     with pytest.raises(StartupError, match=r"--database needs psycopg.*\[postgres\]"):
         KeyStore(tmp_path, "postgresql://127.0.0.1/unused")
+
+
+async def test_a_lookup_that_fails_in_any_way_answers_its_request(tmp_path, postgres_url):
+    key = await KeyStore(tmp_path, postgres_url).create("ann", False, UNLIMITED)
+    query(postgres_url, "DELETE FROM token_secret")
+    with pytest.raises(StorageError, match="token_secret is empty"):
+        await authenticator(tmp_path, postgres_url).by_key(f"Bearer {key}")
+
+
+async def test_no_key_is_checked_on_a_server_that_takes_no_writes(tmp_path, postgres_url):
+    key = await KeyStore(tmp_path, postgres_url).create("ann", False, UNLIMITED)
+    name = query(postgres_url, "SELECT current_database()")[0][0]
+    query(postgres_url, f'ALTER DATABASE "{name}" SET default_transaction_read_only = on')
+    with pytest.raises(StorageError, match="read-only"):
+        await authenticator(tmp_path, postgres_url).by_key(f"Bearer {key}")

@@ -98,3 +98,17 @@ def test_after_the_timeout_streams_fail_and_a_background_response_still_goes_on(
     assert foreground.connect(other).read().response["status"] == "failed"
     gateways.stop(running, other)
     assert gateways.usage() == (2, 2 * len(call.request.prompts[0].token_ids), 2 + 2)
+
+
+def test_sigterm_ends_a_stream_with_an_error_event_while_the_database_is_frozen(gateways, postgres, scripted):
+    worker = scripted()
+    first, second = gateways.start(worker, grace=0), gateways.start(worker, grace=0)
+    follower, call = Follower.create(first), worker.next_call()
+    call.say("x")
+    elsewhere = Follower(follower.read("x").id).connect(second).read("x")
+    postgres.freeze()
+    call.say("y")
+    for gateway in (first, second):
+        gateway.process.signal(signal.SIGTERM)
+    assert all(each.read().error for each in (follower, elsewhere))
+    postgres.thaw()

@@ -17,6 +17,7 @@ from petalgate.storage.responses import (
     ResponseStore,
     TakenOverError,
     number_events,
+    retention,
 )
 from tests.support.postgres import query
 
@@ -174,3 +175,40 @@ async def test_an_earlier_format_is_migrated(stores, tmp_path, version):
     assert (await store.read_claimed("resp_1")).checkpoint == CHECKPOINT
     with contextlib.closing(sqlite3.connect(path)) as database:
         assert database.execute("PRAGMA user_version").fetchone() == (3,)
+
+
+async def test_a_refused_response_whose_commit_lands_late_is_never_run(stores, database, monkeypatch):
+    store, late = await stores(database), []
+    await create(store, "resp_0")
+
+    async def stalled(*args, **options):
+        monkeypatch.undo()
+        late.append(store._database.call(*args, **options))
+        raise DatabaseAwayError("the database is away")
+
+    monkeypatch.setattr(store._database, "call", stalled)
+    with pytest.raises(DatabaseAwayError):
+        await create(store)
+    await store.survey()
+    await late[0]
+    await store.survey()
+    assert await store.get("resp_1") is None
+
+
+async def test_long_responses_are_deleted_a_few_at_a_time(stores, database, monkeypatch):
+    store, left = await stores(database), []
+    for name in "abc":
+        await create(store, name)
+        await store.append(name, number_events([{"type": "t"}] * 30, 1), b"{}")
+    call = store._database.call
+
+    async def counting(*args):
+        result = await call(*args)
+        left.append(sum([await store.get(name) is not None for name in "abc"]))
+        return result
+
+    monkeypatch.setattr(retention, "_BATCH_EVENTS", 20)
+    monkeypatch.setattr(store._database, "call", counting)
+    await retention.delete_old(store._database, 2**40, 10)
+    monkeypatch.undo()
+    assert left == [2, 1, 0, 0]

@@ -306,3 +306,18 @@ def test_a_real_worker_gives_the_same_sampled_json_after_a_kill(launch, on_sqlit
     assert (follower.text, follower.response["status"]) == (calm.text, "completed")
     assert follower.response["usage"]["total_tokens"] == calm.response["usage"]["total_tokens"]
     jsonschema.validate(json.loads(follower.response["output"][0]["arguments"]), function)
+
+
+def test_a_response_that_is_ended_without_its_gateway_counts_against_tokens_per_minute(
+    launch, database, scripted
+):
+    gateways, worker = gateways_with_key(launch, database, tokens_per_minute=100), scripted()
+    first = gateways.start(worker)
+    follower = Follower.create(first)
+    worker.next_call().say("x", tokens=[7] * 500)
+    follower.read("x")
+    gateways.kill(first)
+    second = gateways.start(scripted(model="another"))
+    assert second.http.post(f"/v1/responses/{follower.id}/cancel").json()["status"] == "cancelled"
+    wait_for(lambda: gateways.usage()[0], "its usage")
+    assert "tokens per minute" in second.post(prompt="a").json()["error"]["message"]

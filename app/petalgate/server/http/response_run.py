@@ -41,6 +41,12 @@ class _HandedOnError(Exception):
     """This gateway cannot go on with the response, and leaves it in the store for a takeover."""
 
 
+def shutting_down_error(response_id: str) -> UnavailableError:
+    return UnavailableError(
+        f"the gateway is shutting down; follow {response_id} again from the last event's id"
+    )
+
+
 class ResponseRun:
     """One running response. It owns the generation, and stores each event before any reader gets it.
 
@@ -74,7 +80,7 @@ class ResponseRun:
         self._events = list(stored_events)
         # Deltas whose text the parser still holds back.
         self._unstored: list[Delta] = []
-        self._draining = False
+        self._draining = self._cut_off = False
         self._changed = asyncio.Event()
         # Whether its tokens count against the key's limits here is known only after the last write.
         self._on_end: Callable[[], None] = lambda: None
@@ -96,6 +102,8 @@ class ResponseRun:
             if events := self._events[after + 1 : after + 1 + EVENT_BATCH_SIZE]:
                 after = events[-1].number
                 yield events
+            elif self._cut_off:
+                raise shutting_down_error(self.generation.request.id)
             else:
                 await self._changed.wait()
         if isinstance(self.error, StorageError):
@@ -104,6 +112,11 @@ class ResponseRun:
     def drain(self) -> None:
         """From now on, a lack of workers or an abort by the pool hands the response on, if it can be resumed."""
         self._draining = True
+
+    def end_streams(self) -> None:
+        """For a run that still waits for the database when the gateway must end."""
+        self._cut_off = True
+        self._publish([])
 
     async def run(self, items: bytes) -> None:
         request, has_ended = self.generation.request, False

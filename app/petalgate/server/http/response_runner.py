@@ -4,11 +4,11 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 
-from petalgate.pool.errors import UnavailableError
 from petalgate.pool.generation import Generation
 from petalgate.server.http.errors import NotFoundError
-from petalgate.server.http.response_run import EventBuilder, ResponseRun
+from petalgate.server.http.response_run import EventBuilder, ResponseRun, shutting_down_error
 from petalgate.storage.responses import EVENT_BATCH_SIZE, Checkpoint, ResponseStore, StoredEvent
+from petalgate_common.async_tasks import race
 
 __all__ = ["EventBuilder", "ResponseRun", "ResponseRunner"]
 
@@ -26,7 +26,8 @@ class ResponseRunner:
         # Set by a `ResponseTakeover`. Without one, nothing would go on from a checkpoint.
         self.keeps_checkpoints = False
         self._running: dict[str, tuple[ResponseRun, asyncio.Task[None]]] = {}
-        self._draining = self._closed = False
+        self._draining = False
+        self._closed = asyncio.Event()
 
     @property
     def busy(self) -> bool:
@@ -64,12 +65,16 @@ class ResponseRunner:
 
     def close(self) -> None:
         """For the end of the grace period: ends the streams that read from the store, or wait for it."""
-        self._closed = True
+        self._closed.set()
         self.store.stop_waiting()
 
     async def wait_idle(self, seconds: float) -> None:
         if self._running:
             await asyncio.wait([task for _, task in self._running.values()], timeout=seconds)
+
+    def end_streams(self) -> None:
+        for run, _ in self._running.values():
+            run.end_streams()
 
     async def cancel(self, response_id: str) -> None:
         """Returns once the response is over, whichever gateway has it."""
@@ -93,17 +98,26 @@ class ResponseRunner:
                 yield events
             if not run.moved:
                 return
-        while (news := await self.store.read_on(response_id, after)) is not None:
+        while (news := await self._read_on(response_id, after)) is not None:
             events, running = news
             if events:
                 after = events[-1].number
                 yield events
             if not running and not events:
                 return
-            if running and self._closed:
-                raise UnavailableError(
-                    f"the gateway is shutting down; follow {response_id} again from the last event's id"
-                )
+            if running and self._closed.is_set():
+                raise shutting_down_error(response_id)
             if running and len(events) < EVENT_BATCH_SIZE:
                 await asyncio.sleep(_POLL_SECONDS)
         raise NotFoundError(f"the response {response_id} has been deleted")
+
+    async def _read_on(self, response_id: str, after: int) -> tuple[list[StoredEvent], bool] | None:
+        async def closed() -> None:
+            await self._closed.wait()
+            await asyncio.sleep(_POLL_SECONDS)
+
+        reading = asyncio.ensure_future(self.store.read_on(response_id, after))
+        await race(reading, closed())
+        if reading.cancelled():
+            raise shutting_down_error(response_id)
+        return reading.result()

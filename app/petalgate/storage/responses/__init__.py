@@ -8,9 +8,16 @@ from petalgate.storage.responses.events import (
     terminal_event,
     usage_object,
 )
-from petalgate.storage.responses.runs import Checkpoint, ClaimedResponse, Progress, Run, TakenOverError
+from petalgate.storage.responses.runs import (
+    Checkpoint,
+    ClaimedResponse,
+    Progress,
+    Run,
+    StoredResponse,
+    TakenOverError,
+)
 from petalgate.storage.responses.schema import RESPONSES_SCHEMA
-from petalgate.storage.responses.store import EVENT_BATCH_SIZE, ResponseStore, StoredResponse
+from petalgate.storage.responses.store import EVENT_BATCH_SIZE, ResponseStore
 
 __all__ = [
     "EVENT_BATCH_SIZE",

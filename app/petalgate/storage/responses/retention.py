@@ -1,11 +1,13 @@
 """Deletes the finished responses that are too old, or too many."""
 
+import itertools
 from typing import Any
 
-from petalgate.storage.database import Backend
+from petalgate.storage.database import Backend, Connection
 
-# Each has all its events, and one statement must not take long.
+# One statement must not take long, so it deletes this many responses and events at most, or one response.
 _BATCH_SIZE = 64
+_BATCH_EVENTS = 20_000
 
 
 async def delete_old(database: Backend, before: float, max_stored: int) -> None:
@@ -24,8 +26,17 @@ async def delete_old(database: Backend, before: float, max_stored: int) -> None:
 
 async def _delete(database: Backend, condition: str, *values: object) -> None:
     chosen = (
-        f"SELECT id FROM responses WHERE runner IS NULL AND {condition} ORDER BY created LIMIT {_BATCH_SIZE}"
+        "SELECT id, (SELECT coalesce(max(number), 0) FROM events WHERE response = responses.id) FROM responses "
+        f"WHERE runner IS NULL AND {condition} ORDER BY created LIMIT {_BATCH_SIZE}"
     )
-    query = f"DELETE FROM responses WHERE id IN ({chosen})"
-    while await database.call(lambda db: db.execute(query, values).rowcount, 0) == _BATCH_SIZE:
+
+    def delete_batch(db: Connection) -> int:
+        rows = db.execute(chosen, values).fetchall()
+        totals = itertools.accumulate(events for _, events in rows)
+        ids = [row[0] for row in rows[: max(sum(total <= _BATCH_EVENTS for total in totals), 1)]]
+        if ids:
+            db.execute(f"DELETE FROM responses WHERE id IN ({', '.join('?' * len(ids))})", ids)
+        return len(ids)
+
+    while await database.call(delete_batch, 0):
         pass

@@ -92,6 +92,19 @@ class ClaimedResponse(NamedTuple):
         return Write(events, last_body=dumps(response), usage=usage)
 
 
+class StoredResponse(NamedTuple):
+    body: bytes
+    running: bool
+    owner: str
+
+
+class Survey(NamedTuple):
+    # This gateway's responses that were cancelled elsewhere, or are no longer its own.
+    to_stop: list[str]
+    # Unfinished responses that no living gateway has, oldest first.
+    orphans: list[Run]
+
+
 def select_runs(db: Connection, response_id: str | None = None) -> list[Run]:
     """All of them, oldest first, or only this one."""
     # A CROSS JOIN keeps SQLite from reading every stored response in order of age.

@@ -1,6 +1,7 @@
 """The store of responses, and this gateway's hold on those that it runs."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
@@ -8,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from petalgate.storage.database import Connection, DatabaseAwayError, StorageError, fatal_storage_errors
 from petalgate.storage.keys import KEYS_SCHEMA
@@ -16,7 +17,15 @@ from petalgate.storage.responses import runs
 from petalgate.storage.responses.events import StoredEvent
 from petalgate.storage.responses.liveness import FileLocks, Leases, Liveness
 from petalgate.storage.responses.retention import delete_old
-from petalgate.storage.responses.runs import Checkpoint, ClaimedResponse, Progress, Run, TakenOverError
+from petalgate.storage.responses.runs import (
+    Checkpoint,
+    ClaimedResponse,
+    Progress,
+    Run,
+    StoredResponse,
+    Survey,
+    TakenOverError,
+)
 from petalgate.storage.responses.schema import ADD_MISSING_RUNS, RESPONSES_SCHEMA
 from petalgate.storage.responses.usage import count_pending_usage
 from petalgate.storage.schema import open_database
@@ -31,23 +40,10 @@ EVENT_BATCH_SIZE = 512
 _CRASH_RESET_TOKENS = 16
 _CLEANUP_SECONDS = 30
 _RETRY_SECONDS = 0.25
-# Only the first requests that meet an outage can have been stored all the same.
-_MAX_REFUSED = 4096
+# Only the first requests that meet an outage can have been stored all the same, and a stalled commit may land late.
+_MAX_REFUSED, _REFUSED_SECONDS = 4096, 900
 _POSTGRES_WRITERS = 4
 _TAKEN_OVER = "another gateway has ended or taken over the response"
-
-
-class StoredResponse(NamedTuple):
-    body: bytes
-    running: bool
-    owner: str
-
-
-class Survey(NamedTuple):
-    # This gateway's responses that were cancelled elsewhere, or are no longer its own.
-    to_stop: list[str]
-    # Unfinished responses that no living gateway has, oldest first.
-    orphans: list[Run]
 
 
 @dataclass
@@ -87,9 +83,12 @@ class ResponseStore:
             else FileLocks(folder / "gateways", self._gateway_id)
         )
         self._held: dict[str, _Hold] = {}
-        # Until the next survey. The second are those whose client was told that they could not be created.
+        # Until the next survey.
         self._abandoned: set[str] = set()
-        self._refused: set[str] = set()
+        # Those whose client was told that they could not be created, and when.
+        self._refused: dict[str, float] = {}
+        # Is told the owner and the tokens of a response that was ended with no generation to count them.
+        self.on_ended_claim: Callable[[str, int], Awaitable[None]] | None = None
 
     @classmethod
     async def open(
@@ -154,7 +153,7 @@ class ResponseStore:
         except StorageError:
             self._held.pop(response_id, None)
             if len(self._refused) < _MAX_REFUSED:
-                self._refused.add(response_id)
+                self._refused[response_id] = time.monotonic()
             raise
         hold.confirmed = True
 
@@ -249,7 +248,7 @@ class ResponseStore:
             return found, self._liveness.dead(db, others) | {runs.NO_RUNNER}
 
         held = {response_id: hold for response_id, hold in self._held.items() if hold.confirmed}
-        abandoned, refused = set(self._abandoned), set(self._refused)
+        abandoned, oldest = set(self._abandoned), time.monotonic() - _REFUSED_SECONDS
         if not (result := await self._database.read(read, None)):
             return Survey([], [])
         found, dead = result
@@ -263,7 +262,7 @@ class ResponseStore:
                 )
                 await self._database.call(release, False)
         self._abandoned -= abandoned
-        self._refused -= refused
+        self._refused = {id_: at for id_, at in self._refused.items() if at > oldest}
         goes_on = {(run.id, run.epoch) for run in own.values() if not run.cancelled}
         to_stop = [
             id_
@@ -298,8 +297,11 @@ class ResponseStore:
     async def end_claimed(self, response_id: str, status: str, error: str | None = None) -> None:
         """Ends a response with what its events hold. No parser runs, so this is safe for one that crashes them."""
         try:
-            last = (await self.read_claimed(response_id)).ending(status, error)
+            claimed = await self.read_claimed(response_id)
+            last = claimed.ending(status, error)
             await self.append(response_id, last.events, last.last_body, usage=last.usage)
+            if self.on_ended_claim and last.usage:
+                await self.on_ended_claim(claimed.owner, sum(last.usage))
         except TakenOverError:
             _log.info("response %s has been taken over again", response_id)
         finally:
@@ -326,7 +328,9 @@ class ResponseStore:
         for run in (await self.survey()).orphans:
             if run.model is None:
                 await self.end_orphan(run)
-        await delete_old(self._database, time.time() - self._retention_seconds, self._max_stored)
+        # A later cleanup goes on with what times out.
+        with contextlib.suppress(DatabaseAwayError):
+            await delete_old(self._database, time.time() - self._retention_seconds, self._max_stored)
 
     async def _select(self, query: str, *values: object) -> list[Any]:
         return await self._database.read(lambda db: db.execute(query, values).fetchall(), [])

@@ -56,6 +56,7 @@ class ResponseTakeover:
         self._ping_seconds = settings.ping_interval
         self._wait_seconds = _RECOVERY_TIMEOUTS * settings.recovery_timeout
         self._waits: dict[str, _Wait] = {}
+        self._store.on_ended_claim = self._spend_tokens
 
     async def run(self) -> None:
         is_failing = False
@@ -166,6 +167,10 @@ class ResponseTakeover:
         with contextlib.suppress(BadKeyError):
             return (await self._auth.by_owner(owner)).key if owner else None
         return None
+
+    async def _spend_tokens(self, owner: str, tokens: int) -> None:
+        if key := await self._key(owner):
+            self._auth.quotas.spend_tokens(key, tokens, time.monotonic())
 
     def _count_against_limits(self, key: KeyRecord, generation: Generation, *, has_started: bool) -> None:
         """It was admitted once, so only one that is yet to start can still be refused, as it could have been then."""
