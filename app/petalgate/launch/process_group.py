@@ -202,8 +202,14 @@ class ProcessGroup:
             addresses = [self._grpc_address(spec, to_call=True) for spec in layout.workers]
             gateway = GatewaySettings.merge(settings, worker=addresses)
             if self.listener:
-                own = {"listener": self.listener, "grace_seconds": settings.grace}
-                yield SupervisedGateway("gateway", "gateway", gateway, **child.keywords | own)
+                yield SupervisedGateway(
+                    "gateway",
+                    "gateway",
+                    gateway,
+                    **child.keywords,
+                    listener=self.listener,
+                    grace_seconds=settings.grace,
+                )
             else:
                 yield child("gateway", "gateway", gateway)
         for spec, allocation in zip(layout.workers, plan.workers, strict=True):

@@ -10,6 +10,7 @@ import httpx
 import psutil
 import pytest
 
+from petalgate.launch.supervisor.child import MAX_CRASHES
 from tests.support.processes import is_gone, wait_for
 from tests.support.streams import LONG
 
@@ -115,3 +116,15 @@ def test_it_does_not_wait_for_ever_for_a_worker_that_is_silent(launch, tiny):
     swarm.process.wait_for_log(f"accepting connections with no answer from {worker['address']}")
     os.kill(worker["pid"], signal.SIGCONT)
     wait_for(lambda: post(swarm).status_code == 200, "the worker")
+
+
+def test_up_does_not_give_up_on_a_gateway_whose_database_is_away(launch, tiny, postgres, postgres_url):
+    swarm = launch.up(model=tiny, workers=1, nodes=0, env={"PETALGATE_DATABASE": postgres_url})
+    assert post(swarm, max_tokens=300, ignore_eos=True).status_code == 200
+    postgres.stop()
+    kill_gateway(swarm)
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(post, swarm)
+        swarm.process.wait_for_log(f"(?s)(gateway cannot start; trying again.*){{{MAX_CRASHES}}}")
+        postgres.start()
+        assert waiting.result().status_code == 200

@@ -26,6 +26,7 @@ _FIRST_BACKOFF_SECONDS = 0.25
 _STABLE_SECONDS = 10
 # The replica of a lost process recomputes its streams' KV caches, and a restart would take a core from that.
 _REPLAY_SECONDS = 2
+_RETRY_SECONDS = 1
 _MAX_LOG_BYTES = 64 * 2**20
 
 
@@ -72,6 +73,10 @@ class SupervisedProcess:
             code, error = ended
             if error and not may_restart():
                 raise error
+            if error and self._may_pass(error):
+                self.log.info(f"{self.name} cannot start; trying again in {_RETRY_SECONDS} s: {error}")
+                await race(asyncio.sleep(_RETRY_SECONDS), self._stopping.wait())
+                continue
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             uptime = time.monotonic() - self.serving_since if self.serving_since else 0
             self.serving_since = None
@@ -97,6 +102,10 @@ class SupervisedProcess:
         self._stopping.set()
         if self.pid:
             kill_group(self.pid)
+
+    def _may_pass(self, error: StartupError) -> bool:
+        """Whether the cause may be elsewhere and end by itself, so that it is no reason to give up."""
+        return False
 
     async def _run_once(self) -> tuple[int, StartupError | None] | None:
         """The exit status and the error. None says that the process still drains, and may be replaced now."""

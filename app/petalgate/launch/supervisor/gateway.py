@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from petalgate.launch.supervisor.child import EXIT_SECONDS, SupervisedProcess, kill_group
 from petalgate.server.listener import GatewayReport, KnownWorkers
+from petalgate_common.config.settings import GatewaySettings
 from petalgate_common.errors import StartupError
 
 _Exit = tuple[int, StartupError | None]
@@ -45,6 +46,10 @@ class SupervisedGateway(SupervisedProcess):
         for pid in self._draining:
             kill_group(pid)
 
+    def _may_pass(self, error: StartupError) -> bool:
+        # A gateway does not start while its database is away. Giving up would stop the workers and nodes too.
+        return isinstance(self.settings, GatewaySettings) and self.settings.database is not None
+
     async def _run_once(self) -> _Exit | None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -56,7 +61,8 @@ class SupervisedGateway(SupervisedProcess):
             return await run
         self.pid, self._draining[pid] = None, run
         overdue = asyncio.get_running_loop().call_later(self.grace_seconds + EXIT_SECONDS, kill_group, pid)
-        run.add_done_callback(lambda _: (overdue.cancel(), self._draining.pop(pid)))
+        run.add_done_callback(lambda _: overdue.cancel())
+        run.add_done_callback(lambda _: self._draining.pop(pid))
         return None
 
     async def _follow_reports(self, connection: socket.socket) -> bool:
