@@ -8,14 +8,14 @@ FROM ${BASE} AS base
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --home-dir /cache petalgate \
  && install -d -o petalgate -g petalgate /cache /cache/digests /cache/gpu /data /swarm /swarm/tmp \
-      /secrets/cluster /secrets/grafana /secrets/prometheus \
+      /secrets/cluster /secrets/grafana /secrets/postgres /secrets/prometheus \
  && python -m venv /opt/petalgate
 ENV PATH=/opt/petalgate/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 FROM base AS requirements
 COPY pyproject.toml docker/requirements.py /src/
 RUN cd /src && python requirements.py >gateway.txt && python requirements.py worker nf4 >worker.txt \
- && python requirements.py cuda >cuda.txt
+ && python requirements.py cuda >cuda.txt && python requirements.py postgres >postgres.txt
 
 # The package is built with its CPU kernels, so that the images need no compiler for them.
 FROM base AS package
@@ -31,6 +31,8 @@ COPY --from=requirements /src/gateway.txt /build/
 RUN pip install --quiet -c /build/constraints.txt -r /build/gateway.txt
 
 FROM gateway-libraries AS gateway
+COPY --from=requirements /src/postgres.txt /build/
+RUN pip install --quiet -c /build/constraints.txt -r /build/postgres.txt
 COPY --from=package /package/opt/petalgate /opt/petalgate
 USER 10001:10001
 ENV PETALGATE_DATA_DIR=/data PETALGATE_HOST=0.0.0.0

@@ -1,4 +1,7 @@
-"""Makes the secrets that the volumes lack, and a new key in place of one that was revoked. It prints none."""
+"""Makes the secrets that the volumes lack, and a new key in place of one that was revoked. It prints none.
+
+With PETALGATE_DATABASE, it makes only the admin key, in that database.
+"""
 
 import asyncio
 import os
@@ -12,13 +15,14 @@ _SECRETS = Path("/secrets")
 
 
 async def main() -> None:
-    # Prometheus and Grafana read theirs as members of our group.
+    # Prometheus, Grafana and PostgreSQL read theirs as members of our group.
     os.umask(0o027)
-    for path in (_SECRETS / "cluster/secret", _SECRETS / "grafana/password"):
-        if not path.exists():
-            _write(path, Secret.generate())
-    keys = KeyStore(_DATA)
-    for name, path in (("admin", _DATA / "admin.key"), ("prometheus", _SECRETS / "prometheus/key")):
+    key_files = {"admin": _DATA / "admin.key"}
+    if not (database := os.environ.get("PETALGATE_DATABASE")):
+        _make_passwords()
+        key_files["prometheus"] = _SECRETS / "prometheus/key"
+    keys = KeyStore(_DATA, database)
+    for name, path in key_files.items():
         known = await keys.find(digest_of(path.read_text().strip())) if path.exists() else None
         if not known or known.revoked:
             # One whose file was lost still holds the name.
@@ -26,9 +30,20 @@ async def main() -> None:
             _write(path, await keys.create(name, True, KeyLimits(None, None, None)))
 
 
-def _write(path: Path, text: str) -> None:
+def _make_passwords() -> None:
+    postgres = _SECRETS / "postgres/password"
+    for path in (_SECRETS / "cluster/secret", _SECRETS / "grafana/password", postgres):
+        if not path.exists():
+            _write(path, Secret.generate())
+    # libpq ignores a password file that the group can read.
+    if not (pgpass := postgres.with_name("pgpass")).exists():
+        _write(pgpass, f"*:*:*:*:{postgres.read_text().strip()}", mode=0o600)
+
+
+def _write(path: Path, text: str, mode: int = 0o640) -> None:
     draft = path.with_suffix(".draft")
     with draft.open("w") as file:
+        os.fchmod(file.fileno(), mode)
         print(text, file=file, flush=True)
         os.fsync(file.fileno())
     draft.replace(path)

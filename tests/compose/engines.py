@@ -16,6 +16,18 @@ from tests.support.processes import ROOT, Process, wait_for
 
 TOOLS = ROOT / ".venv-compose"
 _BASE = "localhost/python-base"
+# What the published image's entry point does with the variables that the compose file sets.
+_POSTGRES_START = """#!/bin/sh -e
+PATH=$(echo /usr/lib/postgresql/*/bin):$PATH
+export PGDATA=/var/lib/postgresql/data
+if [ ! -e $PGDATA/PG_VERSION ]; then
+    initdb --username="$POSTGRES_USER" --pwfile="$POSTGRES_PASSWORD_FILE" --encoding=UTF8
+    echo "host all all all scram-sha-256" >>$PGDATA/pg_hba.conf
+    echo "CREATE DATABASE $POSTGRES_USER" | postgres --single postgres
+fi
+exec postgres -c 'listen_addresses=*'
+"""
+_BUILD = ("build", "--isolation=chroot", "--network=host", "--pull-never", "--format=docker", "--layers")
 _CLONE_NEWNET = 0x40000000
 
 
@@ -25,12 +37,12 @@ def tool(name):
     return path
 
 
-def run(*command, timeout=300, **options):
+def run(*command, timeout=300, with_errors=False, **options):
     """What the command prints."""
     words = list(map(str, command))
     done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, check=False, **options)
     assert done.returncode == 0, f"{words} failed:\n{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
-    return done.stdout
+    return done.stdout + done.stderr if with_errors else done.stdout
 
 
 def docker_can(*words):
@@ -97,14 +109,7 @@ class Podman:
                 self.buildah("tag", built[repr(recipe)], image)
                 continue
             self.buildah(
-                *(
-                    "build",
-                    "--isolation=chroot",
-                    "--network=host",
-                    "--pull-never",
-                    "--format=docker",
-                    "--layers",
-                ),
+                *_BUILD,
                 *(f"--build-arg={k}={v}" for k, v in {**recipe.get("args", {}), "BASE": _BASE}.items()),
                 *(f"--volume={source}:{target}:ro" for target, source in self._pip_mounts().items()),
                 f"--file={Path(recipe['context'], recipe['dockerfile'])}",
@@ -114,6 +119,9 @@ class Podman:
             )
             built[repr(recipe)] = image
         self._imitate_prometheus(config["services"]["prometheus"]["image"])
+        self._imitate_postgres_and_nginx(
+            *(config["services"][name]["image"] for name in ("postgres", "proxy"))
+        )
 
     @contextlib.contextmanager
     def running(self):
@@ -162,6 +170,20 @@ class Podman:
         start = ("--user=nobody", "--workingdir=/prometheus", '--entrypoint=["/usr/bin/prometheus"]', flags)
         self.buildah("config", *start, container)
         self.buildah("commit", "--rm", "--format=docker", "--omit-timestamp", container, image)
+
+    def _imitate_postgres_and_nginx(self, *images):
+        """Debian's builds of both, in one image with the published PostgreSQL's user, folder and stop signal."""
+        folder = self._scratch / "servers"
+        folder.mkdir(exist_ok=True)
+        (folder / "start").write_text(_POSTGRES_START)
+        (folder / "start").chmod(0o755)
+        (folder / "Dockerfile").write_text(
+            f"FROM {_BASE}\n"
+            "RUN apt-get update -qq && apt-get install -qq --no-install-recommends postgresql nginx >/dev/null"
+            " && install -d -o postgres -g postgres /var/lib/postgresql/data\n"
+            'COPY start /start\nSTOPSIGNAL SIGINT\nENTRYPOINT ["/start"]\n'
+        )
+        self.buildah(*_BUILD, *(f"--tag={image}" for image in images), folder)
 
     def _pip_mounts(self):
         """This machine's pip settings and the files that they name: seen by the build, kept by no image."""

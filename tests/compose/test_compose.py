@@ -1,5 +1,6 @@
 """The real compose file, with images built from this checkout. Each test leaves two workers and two nodes."""
 
+import functools
 import json
 import shutil
 import time
@@ -34,8 +35,8 @@ class Deployment:
         self._engine = engine
         self.compose = compose
 
-    def docker(self, *words):
-        return run(*self._engine.command, *words)
+    def docker(self, *words, **options):
+        return run(*self._engine.command, *words, **options)
 
     def up(self, *words):
         self.compose("up", "--detach", "--no-build", "--wait", *self._engine.up_flags, *words, timeout=400)
@@ -58,11 +59,12 @@ def deployment(tiny):
             MODELS="./models",
             PETALGATE_MODEL="/models/tiny",
             PUBLISH=f"127.0.0.1:{free_port()}",
+            PUBLISH_PROXY=f"127.0.0.1:{free_port()}",
             PETALGATE_GRACE=120,
             # More only slow a tiny model down.
             PETALGATE_THREADS=1,
         )
-        engine.build(compose, ["secrets", "gateway", "worker", "node"])
+        engine.build(compose, ["secrets", "gateway", "postgres-admin-key", "gateways", "worker", "node"])
         with engine.running():
             try:
                 deployment = Deployment(engine, compose)
@@ -188,6 +190,39 @@ def test_prometheus_scrapes_with_its_key_and_answers_every_query(deployment, gat
     wait_for(lambda: ask(twice)[twice], "two scrapes")
     assert [query for query, values in ask(*PANEL_QUERIES).items() if not values] == []
     assert not ask(*ALERT_QUERIES.values())[ALERT_QUERIES["PetalgateNoWorker"]]
+
+
+def test_two_gateways_on_postgresql_finish_a_response_whose_gateway_is_killed(deployment, long_request):
+    deployment.up("proxy")
+    key = deployment.compose("exec", "-T", "gateways", "cat", "/data/admin.key").strip()
+    proxy = Gateway(f"http://{deployment.compose('port', 'proxy', '8000').strip()}", None, key)
+    assert proxy.using(deployment.key()).post(prompt="hi").status_code == 401
+    request = {"input": "hi", "seed": 1, "ignore_eos": True, "max_output_tokens": long_request["max_tokens"]}
+    expected = proxy.http.post("/v1/responses", json=request).json()
+    containers = list(deployment.containers("gateways").values())
+    assert len(containers) == 2
+
+    headers = {"X-Request-Id": "the-background-one"}
+    created = proxy.http.post("/v1/responses", json=request | {"background": True}, headers=headers).json()
+    logs = functools.partial(deployment.docker, "logs", with_errors=True)
+    (owner,) = wait_for(lambda: [c for c in containers if "the-background-one" in logs(c)], "its log line")
+    deployment.docker("kill", owner)
+
+    def read():
+        return proxy.http.get(f"/v1/responses/{created['id']}").raise_for_status().json()
+
+    assert read()["status"] in ("queued", "in_progress")
+    wait_for(lambda: read()["status"] not in ("queued", "in_progress"), "the other gateway to finish it")
+    assert read()["output"][0]["content"] == expected["output"][0]["content"]
+    assert [proxy.post(prompt="hi", max_tokens=1).status_code for _ in range(6)] == [200] * 6
+
+    password = deployment.compose("exec", "-T", "postgres", "cat", "/secrets/postgres/password").strip()
+    everything = deployment.compose("--profile=postgres", "ps", "-aq").split()
+    assert password not in deployment.compose("--profile=*", "logs") + deployment.docker(
+        "inspect", *everything
+    )
+    proxy.http.close()
+    deployment.compose("--profile=postgres", "stop", "proxy", "gateways", "postgres")
 
 
 def test_a_revoked_key_is_replaced(deployment, gateway):

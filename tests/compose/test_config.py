@@ -1,6 +1,7 @@
 """What compose makes of the files. It needs no engine."""
 
 import re
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -31,6 +32,29 @@ def test_with_no_env_file_two_workers_and_two_nodes_serve_the_default_model(comp
         assert services[name]["environment"]["PETALGATE_MODEL"] == DEFAULT_MODEL
         assert services[name]["deploy"]["replicas"] == 2
     assert set(published(compose.config("--profile=monitoring")["services"])) == {"gateway", "grafana"}
+
+
+def test_the_postgres_profile_puts_two_gateways_behind_a_proxy_and_holds_no_password(compose):
+    services = compose.config("--profile=postgres")["services"]
+    assert published(services) == {"gateway": [("127.0.0.1", "8000")], "proxy": [("127.0.0.1", "8080")]}
+    assert services["gateways"]["deploy"]["replicas"] == 2
+
+    def needed(name):
+        return {name}.union(*map(needed, services[name].get("depends_on", ())))
+
+    assert needed("proxy") == services.keys() - {"gateway"}
+    environment = services["gateways"]["environment"]
+    assert environment.items() > services["gateway"]["environment"].items()
+    url = urlsplit(GatewaySettings(database=environment["PETALGATE_DATABASE"]).database)
+    postgres = services["postgres"]["environment"]
+    assert (url.hostname, url.username, url.password) == ("postgres", postgres["POSTGRES_USER"], None)
+    assert "POSTGRES_PASSWORD" not in postgres
+    readers = {
+        name
+        for name, service in services.items()
+        if any(volume["source"] == "postgres-password" for volume in service["volumes"])
+    }
+    assert readers == {"secrets", "postgres", "postgres-admin-key", "gateways"}
 
 
 def test_the_env_file_cuts_the_model_and_sets_the_grace(compose):
@@ -68,5 +92,6 @@ def test_every_line_of_the_example_is_read_by_something(compose):
             assert name in options
         else:
             assert (
-                name in ("HF_TOKEN", "TMPDIR", "COMPOSE_FILE", "COMPOSE_PROFILES") or f"${{{name}:-" in files
+                name in ("HF_TOKEN", "XDG_RUNTIME_DIR", "COMPOSE_FILE", "COMPOSE_PROFILES")
+                or f"${{{name}:-" in files
             )
