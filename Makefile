@@ -114,10 +114,12 @@ test-machines: $(READY)
 
 # What test-compose does without building an image.
 test-deploy: $(READY)
+	$(NEED_POSTGRES)
 	sh scripts/install_compose_tools.sh --no-engine
 	$(BIN)/pytest tests/compose --ignore tests/compose/test_compose.py $(ARGS)
 
 test-compose: $(READY)
+	$(NEED_POSTGRES)
 	sh scripts/install_compose_tools.sh
 	$(BIN)/pytest $(IN_PARALLEL) tests/compose $(ARGS)
 
@@ -173,7 +175,9 @@ stubs: $(READY)
 	.venv-peers/bin/python -m pip install --quiet -r benchmarks/peers/requirements.txt
 	@touch $@
 
-bench: $(READY) .venv-stock/.installed .venv-peers/.installed .venv-llama/build/bin/llama-server
+# The section `load` compares Petalgate with itself, and needs none of the peers.
+PEERS := .venv-stock/.installed .venv-peers/.installed .venv-llama/build/bin/llama-server
+bench: $(READY) $(if $(filter-out load,$(or $(ARGS),all)),$(PEERS))
 	$(NEED_POSTGRES)
 	$(BIN)/python -m benchmarks $(ARGS)
 
