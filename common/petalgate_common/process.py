@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from petalgate_common.errors import StartupError
+from petalgate_common.errors import StartupError, TemporaryError
 from petalgate_common.logs import start_logging
 
 # Settings travel as JSON in the environment, so no value shows on a command line.
@@ -59,6 +59,8 @@ def run_role(main: Callable[[], None], log_level: str, log_format: str = "text")
         code = 0
     except StartupError as error:
         _report_error(" ".join(str(error).split()))
+        if isinstance(error, TemporaryError) and SUPERVISED_VARIABLE in os.environ:
+            code = os.EX_TEMPFAIL
     except KeyboardInterrupt:
         code = 130
     except Exception:

@@ -115,3 +115,4 @@ def test_a_request_whose_gateway_dies_before_it_answers_goes_to_the_other(stack,
         victim.signal(signal.SIGKILL)
         worker.next_call().finish("again")
         assert reply.result() == "again"
+    assert "/v1/completions" not in stack.proxy.process.log

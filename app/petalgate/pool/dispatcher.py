@@ -246,7 +246,7 @@ class Dispatcher:
         for worker in ready:
             # A move gives up its turn at KV room, so it goes back only to a worker that is clearly better.
             better = worker not in staying and (
-                worker.idle or (not worker.full and any(w.full for w in staying))
+                worker.idle or (not worker.full and all(w.full for w in staying))
             )
             if better and now - request._queued_by.get(worker.address, now) >= _STATE_DELAY_SECONDS:
                 del request._queued_by[worker.address]

@@ -38,11 +38,17 @@ class WorkerRegistry:
     ) -> None:
         self.clients: dict[str, WorkerClient] = {}
         self._resolved: dict[str, set[str]] = {target: set() for target in targets}
+        self._never_resolved = set(targets)
         self._registered: dict[str, float] = {}
         self._lease_seconds = lease_seconds
         self._on_change = on_change
         self._tls = tls
         self._changed = asyncio.Event()
+
+    @property
+    def has_resolved(self) -> bool:
+        """Whether each of --worker's names has been looked up once."""
+        return not self._never_resolved
 
     def register(self, address: str) -> None:
         if address not in self._registered:
@@ -108,6 +114,7 @@ class WorkerRegistry:
                 if addresses != self._resolved[target]:
                     self._resolved[target] = addresses
                     self._changed.set()
+            self._never_resolved.discard(target)
             await asyncio.sleep(_LOOKUP_SECONDS)
 
 

@@ -39,7 +39,7 @@ BACKLOG = 4096
 # A restarted gateway waits this long for the workers of the one before it.
 _WORKERS_SECONDS = 10
 # Once it can serve, it waits only this long for the rest of them.
-_OTHER_WORKERS_SECONDS = 1
+_OTHER_WORKERS_SECONDS = 3
 # A gateway that is being replaced still takes requests on its open connections for this long.
 _HANDOVER_SECONDS = 1
 _ANSWER_SECONDS = 2
@@ -94,7 +94,7 @@ async def serve_http(
             if (known := KnownWorkers(addresses=_heard(pool))) != reported:
                 report(GatewayReport(workers=known))
                 reported = known
-            await asyncio.sleep(5 * _POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def hand_over_and_drain() -> None:
         await race(shutdown.requested.wait(), report_workers())
@@ -125,8 +125,8 @@ async def _wait_for_workers(pool: WorkerPool, expected: frozenset[str]) -> None:
         if any(client.phase == "ready" for client in pool.registry.clients.values()):
             deadline = min(deadline, now + _OTHER_WORKERS_SECONDS)
         await asyncio.sleep(_POLL_SECONDS)
-        # By now --worker has been resolved. The others had registered, and cannot again before we accept.
-        for address in missing - pool.registry.clients.keys():
+        # Those that --worker does not name had registered, and cannot again before we accept.
+        for address in missing - pool.registry.clients.keys() if pool.registry.has_resolved else ():
             with contextlib.suppress(OverloadedError):
                 pool.registry.register(address)
 

@@ -1,10 +1,8 @@
 """The gateway process: builds its parts, serves until SIGTERM, then drains."""
 
 import asyncio
-import contextlib
 import logging
 import os
-from collections.abc import Iterator
 
 import uvicorn
 import uvloop
@@ -18,6 +16,7 @@ from petalgate.server.app import create_app
 from petalgate.server.connection import http_protocol_class
 from petalgate.server.http.response_runner import ResponseRunner
 from petalgate.server.listener import BACKLOG, listen, serve_http
+from petalgate.server.stand_in import QuietServer
 from petalgate.storage.database import StorageError
 from petalgate.storage.responses import ResponseStore
 from petalgate_common.async_tasks import race
@@ -32,13 +31,6 @@ _log = logging.getLogger("petalgate.gateway")
 _FINAL_EVENTS_SECONDS = 1
 # Longer than clients keep an idle connection, so that none is closed under a new request.
 _KEEP_ALIVE_SECONDS = 75
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        # `Shutdown` handles the signals, so that streams can drain first.
-        yield
 
 
 async def serve(settings: GatewaySettings, *, has_keys: bool) -> None:
@@ -72,7 +64,7 @@ async def serve(settings: GatewaySettings, *, has_keys: bool) -> None:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_FINAL_EVENTS_SECONDS,
     )
-    server = _Server(config)
+    server = QuietServer(config)
 
     async def drain() -> None:
         await shutdown.requested.wait()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
 from petalgate.pool.errors import GatewayError
-from petalgate_common.errors import StartupError
+from petalgate_common.errors import StartupError, TemporaryError
 
 _T = TypeVar("_T")
 
@@ -42,7 +42,8 @@ def fatal_storage_errors() -> Iterator[None]:
         yield
     except StorageError as error:
         option = "--database" if str(error).startswith("the database") else "--data-dir"
-        raise StartupError(f"{error}; mend that, or change {option}") from error
+        kind = TemporaryError if isinstance(error, DatabaseAwayError) else StartupError
+        raise kind(f"{error}; mend that, or change {option}") from error
 
 
 class Cursor(Protocol):

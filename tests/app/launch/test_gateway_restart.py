@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from petalgate.launch.supervisor.child import MAX_CRASHES
+from tests.support.postgres import query
 from tests.support.processes import is_gone, wait_for
 from tests.support.streams import LONG
 
@@ -45,6 +46,8 @@ def unfinished_request(swarm):
 def test_a_gateway_that_drains_is_replaced_at_once_and_finishes_its_streams(launch, tiny):
     swarm = launch.up(model=tiny, workers=1, nodes=0, grace=600, receive_timeout=600)
     expected = swarm.stream(**LONG, seed=1).read().outcome
+    # It keeps its connection from one request to the next.
+    keeping = swarm.using(None)
     (old,), stop = gateways(swarm), threading.Event()
 
     def statuses(send):
@@ -54,7 +57,7 @@ def test_a_gateway_that_drains_is_replaced_at_once_and_finishes_its_streams(laun
         return found
 
     with ThreadPoolExecutor() as threads, unfinished_request(swarm) as holding:
-        senders = [lambda: post(swarm), lambda: post(swarm), lambda: swarm.post(**SHORT)]
+        senders = [lambda: post(swarm), lambda: post(swarm), lambda: keeping.post(**SHORT)]
         clients = [threads.submit(statuses, send) for send in senders]
         try:
             stream = swarm.stream(**LONG, seed=1).read(lambda stream: stream.text)
@@ -118,13 +121,21 @@ def test_it_does_not_wait_for_ever_for_a_worker_that_is_silent(launch, tiny):
     wait_for(lambda: post(swarm).status_code == 200, "the worker")
 
 
-def test_up_does_not_give_up_on_a_gateway_whose_database_is_away(launch, tiny, postgres, postgres_url):
+def test_up_answers_for_a_gateway_whose_database_is_away_and_gives_up_on_other_faults(
+    launch, tiny, postgres, postgres_url
+):
     swarm = launch.up(model=tiny, workers=1, nodes=0, env={"PETALGATE_DATABASE": postgres_url})
     assert post(swarm, max_tokens=300, ignore_eos=True).status_code == 200
     postgres.stop()
     kill_gateway(swarm)
-    with ThreadPoolExecutor() as threads:
-        waiting = threads.submit(post, swarm)
-        swarm.process.wait_for_log(f"(?s)(gateway cannot start; trying again.*){{{MAX_CRASHES}}}")
-        postgres.start()
-        assert waiting.result().status_code == 200
+    refusal = post(swarm)
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "database_unavailable")
+    swarm.process.wait_for_log(f"(?s)(gateway cannot start; trying again.*){{{MAX_CRASHES}}}")
+    postgres.start()
+    wait_for(lambda: post(swarm).status_code == 200, "the next gateway")
+
+    # A fault that will not pass is no reason to keep trying.
+    query(postgres_url, "UPDATE petalgate_formats SET version = 99")
+    kill_gateway(swarm)
+    assert swarm.process.wait() == 1
+    assert "needs a newer Petalgate" in swarm.process.log.splitlines()[-1]

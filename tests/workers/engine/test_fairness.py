@@ -229,3 +229,15 @@ def test_a_recurrent_sequence_is_displaced_between_its_rows_and_computes_nothing
     light = swarm.add(3, 2, "light")
     swarm.run_to_end()
     assert (swarm.finished[0], swarm.hops[0].computed) == (light, 2 * 79 + 4)
+
+
+def test_a_sequence_that_waited_for_a_place_gets_its_whole_time_at_the_next_loss():
+    swarm = one_route(pages=100, max_active=1)
+    add_request(swarm, 2, 3, 30)
+    for _ in range(2):
+        swarm.hops[0].alive = False
+        swarm.turn(), swarm.turn()
+        swarm.restart(0)
+        swarm.turn()
+        swarm.now += simulation.RECOVERY_SECONDS
+    assert not swarm.given_up

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import logging
 import os
+import secrets
 import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -28,6 +29,8 @@ _SERVICE = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
 _LOCALAI_SERVICE = localai_pb2.DESCRIPTOR.services_by_name["Backend"].full_name
 _MAX_CALLS = 16384
 _HEALTH_PERIOD_SECONDS = 0.25
+# That of macOS; Linux allows four more.
+_MAX_SOCKET_PATH_BYTES = 103
 # A server whose socket was deleted ends with its last call. gRPC has no grace period without a limit.
 _RETIRED_GRACE_SECONDS = 365 * 86400
 
@@ -100,8 +103,11 @@ class GrpcServer:
         if not (self._path and self._folder) or os.path.lexists(self._path):
             return
         # A server that stops deletes the path that it was bound to, which by then is its successor's.
-        # This name is as long as the real one, so it fits a socket's address too.
-        draft = self._path.with_name(self._path.name[:-1] + ("~" if self._path.name[-1] != "~" else "_"))
+        draft = self._path.with_name(self._path.name + "~")
+        if len(os.fsencode(draft)) > _MAX_SOCKET_PATH_BYTES:
+            draft = self._path.with_name(
+                secrets.token_hex(_MAX_SOCKET_PATH_BYTES)[: len(os.fsencode(self._path.name))]
+            )
         try:
             self._folder.restore()
             if not os.access(self._path.parent, os.W_OK):

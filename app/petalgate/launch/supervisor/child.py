@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -73,9 +73,9 @@ class SupervisedProcess:
             code, error = ended
             if error and not may_restart():
                 raise error
-            if error and self._may_pass(error):
+            if error and code == os.EX_TEMPFAIL:
                 self.log.info(f"{self.name} cannot start; trying again in {_RETRY_SECONDS} s: {error}")
-                await race(asyncio.sleep(_RETRY_SECONDS), self._stopping.wait())
+                await self._stand_in(race(asyncio.sleep(_RETRY_SECONDS), self._stopping.wait()))
                 continue
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             uptime = time.monotonic() - self.serving_since if self.serving_since else 0
@@ -103,9 +103,9 @@ class SupervisedProcess:
         if self.pid:
             kill_group(self.pid)
 
-    def _may_pass(self, error: StartupError) -> bool:
-        """Whether the cause may be elsewhere and end by itself, so that it is no reason to give up."""
-        return False
+    async def _stand_in(self, pause: Awaitable[None]) -> None:
+        """Waits out the pause after a `TemporaryError`."""
+        await pause
 
     async def _run_once(self) -> tuple[int, StartupError | None] | None:
         """The exit status and the error. None says that the process still drains, and may be replaced now."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from petalgate.launch.supervisor.child import EXIT_SECONDS, SupervisedProcess, kill_group
@@ -46,9 +46,13 @@ class SupervisedGateway(SupervisedProcess):
         for pid in self._draining:
             kill_group(pid)
 
-    def _may_pass(self, error: StartupError) -> bool:
-        # A gateway does not start while its database is away. Giving up would stop the workers and nodes too.
-        return isinstance(self.settings, GatewaySettings) and self.settings.database is not None
+    async def _stand_in(self, pause: Awaitable[None]) -> None:
+        """A gateway does not start while its database is away, and its clients must hear why."""
+        # Imported here, since a supervisor seldom needs an HTTP server.
+        from petalgate.server.stand_in import refuse_requests
+
+        assert isinstance(self.settings, GatewaySettings)
+        await refuse_requests(self.listener, self.settings, until=pause)
 
     async def _run_once(self) -> _Exit | None:
         ours, theirs = socket.socketpair()

@@ -29,7 +29,7 @@ def share_prefill(
     for index, group in enumerate(least_first):
         salts = len(least_first) - index
         own_room = -(-room // salts)
-        own_limit = min(-(-limit // salts), own_room)
+        own_limit = min(max(-(-limit // salts), 1), own_room)
         used = shares[group[0]] = min(group[0].unsent, (own_limit + 1) // 2)
         for allocation in sorted(group, key=remaining.__getitem__):
             short = len(allocation.sequence.tokens) - allocation.cached <= _SHORT_PROMPT_TOKENS

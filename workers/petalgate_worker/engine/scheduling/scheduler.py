@@ -206,6 +206,8 @@ class Scheduler(Generic[S]):
         blocked_salts: set[str] = set()
         placeless: set[Hashable] = set()
         for sequence in self._shares.in_order(self._waiting):
+            # The wait for a route starts anew unless this pass finds none either.
+            since, sequence.unroutable_since = sequence.unroutable_since, None
             if now < sequence.retry_at and not self._room_was_freed:
                 refused = min(refused, budget.new_tokens(sequence, now)) if sequence.found_full else refused
                 continue
@@ -222,10 +224,10 @@ class Scheduler(Generic[S]):
                 route = replay.route
             elif sequence.ranked or refused > length or refused > budget.new_tokens(sequence, now):
                 if length >= unroutable or not (best := self._router.choose(length, load, sequence.excluded)):
+                    sequence.unroutable_since = now if since is None else since
                     self._wait_for_route(sequence, load, now)
                     unroutable = unroutable if sequence.excluded else min(unroutable, length)
                     continue
-                sequence.unroutable_since = None
                 self._discard_partial_kv(sequence)
                 cached = prefer_cached(sequence, best, load, self._prefix_cache, self._running.values())
                 if not (
@@ -247,9 +249,7 @@ class Scheduler(Generic[S]):
         self._admit_at = now
         if sequence.excluded and self._router.choose(len(sequence.tokens), load):
             self._drop(sequence, unroutable=False)
-        elif sequence.unroutable_since is None:
-            sequence.unroutable_since = now
-        elif now - sequence.unroutable_since >= self._config.recovery_seconds:
+        elif now - (sequence.unroutable_since or 0) >= self._config.recovery_seconds:
             self._drop(sequence, unroutable=True)
 
     def _plan_replay(self, sequence: S, load: dict[Route, int]) -> SpanReplay | None:
@@ -279,7 +279,7 @@ class Scheduler(Generic[S]):
             for hop in (lost := [kv.entry.route[index] for index in lost_hops(kv.entry.route)]):
                 hop.release([entry.id])
             self.hop_inputs.release_blocks(entry.id, range(lost[0].span.start + 1, lost[-1].span.stop))
-        sequence.unroutable_since = sequence.partial_kv = None
+        sequence.partial_kv = None
         sequence.started, sequence.displaced, sequence.retry_at, sequence.draft = True, False, 0.0, []
         self._shares.count(sequence, 1)
         bisect.insort(batcher.allocations, allocation, key=lambda other: other.sequence.priority)

@@ -4,15 +4,16 @@ import contextlib
 import itertools
 import json
 import logging
+import tempfile
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from petalgate_common.security.runtime_dir import runtime_subfolder
 from petalgate_worker.model.check.shrink import VOCAB_SIZE, WINDOW, shrink
 from petalgate_worker.model.device import Placement
 from petalgate_worker.model.embedding_and_head import EmbeddingAndHead
@@ -78,8 +79,8 @@ def _difference(real: TracedModel, config: dict[str, Any], seed: int) -> float:
         torch.randint(3, VOCAB_SIZE, (length,), generator=generator).tolist() for length in _STEPS[-1]
     ]
     blocks = _one_of_each_kind(real)
-    with runtime_subfolder() as folder, _quiet():
-        name = str(folder)
+    with tempfile.TemporaryDirectory() as name, _quiet():
+        folder = Path(name)
         (folder / "config.json").write_text(json.dumps(config))
         try:
             plain = build_meta_model(read_config(SafetensorsSource(name)))

@@ -40,6 +40,9 @@ def _pin(path: str, stack: contextlib.ExitStack) -> str | None:
     if not hasattr(os, "O_PATH"):
         return None
     try:
+        # Root owns this folder of a process that has gained capabilities, and p2pd could not follow the name.
+        if Path("/proc/self/fd").stat().st_uid != os.geteuid():
+            return None
         name = _hold(path, stack)
         with socket.socket(socket.AF_UNIX) as probe:
             probe.connect(name)
