@@ -165,3 +165,12 @@ def test_the_gateway_imports_no_model_code():
     code = "import sys, petalgate.cli, petalgate.gateway, petalgate.launch.up; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "transformers", "petals", "petalgate_worker"} & set(modules)
+
+
+def test_no_keep_alive_follows_the_last_event(pool):
+    """A chat's keep-alive is a chunk, and here one is always due."""
+    gateway, worker = pool({}, ping_interval=1e-6)
+    for _ in range(30):
+        stream = gateway.stream(messages=[{"role": "user", "content": "hi"}])
+        worker.next_call().finish("a")
+        assert [line for line in stream._lines if line][-1] == "data: [DONE]"

@@ -97,7 +97,10 @@ def encoded_response(
     async def respond(generation: Generation) -> Response:
         encoding = encoder(generation)
         if ping_seconds:
-            return event_stream(_events(generation, encoding), ping_seconds, encoding.keep_alive)
+            ending = asyncio.Event()
+            return event_stream(
+                _events(generation, encoding, ending), ping_seconds, encoding.keep_alive, ending
+            )
         choices = await collect_choices(generation)
         if request.logprobs is None:
             return json_response(encoding.whole(choices))
@@ -108,18 +111,29 @@ def encoded_response(
 
 
 class _EventStream(EventSourceResponse):
+    # Set just before the last events are yielded. No keep-alive may follow them, since one can be an event itself.
+    ending: asyncio.Event | None = None
+    _ended = False
+
     async def _send_with_timeout(self, send: Send, message: Message) -> None:
         # The library's cancel scope costs more than encoding the event, and `connection.py` has a send timer.
-        await send(message)
+        if not self._ended:
+            self._ended = self.ending is not None and self.ending.is_set()
+            await send(message)
 
 
 def event_stream(
-    events: AsyncIterator[bytes], ping_seconds: float, keep_alive: Callable[[], bytes]
+    events: AsyncIterator[bytes],
+    ping_seconds: float,
+    keep_alive: Callable[[], bytes],
+    ending: asyncio.Event | None = None,
 ) -> Response:
-    return _EventStream(events, sep="\n", ping=ping_seconds, ping_message_factory=keep_alive)  # type: ignore[arg-type]
+    stream = _EventStream(events, sep="\n", ping=ping_seconds, ping_message_factory=keep_alive)  # type: ignore[arg-type]
+    stream.ending = ending
+    return stream
 
 
-async def _events(generation: Generation, encoder: Encoder) -> AsyncIterator[bytes]:
+async def _events(generation: Generation, encoder: Encoder, ending: asyncio.Event) -> AsyncIterator[bytes]:
     if opening := encoder.opening():
         yield opening
     try:
@@ -128,9 +142,11 @@ async def _events(generation: Generation, encoder: Encoder) -> AsyncIterator[byt
             if data := await asyncio.to_thread(encoder.events, deltas) if heavy else encoder.events(deltas):
                 yield data
     except GatewayError as error:
-        yield encoder.failure(error)
+        last = encoder.failure(error)
     else:
-        yield encoder.closing()
+        last = encoder.closing()
+    ending.set()
+    yield last
 
 
 async def collect_choices(generation: Generation) -> list[Delta]:
