@@ -201,8 +201,7 @@ def test_option_values_and_host_headers(text):
     ):
         with contextlib.suppress(pydantic.ValidationError):
             pydantic.TypeAdapter(kind).validate_python(text)
-    with contextlib.suppress(GatewayError):
-        auth._refuse_foreign_host(text)
+    assert isinstance(auth._is_local_host(text), bool)
 
 
 def hex_digits(count):
