@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 
-import uvicorn
 import uvloop
 from sse_starlette.sse import AppStatus
 
@@ -15,8 +14,8 @@ from petalgate.pool.pool import WorkerPool
 from petalgate.server.app import create_app
 from petalgate.server.connection import http_protocol_class
 from petalgate.server.http.response_runner import ResponseRunner
-from petalgate.server.listener import BACKLOG, listen, serve_http
-from petalgate.server.stand_in import QuietServer
+from petalgate.server.http_server import HttpServer
+from petalgate.server.listener import listen, serve_http
 from petalgate.storage.database import StorageError
 from petalgate.storage.responses import ResponseStore
 from petalgate_common.async_tasks import race
@@ -49,22 +48,13 @@ async def serve(settings: GatewaySettings, *, has_keys: bool) -> None:
     )
     runner = ResponseRunner(store)
     takeover = ResponseTakeover(settings, pool, runner, auth)
-    config = uvicorn.Config(
+    server = HttpServer(
         create_app(settings, pool, runner, auth),
+        settings,
         http=http_protocol_class(settings, pool.metrics),
-        ssl_certfile=settings.tls_cert,
-        ssl_keyfile=settings.tls_key,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_FINAL_EVENTS_SECONDS,
     )
-    server = QuietServer(config)
 
     async def drain() -> None:
         await shutdown.requested.wait()
