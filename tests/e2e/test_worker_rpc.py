@@ -1,5 +1,9 @@
 """A `--local` worker, through gRPC alone, in an environment without hivemind."""
 
+import contextlib
+import queue
+import signal
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -134,3 +138,19 @@ def test_a_16_bit_model_stays_close_to_float32(launch, tiny, dtype):
     scores = swarm.complete(prompt=prompt, echo=True, logprobs=0, max_tokens=2)["choices"][0]["logprobs"]
     expected = reference(tiny).logits(prompt).log_softmax(-1)[range(36), prompt[1:]]
     assert scores["token_logprobs"][1:37] == pytest.approx(expected.tolist(), abs=0.5)
+
+
+def test_a_worker_that_stops_with_open_calls_logs_no_exception(launch, tiny):
+    worker = launch.role("worker", model=tiny, local=True, addr="127.0.0.1:0")
+    address = worker.wait_for_log(r"serving .* on (\S+)")[1]
+    with contextlib.ExitStack() as stack:
+        for _ in range(200):
+            stub, orders = stack.enter_context(rpc.connect(address)), queue.SimpleQueue()
+            orders.put(pb.Orders(orders=[pb.Order(call=1, request=rpc.request([5, 6], 1))]))
+            stack.callback(orders.put, None)
+            call = stub.Exchange(iter(orders.get, None), wait_for_ready=True)
+            stack.callback(call.cancel)
+            next(call)
+        worker.signal(signal.SIGTERM)
+        assert worker.wait() == 0
+    assert "Traceback" not in worker.log

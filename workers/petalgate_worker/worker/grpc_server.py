@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -29,6 +29,7 @@ _SERVICE = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
 _LOCALAI_SERVICE = localai_pb2.DESCRIPTOR.services_by_name["Backend"].full_name
 _MAX_CALLS = 16384
 _HEALTH_PERIOD_SECONDS = 0.25
+_CALL_END_SECONDS = 2
 # That of macOS; Linux allows four more.
 _MAX_SOCKET_PATH_BYTES = 103
 # A server whose socket was deleted ends with its last call. gRPC has no grace period without a limit.
@@ -41,6 +42,7 @@ class GrpcServer:
     def __init__(self, address: str, tls: Tls | None) -> None:
         """Binds at once, so that a busy port shows before the weights are loaded."""
         self._tls = tls
+        self._calls = _OpenCalls()
         self._health = health.aio.HealthServicer()
         unix = address.startswith("unix:")
         try:
@@ -81,9 +83,13 @@ class GrpcServer:
     async def stop(self) -> None:
         servers = filter(None, (self._server, self._replacement, *self._retired))
         await asyncio.gather(*(server.stop(grace=0.2) for server in servers))
+        # gRPC has cancelled them, and logs an exception for each that is still ending when the loop closes.
+        await self._calls.wait(_CALL_END_SECONDS)
 
     def _bind(self, address: str) -> tuple[grpc.aio.Server, int]:
-        server = grpc.aio.server(options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
+        server = grpc.aio.server(
+            interceptors=[self._calls], options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
+        )
         if self._tls:
             return server, server.add_secure_port(address, self._tls.for_server())
         return server, server.add_insecure_port(address)
@@ -130,6 +136,27 @@ class GrpcServer:
         answer = health_pb2.HealthCheckResponse
         for name in ("", _SERVICE):
             await self._health.set(name, answer.SERVING if serving else answer.NOT_SERVING)
+
+
+class _OpenCalls(grpc.aio.ServerInterceptor):
+    """Knows the task in which gRPC runs each call, of any service."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        if task := asyncio.current_task():
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        return await continuation(details)
+
+    async def wait(self, seconds: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
 
 
 class _Forwarder:
