@@ -153,6 +153,7 @@ class Deployment:
         sessions = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
         figures = {
             "processes": len(everything),
+            "zombies": sum(process.status() == psutil.STATUS_ZOMBIE for process in everything),
             "KV tokens in use": sum(node["kv_used_tokens"] for node in status["nodes"]),
             "database sessions": query(self._database, sessions)[0][0],
         }

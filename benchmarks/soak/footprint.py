@@ -13,5 +13,7 @@ def growth(before: dict[str, int], after: dict[str, int]) -> Iterator[str]:
         kind = name.partition(",")[0]
         slack = _CONNECTION_SLACK.get(name) or _CONNECTION_SLACK.get(kind, 0)
         allowed = int(figure * _MEMORY_SLACK) if kind == "MiB" else figure + slack
+        if kind == "zombies":
+            allowed = 0
         if after[name] > allowed:
             yield f"{name} grew from {figure} to {after[name]}, and at most {allowed} is allowed"

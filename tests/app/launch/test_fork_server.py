@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -63,6 +64,33 @@ def test_torch_is_imported_once_and_restarts_outlive_the_fork_server(launch, tin
     assert swarm.text(**request) == expected
     pid = replace_node()
     assert notes.read_text().split() == [str(server.pid), str(pid)]
+
+
+def open_pipes(pid):
+    count = 0
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            count += str(descriptor.readlink()).startswith("pipe:")
+    return count
+
+
+def test_a_node_that_dies_while_another_is_forked_leaves_no_zombie(launch, tiny):
+    swarm = launch.up(model=tiny, workers=1, nodes=2)
+    supervisor = swarm.process.pid
+    (server,), (first, second) = children_named("forkserver", supervisor), children_named("node", supervisor)
+    (p2pd,), pipes = second.children(), open_pipes(supervisor)
+
+    server.suspend()
+    first.kill()
+    # The supervisor holds both ends of a new process's output only while it waits for the fork.
+    wait_for(lambda: open_pipes(supervisor) > pipes, "the fork to begin")
+    second.kill()
+    wait_for(lambda: not second.is_running(), "the node to be reaped")
+    server.resume()
+
+    wait_for(lambda: p2pd not in swarm.process.family(), "its p2pd to be reaped", timeout=30)
+    swarm.wait_until(lambda s: not {n["pid"] for n in s["nodes"]} & {first.pid, second.pid}, "their loss")
+    swarm.wait_whole(workers=1, nodes=2)
 
 
 @pytest.fixture

@@ -36,6 +36,17 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
+def _wait_for_group(spawned: Spawned) -> int:
+    """Returns the child's exit status once it has ended, and kills what is left of its process group."""
+    code = spawned.process.wait()
+    kill_group(spawned.process.pid)
+    # Its orphans are ours to reap if it ended during the fork of another, or if we are a container's process 1.
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-spawned.process.pid, 0)
+    return code
+
+
 @dataclass(eq=False)
 class SupervisedProcess:
     """Keeps one role running and writes its log file. It owns the process, and lives on the supervisor's loop."""
@@ -120,7 +131,7 @@ class SupervisedProcess:
         # The loop's own executor has fewer threads than there may be children.
         with control, ThreadPoolExecutor(1) as waiter:
             try:
-                code = await asyncio.wrap_future(waiter.submit(process.wait))
+                code = await asyncio.wrap_future(waiter.submit(_wait_for_group, spawned))
             finally:
                 kill_group(process.pid)
                 if self.pid == process.pid:

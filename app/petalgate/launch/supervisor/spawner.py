@@ -145,7 +145,7 @@ def _spawn(
 
 
 def _fork(server: socket.socket, request: ForkRequest, streams: list[int]) -> _Fork:
-    # We adopt orphans only for the moment of a fork: the p2pd of a killed node would otherwise stay as our zombie.
+    # We adopt orphans only for the moment of a fork, since we reap none outside our children's process groups.
     prctl = ctypes.CDLL(None, use_errno=True).prctl
     if prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
