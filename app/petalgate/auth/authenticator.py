@@ -108,9 +108,7 @@ class Authenticator:
 
     async def keep_saving_usage(self) -> None:
         """Also keeps the keys in memory fresh, and this gateway's share of their limits."""
-        shared = [self.quotas.run()] if isinstance(self.quotas, SharedQuotas) else []
-        await race(self._usage.run(), self._keys.run(), *shared)
+        await race(self._usage.run(), self._keys.run(), self.quotas.run())
 
     async def save_usage(self) -> None:
-        shared = [self.quotas.flush()] if isinstance(self.quotas, SharedQuotas) else []
-        await asyncio.gather(self._usage.flush(), *shared)
+        await asyncio.gather(self._usage.flush(), self.quotas.flush())

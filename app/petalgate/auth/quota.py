@@ -1,5 +1,6 @@
 """Rate limits and usage counts for each key."""
 
+import asyncio
 import contextlib
 import math
 import operator
@@ -50,6 +51,13 @@ class Quotas:
     async def reserve(self, key: KeyRecord) -> AsyncIterator[None]:
         """Holds a place for one generation, for a caller that will `admit` and `open` it inside."""
         yield
+
+    async def run(self) -> None:
+        """Runs for as long as the gateway does."""
+        await asyncio.Event().wait()
+
+    async def flush(self) -> None:
+        """Tells other gateways what they have not heard yet. This one has none."""
 
     def count_request(self, key: KeyRecord, now: float) -> None:
         if limit := key.requests_per_minute:
