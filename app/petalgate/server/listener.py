@@ -101,7 +101,7 @@ async def serve_http(
         report(GatewayReport(workers=KnownWorkers(addresses=_heard(pool)), draining=True))
         with contextlib.suppress(OSError):
             if await asyncio.wait_for(reader.readline(), _ANSWER_SECONDS):
-                await _leave_port(server)
+                await leave_port(server)
         await drain()
 
     with contextlib.closing(writer):
@@ -131,7 +131,7 @@ async def _wait_for_workers(pool: WorkerPool, expected: frozenset[str]) -> None:
                 pool.registry.register(address)
 
 
-async def _leave_port(server: uvicorn.Server) -> None:
+async def leave_port(server: uvicorn.Server) -> None:
     """Leaves new connections to the next gateway, and closes each open one after its response."""
     while not server.started:  # noqa: ASYNC110
         await asyncio.sleep(_POLL_SECONDS)
@@ -141,6 +141,9 @@ async def _leave_port(server: uvicorn.Server) -> None:
     for headers in (server.config.encoded_headers, server.server_state.default_headers):
         headers.append((b"connection", b"close"))
     # Closing at once would reset a connection whose request is on its way.
-    await asyncio.sleep(_HANDOVER_SECONDS)
+    for _ in range(round(_HANDOVER_SECONDS / _POLL_SECONDS)):
+        await asyncio.sleep(_POLL_SECONDS)
+        if not server.server_state.connections:
+            break
     for connection in list(server.server_state.connections):
         connection.shutdown()

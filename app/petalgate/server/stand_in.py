@@ -7,6 +7,7 @@ from collections.abc import Awaitable
 from starlette.responses import JSONResponse
 
 from petalgate.server.http_server import HttpServer
+from petalgate.server.listener import leave_port
 from petalgate_common.config.settings import GatewaySettings
 
 _ERROR = {
@@ -24,6 +25,7 @@ async def refuse_requests(listener: socket.socket, settings: GatewaySettings, un
     serving = asyncio.create_task(server.serve([listener.dup()]))
     try:
         await until
+        await leave_port(server)
     finally:
         server.should_exit = True
         await serving

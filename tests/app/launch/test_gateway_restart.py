@@ -1,5 +1,6 @@
 """New requests wait while `up` restarts its gateway, and none is refused."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -11,6 +12,8 @@ import psutil
 import pytest
 
 from petalgate.launch.supervisor.child import MAX_CRASHES
+from petalgate.server.stand_in import refuse_requests
+from petalgate_common.config.settings import GatewaySettings
 from tests.support.postgres import query
 from tests.support.processes import is_gone, wait_for
 from tests.support.streams import LONG
@@ -139,3 +142,20 @@ def test_up_answers_for_a_gateway_whose_database_is_away_and_gives_up_on_other_f
     kill_gateway(swarm)
     assert swarm.process.wait() == 1
     assert "needs a newer Petalgate" in swarm.process.log.splitlines()[-1]
+
+
+async def test_the_stand_in_answers_a_request_that_was_on_its_way_when_it_stopped():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        stop = asyncio.Event()
+        serving = asyncio.create_task(refuse_requests(listener, GatewaySettings(), until=stop.wait()))
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        # Connections are accepted in order, so this answer shows that the one above has been.
+        async with httpx.AsyncClient(trust_env=False) as client:
+            assert (await client.get(f"http://127.0.0.1:{listener.getsockname()[1]}/")).status_code == 503
+        stop.set()
+        # Longer than uvicorn takes to close its idle connections.
+        await asyncio.wait([serving], timeout=0.3)
+        writer.write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert (await reader.read()).startswith(b"HTTP/1.1 503")
+        writer.close()
+        await serving
