@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from petalgate_common.config import loading
 from petalgate_common.config.settings import POSITIONAL, Settings
+from petalgate_common.config.values import SIZE_PARSER
 
 _S = TypeVar("_S", bound=Settings)
 # By command name: its options, and the function that runs it, whose docstring is its help.
@@ -47,7 +48,7 @@ def describe(field: FieldInfo) -> str:
     text = field.description or ""
     if field.default_factory or field.is_required() or field.default in (None, ()) or field.default is False:
         return text
-    whole_mebibytes = isinstance(field.default, int) and field.default and not field.default % 2**20
+    whole_mebibytes = SIZE_PARSER in field.metadata and field.default and not field.default % 2**20
     return f"{text} Default: {f'{field.default // 2**20}M' if whole_mebibytes else field.default}."
 
 

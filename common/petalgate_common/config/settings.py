@@ -203,7 +203,7 @@ class WorkerOptions(ModelSettings, GrpcOptions, _Recovery):
     prefix_cache: int = Field(default=MAX_PREFIX_CACHE_TOKENS, ge=0)
     """Most tokens of finished sequences that a worker leaves on its nodes for reuse, if memory allows; 0 for none."""
     replay_memory: values.SizeOrZero | None = None
-    """Memory for each worker's copy of its nodes' inputs, which rebuild a lost node. Default: 1/32 of the free RAM."""
+    """Memory for a worker's copy of its nodes' inputs, for replay; 0 for none. Default: 1/32 of the free RAM."""
     speculate: int = Field(default=8, ge=0, le=15)
     """Most tokens to draft ahead for one sequence; 0 turns speculation off."""
     draft_model: str | None = None

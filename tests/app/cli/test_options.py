@@ -1,7 +1,7 @@
 import pytest
 from click.testing import CliRunner
 
-from petalgate.cli.options import command
+from petalgate.cli.options import command, describe
 from petalgate.cli.root import COMMANDS
 from petalgate_common.errors import StartupError
 
@@ -37,6 +37,14 @@ def test_repeated_options_from_each_source(parse):
     assert parse("gateway", {"PETALGATE_WORKER": "a:1, unix:/b"}).worker == both
     assert parse("gateway", config='worker = ["a:1", "unix:/b"]').worker == both
     assert parse("gateway", config='worker = "a:1"').worker == both[:1]
+
+
+@pytest.mark.parametrize("name", ["up", "gateway", "worker", "node"])
+def test_each_default_number_in_the_help_can_be_given_as_it_is_written(parse, name):
+    for key, field in COMMANDS[name][0].model_fields.items():
+        if type(field.default) in (int, float) and field.default:
+            written = describe(field).rpartition("Default: ")[2].removesuffix(".")
+            assert getattr(parse(name, {f"PETALGATE_{key.upper()}": written}), key) == field.default
 
 
 def test_sizes_spans_and_switches(parse):
