@@ -16,7 +16,7 @@ from petalgate.storage.keys import KeyRecord
 
 _RENEW_SECONDS = 1
 # A client may see its reply end on one gateway, and ask another, before the first has reported that end.
-_RELEASE_WAIT_SECONDS = (0.02, 0.1)
+_RELEASE_WAIT_SECONDS = (0.02, 0.1, 0.4)
 
 # Whether it was granted, and the answer that said so.
 _Decision = asyncio.Future[tuple[bool, LimitAnswer]]
