@@ -132,8 +132,8 @@ def second_turn(launcher: Launcher) -> Iterator[Row]:
 
 
 def span_replay(launcher: Launcher) -> Iterator[Row]:
-    """Each span has a spare. With one byte of --replay-memory, every span computes the tokens again."""
-    for replay_memory, note, target in [(None, "", 0.5), (1, ", with no --replay-memory", None)]:
+    """Each span has a spare. With --replay-memory 0, every span computes the tokens again."""
+    for replay_memory, note, target in [(None, "", 0.5), ("0", ", with --replay-memory 0", None)]:
         with Launcher(launcher.folder, launcher.device, launcher.dtype) as own:
             gateway = own.up(model=load.MODEL, workers=1, nodes=3, replicas=2, replay_memory=replay_memory)
             gateway.wait_whole(workers=1, nodes=6)
@@ -218,9 +218,13 @@ def keyed_requests(launcher: Launcher) -> Iterator[Row]:
             rates = medians(both)
             measure = f"requests/s with {kind}, on PostgreSQL"
             yield Row(measure, rates["PostgreSQL"], "SQLite", rates["SQLite"], at_least=0.8)
+            rates = medians({name: functools.partial(run, clients=1) for name, run in both.items()})
+            yield Row(f"{measure}, from one client", rates["PostgreSQL"], "SQLite", rates["SQLite"])
 
 
-def _requests_per_second(url: str, key: str, seconds: float = _KEY_SECONDS) -> float:
+def _requests_per_second(
+    url: str, key: str, seconds: float = _KEY_SECONDS, clients: int = _KEY_CLIENTS
+) -> float:
     async def run() -> float:
         async with open_session(timeout_seconds=60) as session:
             session.headers["Authorization"] = f"Bearer {key}"
@@ -233,7 +237,7 @@ def _requests_per_second(url: str, key: str, seconds: float = _KEY_SECONDS) -> f
                     count += 1
                 return count
 
-            counts = await asyncio.gather(*(client() for _ in range(_KEY_CLIENTS)))
+            counts = await asyncio.gather(*(client() for _ in range(clients)))
             return sum(counts) / (time.perf_counter() - started)
 
     return uvloop.run(run())

@@ -63,3 +63,4 @@ def test_growth_is_named():
     assert not list(growth(before, {"processes": 20, "MiB, gateway": 110, "descriptors, gateway": 33}))
     grown = growth(before, {"processes": 21, "MiB, gateway": 120, "descriptors, gateway": 40})
     assert [problem.partition(" grew")[0] for problem in grown] == list(before)
+    assert list(growth({"zombies": 1}, {"zombies": 1}))

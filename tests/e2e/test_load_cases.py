@@ -1,7 +1,9 @@
 """No request holds up another, on real workers. What must come first is told by order, never by a clock."""
 
 import contextlib
+import json
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -167,6 +169,18 @@ def test_workers_with_one_name_and_different_templates_are_told_apart(launch, mo
         (used,) = (address for address in lengths if steps(address) > before[address])
         lengths[used].add(tokens)
     assert all(len(seen) <= 1 for seen in lengths.values()), "a worker got the other's tokens"
+
+
+@pytest.mark.parametrize("change", [{"eos_token_id": 7}, {"do_sample": True, "temperature": 0.3}])
+def test_workers_of_revisions_with_the_same_weights_are_told_apart(launch, model, tmp_path, change):
+    config = shutil.copytree(model, tmp_path / "revision") / "generation_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    gateway = launch.gateway()
+    for folder in (model, config.parent):
+        launch.role("worker", model=model, model_folder=folder, gateway=gateway.url, **WORKER)
+    gateway.wait_whole(workers=2)
+    workers = gateway.status()["workers"]
+    assert [len({each[key] for each in workers}) for key in ("fingerprint", "prompt_fingerprint")] == [1, 2]
 
 
 def steps(address):

@@ -40,6 +40,8 @@ async def test_no_check_of_a_key_waits_for_a_write(tmp_path, database):
         await store.create("bob", False, UNLIMITED),
     )
     await store.revoke("bob")
+    # A running gateway has made its first snapshot long before a write.
+    await auth._keys._store.refresh_snapshot()
     saving = asyncio.create_task(auth.keep_saving_usage())
     auth.quotas.add_usage(digest_of(limited), KeyUsage(1))
     await auth.save_usage()

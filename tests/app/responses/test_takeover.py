@@ -275,26 +275,29 @@ def test_a_response_that_was_taken_over_counts_against_its_keys_limit(launch, da
     begun(second, worker)
 
 
-def test_a_real_worker_gives_the_same_sampled_json_after_a_kill(launch, on_sqlite, tiny):
+@pytest.mark.parametrize("delta", ["function_call_arguments", "output_text"])
+def test_a_real_worker_gives_the_same_sampled_json_after_a_kill(launch, on_sqlite, tiny, delta):
     worker = SimpleNamespace(address=f"127.0.0.1:{free_port()}")
     process = launch.role("worker", model=tiny, addr=worker.address, local=True, threads=1)
     row = {"type": "string", "pattern": "^[a-zé]{12}$"}
-    schema = {"type": "array", "items": row, "minItems": 24, "maxItems": 24}
-    function = {"type": "object", "properties": {"rows": schema}, "required": ["rows"]}
-    options = {
-        "tools": [
-            {"type": "function", "name": "save", "parameters": function | {"additionalProperties": False}}
-        ],
-        "tool_choice": {"type": "function", "name": "save"},
-        "temperature": 1,
-        "seed": 3,
-        "frequency_penalty": 0.2,
+    rows = {"type": "array", "items": row, "minItems": 72, "maxItems": 72}
+    schema = {
+        "type": "object",
+        "properties": {"rows": rows},
+        "required": ["rows"],
+        "additionalProperties": False,
     }
+    options = {"temperature": 1, "seed": 3, "frequency_penalty": 0.2}
+    if delta == "output_text":
+        options["text"] = {"format": {"type": "json_schema", "name": "save", "schema": schema}}
+    else:
+        options["tools"] = [{"type": "function", "name": "save", "parameters": schema}]
+        options["tool_choice"] = {"type": "function", "name": "save"}
     gateway = on_sqlite.start(worker)
     calm = Follower.create(gateway, **options).read()
     follower = Follower.create(gateway, **options)
     while len(follower.text) < 30:
-        follower.read("response.function_call_arguments.delta")
+        follower.read(f"response.{delta}.delta")
     process.signal(signal.SIGSTOP)
     on_sqlite.kill(gateway)
     process.signal(signal.SIGCONT)
@@ -305,7 +308,8 @@ def test_a_real_worker_gives_the_same_sampled_json_after_a_kill(launch, on_sqlit
     wait_for(lambda: "took over" in gateway.process.log, "the log line")
     assert (follower.text, follower.response["status"]) == (calm.text, "completed")
     assert follower.response["usage"]["total_tokens"] == calm.response["usage"]["total_tokens"]
-    jsonschema.validate(json.loads(follower.response["output"][0]["arguments"]), function)
+    item = follower.response["output"][0]
+    jsonschema.validate(json.loads(item.get("arguments") or item["content"][0]["text"]), schema)
 
 
 def test_a_response_that_is_ended_without_its_gateway_counts_against_tokens_per_minute(
