@@ -23,7 +23,7 @@ def text_of(length, seed):
 @pytest.fixture(scope="module")
 def model(zoo):
     small = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
-    return zoo.get("long-window", max_position_embeddings=32768, num_hidden_layers=2, **small)
+    return zoo.get("long-window", max_position_embeddings=131072, num_hidden_layers=2, **small)
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +116,7 @@ def test_equal_prompts_get_independent_samples_unless_there_is_a_seed(swarm, opt
 
 def test_a_short_chat_passes_a_long_prefill_and_the_conversation_is_reused(launch, model):
     swarm = launch.up(model=model, workers=1, nodes=2, threads=1)
-    prompt = text_of(24_000, 1)
+    prompt = text_of(100_000, 1)
     long = swarm.stream(prompt=prompt, max_tokens=1)
     assert swarm.complete(**CHAT)["usage"]["completion_tokens"]
     with rpc.connect(swarm.status()["workers"][0]["address"], secret_file=swarm.secret_file) as stub:
