@@ -30,3 +30,14 @@ def test_each_gateway_drives_the_other_releases_worker_on_nodes_of_both(released
     before, now = map(metric_names, gateways)
     assert sum(name.startswith("petalgate_") for name, *_ in before) > 30
     assert before - now == set()
+
+
+def test_a_seed_gives_the_releases_texts_for_equal_prompts_and_for_several_choices(released, launch, tiny):
+    texts = []
+    for env in (released, None):
+        gateway = launch.gateway(env=env)
+        launch.role("worker", model=tiny, local=True, addr="127.0.0.1:0", gateway=gateway.url, env=env)
+        gateway.wait_whole(workers=1)
+        reply = gateway.complete(prompt=["X", "X"], n=2, seed=7, max_tokens=30, ignore_eos=True)
+        texts.append([choice["text"] for choice in reply["choices"]])
+    assert texts[0] == texts[1] and len(set(texts[0])) == 2
