@@ -127,12 +127,14 @@ class Generation(DeltaQueue[Delta]):
         self._queued = True
         self._changed.set()
 
-    def add_prompt(self, token_ids: tuple[int, ...], context_length: int = sys.maxsize) -> None:
+    def add_prompt(
+        self, token_ids: tuple[int, ...], context_length: int = sys.maxsize, second_segment: int = 0
+    ) -> None:
         """`context_length` is the longest that any worker has."""
         limit = self.request.max_tokens
         if limit is None or len(token_ids) + limit > context_length:
             self._open_ended.add(len(self._message.prompts))
-        self._message.prompts.add(token_ids=token_ids, max_tokens=limit)
+        self._message.prompts.add(token_ids=token_ids, max_tokens=limit, second_segment=second_segment)
         self.prompt_tokens += len(token_ids)
 
     def add_stop_tokens(self, token_ids: Sequence[int]) -> None:

@@ -36,6 +36,25 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
+class _ModelKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ModelKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ModelKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MODEL_KIND_UNSPECIFIED: _ModelKind.ValueType  # 0
+    """A model that generates text."""
+    MODEL_KIND_EMBEDDING: _ModelKind.ValueType  # 1
+    MODEL_KIND_RERANK: _ModelKind.ValueType  # 2
+
+class ModelKind(_ModelKind, metaclass=_ModelKindEnumTypeWrapper): ...
+
+MODEL_KIND_UNSPECIFIED: ModelKind.ValueType  # 0
+"""A model that generates text."""
+MODEL_KIND_EMBEDDING: ModelKind.ValueType  # 1
+MODEL_KIND_RERANK: ModelKind.ValueType  # 2
+Global___ModelKind: _TypeAlias = ModelKind  # noqa: Y015
+
 class _CallFormat:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -184,8 +203,11 @@ class Prompt(_message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    SECOND_SEGMENT_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """Unset: up to the context length."""
+    second_segment: _builtins.int
+    """As in `TokenIds`."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -193,10 +215,11 @@ class Prompt(_message.Message):
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         max_tokens: _builtins.int | None = ...,
+        second_segment: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens", "second_segment", b"second_segment", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -735,27 +758,55 @@ class TokenizeInput(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
     FILL_IN_FIELD_NUMBER: _builtins.int
+    PAIR_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
     def fill_in(self) -> Global___FillIn: ...
+    @_builtins.property
+    def pair(self) -> Global___TextPair: ...
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         chat: Global___Chat | None = ...,
         fill_in: Global___FillIn | None = ...,
+        pair: Global___TextPair | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "fill_in", b"fill_in", "input", b"input", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "fill_in", b"fill_in", "input", b"input", "pair", b"pair", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "fill_in", b"fill_in", "input", b"input", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "fill_in", b"fill_in", "input", b"input", "pair", b"pair", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "chat", "fill_in"]  # noqa: Y015
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "chat", "fill_in", "pair"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___TokenizeInput: _TypeAlias = TokenizeInput  # noqa: Y015
+
+@_typing.final
+class TextPair(_message.Message):
+    """What a reranking model scores. The score comes as an embedding of one value."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: _builtins.int
+    DOCUMENT_FIELD_NUMBER: _builtins.int
+    query: _builtins.str
+    document: _builtins.str
+    def __init__(
+        self,
+        *,
+        query: _builtins.str = ...,
+        document: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["document", b"document", "query", b"query"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TextPair: _TypeAlias = TextPair  # noqa: Y015
 
 @_typing.final
 class FillIn(_message.Message):
@@ -844,8 +895,11 @@ class TokenIds(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     OPENS_REASONING_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SECOND_SEGMENT_FIELD_NUMBER: _builtins.int
     opens_reasoning: _builtins.bool
     """In a result: the prompt ends with the marker that opens reasoning."""
+    second_segment: _builtins.int
+    """In the result for a `TextPair`: the position from which tokens have the type id 1, or 0 if none has."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -858,10 +912,11 @@ class TokenIds(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         opens_reasoning: _builtins.bool = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        second_segment: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["opens_reasoning", b"opens_reasoning", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["opens_reasoning", b"opens_reasoning", "second_segment", b"second_segment", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -969,6 +1024,8 @@ class WorkerState(_message.Message):
     CHAT_FORMAT_FIELD_NUMBER: _builtins.int
     REPORTS_QUEUED_FIELD_NUMBER: _builtins.int
     PROMPT_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     model: _builtins.str
@@ -994,6 +1051,9 @@ class WorkerState(_message.Message):
     """It knows `GenerateRequest.report_queued`, so a gateway leaves admission to it."""
     prompt_fingerprint: _builtins.str
     """A hash of the tokenizer, the chat template, the formats and `defaults`. Empty if the worker has none."""
+    kind: Global___ModelKind.ValueType
+    version: _builtins.str
+    """Of Petalgate. Empty for the first release."""
     @_builtins.property
     def missing_blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockRange]: ...
     @_builtins.property
@@ -1043,10 +1103,12 @@ class WorkerState(_message.Message):
         chat_format: Global___ChatFormat | None = ...,
         reports_queued: _builtins.bool = ...,
         prompt_fingerprint: _builtins.str = ...,
+        kind: Global___ModelKind.ValueType = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "prompt_fingerprint", b"prompt_fingerprint", "reports_queued", b"reports_queued", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "kind", b"kind", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "prompt_fingerprint", b"prompt_fingerprint", "reports_queued", b"reports_queued", "version", b"version", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
@@ -1092,6 +1154,26 @@ class Counts(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ReroutesByNodeEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STEPS_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
@@ -1099,6 +1181,7 @@ class Counts(_message.Message):
     REROUTES_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     REPLAYED_TOKENS_FIELD_NUMBER: _builtins.int
+    REROUTES_BY_NODE_FIELD_NUMBER: _builtins.int
     rows: _builtins.int
     """The sequences of all those steps."""
     drafted_tokens: _builtins.int
@@ -1112,6 +1195,10 @@ class Counts(_message.Message):
     def steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A histogram of batch sizes: entry i counts the steps of more than 2^(i-1), and up to 2^i, sequences."""
 
+    @_builtins.property
+    def reroutes_by_node(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """`reroutes` by the peer id of the node that was left, for the latest 64 such nodes."""
+
     def __init__(
         self,
         *,
@@ -1122,10 +1209,11 @@ class Counts(_message.Message):
         reroutes: _builtins.int = ...,
         tokens: _builtins.int = ...,
         replayed_tokens: _builtins.int = ...,
+        reroutes_by_node: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "replayed_tokens", b"replayed_tokens", "reroutes", b"reroutes", "rows", b"rows", "steps", b"steps", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "replayed_tokens", b"replayed_tokens", "reroutes", b"reroutes", "reroutes_by_node", b"reroutes_by_node", "rows", b"rows", "steps", b"steps", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1174,6 +1262,7 @@ class NodeState(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     KERNELS_LEFT_OUT_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     peer_id: _builtins.str
     pid: _builtins.int
     active: _builtins.int
@@ -1192,6 +1281,7 @@ class NodeState(_message.Message):
     """It is an unmodified Petals server."""
     device: _builtins.str
     """As in a node's `Welcome`."""
+    version: _builtins.str
     @_builtins.property
     def blocks(self) -> Global___BlockRange: ...
     @_builtins.property
@@ -1216,10 +1306,11 @@ class NodeState(_message.Message):
         device: _builtins.str = ...,
         kernels: _abc.Iterable[_builtins.str] | None = ...,
         kernels_left_out: _abc.Iterable[_builtins.str] | None = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "blocks", b"blocks", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "address", b"address", "blocks", b"blocks", "device", b"device", "draining", b"draining", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "peer_id", b"peer_id", "pid", b"pid", "round_trip_seconds", b"round_trip_seconds", "speed", b"speed", "step_seconds", b"step_seconds", "stock", b"stock"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "address", b"address", "blocks", b"blocks", "device", b"device", "draining", b"draining", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_used_tokens", b"kv_used_tokens", "peer_id", b"peer_id", "pid", b"pid", "round_trip_seconds", b"round_trip_seconds", "speed", b"speed", "step_seconds", b"step_seconds", "stock", b"stock", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
