@@ -2,6 +2,8 @@
 
 import shlex
 import time
+from importlib.metadata import version
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -12,12 +14,18 @@ from petalgate.pool.worker_client import WorkerClient
 from petalgate_common.block_ranges import uncovered_ranges
 from petalgate_proto.v1 import worker_pb2 as pb
 
+ModelKind = Literal["chat", "embedding", "rerank"]
+
+_VERSION = version("petalgate")
+_KINDS: dict[int, ModelKind] = {pb.MODEL_KIND_EMBEDDING: "embedding", pb.MODEL_KIND_RERANK: "rerank"}
+
 
 class _Process(BaseModel):
-    # All three are empty for a stock server, and for a process of the first release.
+    # All four are empty for a stock server, and for a process of the first release.
     device: str = ""
     kernels: list[str] = []
     kernels_left_out: list[str] = []
+    version: str = ""
 
 
 class WorkerStatus(_Process):
@@ -68,6 +76,7 @@ class ModelStatus(BaseModel):
     problem: str
     window: int
     gaps: list[Gap]
+    kind: ModelKind = "chat"
 
 
 class Totals(BaseModel):
@@ -96,6 +105,8 @@ class Status(BaseModel):
     totals: Totals
     events: list[Event]
     time: float
+    # The gateway's.
+    version: str = ""
 
 
 def cluster_status(pool: WorkerPool, join_url: str | None = None, *, has_secret: bool = False) -> Status:
@@ -118,6 +129,7 @@ def cluster_status(pool: WorkerPool, join_url: str | None = None, *, has_secret:
             problem="" if ready else pool.dispatcher.why_unavailable(model),
             window=pool.context_length(model),
             gaps=[Gap(blocks=(a, b), command=f"{command} --blocks {a}:{b}") for a, b in gaps],
+            kind=_KINDS.get(states[0][0].kind, "chat"),
         )
 
     return Status(
@@ -128,6 +140,7 @@ def cluster_status(pool: WorkerPool, join_url: str | None = None, *, has_secret:
         totals=_totals(pool.metrics),
         events=[Event(**entry._asdict()) for entry in pool.event_log.entries],
         time=time.time(),
+        version=_VERSION,
     )
 
 
@@ -168,6 +181,7 @@ def _worker(client: WorkerClient) -> WorkerStatus:
         device=live.device,
         kernels=list(live.kernels),
         kernels_left_out=list(live.kernels_left_out),
+        version=client.state.version if client.state else "",
     )
 
 
@@ -193,4 +207,5 @@ def _node(node: NodeReport) -> NodeStatus:
         device=state.device,
         kernels=list(state.kernels),
         kernels_left_out=list(state.kernels_left_out),
+        version=state.version,
     )
