@@ -7,16 +7,19 @@ import { askForKey, setUpKey } from "./key.js";
 import { monitor } from "./monitor.js";
 import { showSwarm } from "./swarm/swarm.js";
 
-const VIEWS = { chat: "Chat", swarm: "Swarm" };
+const VIEWS = { chat: "Chat", swarm: "Swarm", models: "Models", requests: "Requests" };
 
 function navigate() {
-  const current = location.hash === "#swarm" ? "swarm" : "chat";
+  const current = Object.keys(VIEWS).find((view) => location.hash === `#${view}`) ?? "chat";
   for (const view of Object.keys(VIEWS)) {
     byId(view).hidden = view !== current;
     document.querySelector(`nav [href="#${view}"]`).ariaCurrent = view === current ? "page" : null;
   }
   document.title = `${VIEWS[current]} · Petalgate`;
-  if (current === "chat" && matchMedia("(pointer: fine)").matches) byId("message").focus();
+  // The keys that scroll act on what has the focus.
+  if (current !== "chat") byId(current).focus();
+  else if (matchMedia("(pointer: fine)").matches) byId("message").focus();
+  dispatchEvent(new CustomEvent("viewchange", { detail: current }));
 }
 
 /** The gateway's state as a label, the label's colour class, and the banner's text. */
