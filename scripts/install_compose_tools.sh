@@ -9,6 +9,8 @@ fail() { echo "$1" >&2; exit 1; }
 conda= debian=
 docker compose version >/dev/null 2>&1 || has docker-compose || conda="$conda docker-compose"
 has nginx || conda="$conda nginx"
+# A viewer of traces, on the OpenTelemetry Collector's receiver.
+has otel-tui || conda="$conda otel-tui"
 if [ "${1:-}" != --no-engine ] && ! docker info >/dev/null 2>&1; then
     [ "$(id -u)" = 0 ] && has apt-get || fail "Start a Docker engine, or run this as root on Debian to use podman."
     for package in podman buildah runc netavark aardvark-dns catatonit debootstrap iptables iproute2; do

@@ -1,4 +1,7 @@
-"""The form of log lines, and the request that each belongs to."""
+"""The form of log lines, and the request that each belongs to.
+
+A record's `extra` may hold `fields`, which a JSON line gains, and `details`, which a line of text ends with.
+"""
 
 import json
 import logging
@@ -22,7 +25,8 @@ class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         request = f" [{request_id}]" if (request_id := REQUEST_ID.get()) else ""
         # Text from a peer must not start a line of its own, or send the terminal escape codes.
-        message = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], record.message)
+        message = record.message + getattr(record, "details", "")
+        message = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], message)
         return f"{self.formatTime(record)} {record.levelname}{request} {message}"
 
 
@@ -36,7 +40,9 @@ class _Json(logging.Formatter):
             "request_id": REQUEST_ID.get(),
             "exception": self.formatException(record.exc_info) if record.exc_info else "",
         }
-        return json.dumps({key: value for key, value in line.items() if value})
+        return json.dumps(
+            {key: value for key, value in line.items() if value} | getattr(record, "fields", {})
+        )
 
 
 def start_logging(level: str, form: str) -> None:

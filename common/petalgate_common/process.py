@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from petalgate_common.errors import StartupError, TemporaryError
 from petalgate_common.logs import start_logging
+from petalgate_common.tracing.tracer import stop_tracing
 
 # Settings travel as JSON in the environment, so no value shows on a command line.
 SETTINGS_VARIABLE = "_PETALGATE_SETTINGS"
@@ -65,6 +66,7 @@ def run_role(main: Callable[[], None], log_level: str, log_format: str = "text")
         code = 130
     except Exception:
         logging.getLogger(__name__).exception("crashed")
+    stop_tracing()
     sys.stdout.flush()
     sys.stderr.flush()
     # A plain exit would wait for a thread that is still inside a step or a download.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import time
 
@@ -13,6 +14,7 @@ from petalgate.pool.metrics import GatewayMetrics, GenerationMetrics
 from petalgate.pool.prefix_affinity import prefix_keys
 from petalgate.pool.registry import WorkerRegistry
 from petalgate.pool.rpc_errors import WorkerLostError, translate_errors
+from petalgate.pool.timeline import GenerationTimeline
 from petalgate.pool.worker_client import WorkerClient
 from petalgate_proto.v1 import worker_pb2 as pb
 
@@ -47,12 +49,18 @@ class GenerationDriver:
         self.queued.owner = generation.request.owner
         self.queued.prompt_fingerprint = generation.prompt_fingerprint
         self._metrics = GenerationMetrics(metrics, generation)
+        if generation.stats.held:
+            generation.stats.hold()
+        else:
+            metrics.history.open(generation.stats, generation.trace_context)
+        self._timeline = GenerationTimeline(generation.stats, tokenizing=not generation.prompts)
 
     async def run(self, registry: WorkerRegistry, event_log: EventLog) -> None:
         generation, queued = self._generation, self.queued
         queued.prefixes = prefix_keys(generation.prompts[0], queued.owner)
         self._queued_at, resumed = time.monotonic(), queued.moved
         while not generation.finished:
+            self._timeline.enter_queue()
             queued.outstanding_tokens = generation.prompt_tokens + generation.likely_reply_tokens()
             queued.context_length = generation.context_length_needed()
             if self._answers.empty():
@@ -76,6 +84,8 @@ class GenerationDriver:
     def close(self, *, failed: bool) -> None:
         self._dispatcher.close(self.queued, time.monotonic())
         self._metrics.stop(failed=failed)
+        self._timeline.end_phase()
+        self._generation.stats.release()
 
     def _notify(self, answer: str | GatewayError) -> None:
         self._answers.put_nowait(answer)
@@ -95,6 +105,9 @@ class GenerationDriver:
             if not admitted:
                 admitted = True
                 self._on_admitted(state.fingerprint)
+            if response.HasField("timing"):
+                # A copy, since a part of a message keeps all of it in memory.
+                self._timeline.timing = copy.copy(response.timing)
             self._metrics.record_response(brought := generation.record(response))
             tokens += brought
             if tokens > counted:
@@ -107,10 +120,11 @@ class GenerationDriver:
 
         message = generation.message(queued.fingerprint or "", state.window)
         message.report_queued = report_queued
-        self._call = client.generate(message, on_response)
         try:
-            with translate_errors(client, self._call):
-                await self._call
+            with self._timeline.attempt(client.address, message):
+                self._call = client.generate(message, on_response)
+                with translate_errors(client, self._call):
+                    await self._call
         except WorkerLostError as loss:
             # A worker that produced tokens first may well have crashed for another reason, and one on which the
             # request only waited certainly has.
@@ -127,6 +141,7 @@ class GenerationDriver:
             self._generation.mark_queued()
 
     def _on_admitted(self, fingerprint: str) -> None:
+        self._timeline.end_phase()
         self._generation.fingerprint = fingerprint
         self._dispatcher.mark_started(self.queued, fingerprint)
         if not self._started:

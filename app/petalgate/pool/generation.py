@@ -10,6 +10,7 @@ from typing import Self
 
 from petalgate.pool.errors import GenerationCancelledError
 from petalgate.pool.request import ChatPrompt, Delta, FinishReason, GenerationRequest, SettledRequest
+from petalgate.pool.request_stats import current_stats
 from petalgate_common.delta_queue import DeltaQueue
 from petalgate_common.logs import REQUEST_ID
 from petalgate_proto.v1 import worker_pb2 as pb
@@ -29,6 +30,8 @@ class Generation(DeltaQueue[Delta]):
         super().__init__()
         self.request = request
         self.model = model
+        self.stats = current_stats()
+        self.stats.model = model
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.opens_reasoning = False
@@ -41,6 +44,9 @@ class Generation(DeltaQueue[Delta]):
         self.on_start: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
         self._message = _first_message(request, defaults)
+        if self.stats.span:
+            # A checkpoint keeps it, so that a takeover continues the trace.
+            self._message.trace_context.update(self.stats.span.trace_context())
         self._unfinished = request.choices
         # The prompts whose limit, if they have one, lies beyond the context length.
         self._open_ended: set[int] = set()
@@ -54,6 +60,8 @@ class Generation(DeltaQueue[Delta]):
         request = GenerationRequest(request_id, model, (prompt,), max_tokens=settled.max_tokens, owner=owner)
         generation = cls(request, model, pb.Sampling())
         generation._message, generation.prompt_tokens = message, len(prompt)
+        # Only the Responses API has requests that outlive their gateway.
+        generation.stats.id, generation.stats.route = message.request_id, "/v1/responses"
         generation._open_ended = {0} if settled.open_ended else set()
         generation.opens_reasoning = settled.opens_reasoning
         generation.prompt_fingerprint = settled.prompt_fingerprint
@@ -95,6 +103,14 @@ class Generation(DeltaQueue[Delta]):
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    @property
+    def all_read(self) -> bool:
+        return self.finished and not self._pending
+
+    @property
+    def trace_context(self) -> dict[str, str]:
+        return dict(self._message.trace_context)
 
     @property
     def unfinished_choices(self) -> int:

@@ -6,17 +6,22 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from petalgate.pool.generation import Generation
+from petalgate.pool.request_history import RequestHistory
 
 _WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 _TOKEN_BUCKETS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 15, 60)
 
 
 class GatewayMetrics:
-    """Owns the registry of the gateway's own counters and histograms. Updated on the event loop."""
+    """Owns the registry of the gateway's own counters and histograms, and its recent requests.
+
+    Updated on the event loop.
+    """
 
     def __init__(self) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
+        self.history = RequestHistory()
 
         def counter(name: str, text: str, labels: tuple[str, ...] = ("model",)) -> Counter:
             return Counter(name, text, labels, "petalgate", registry=self.registry)
@@ -61,6 +66,9 @@ class GenerationMetrics:
         self._next_histogram = metrics.first_token.labels(generation.model)
         self._since = time.monotonic()
         self._accepted = False
+        self._token_count = 0
+        # When the first tokens came, and how many they were.
+        self._first: tuple[float, int] | None = None
 
     def record_response(self, tokens: int) -> None:
         if not self._accepted:
@@ -70,9 +78,22 @@ class GenerationMetrics:
         if tokens:
             now = time.monotonic()
             self._tokens.inc(tokens)
+            self._token_count += tokens
+            self._first = self._first or (now, tokens)
             self._next_histogram.observe(now - self._since)
             self._next_histogram, self._since = self._between_tokens, now
 
     def stop(self, *, failed: bool) -> None:
         self._metrics.cached_tokens.labels(self._generation.model).inc(self._generation.cached_tokens)
         self._metrics.failures.labels(self._generation.model).inc(failed and self._accepted)
+        generation, stats = self._generation, self._generation.stats
+        if generation.prompt_tokens:
+            stats.prompt_tokens = (stats.prompt_tokens or 0) + generation.prompt_tokens
+        if self._accepted:
+            stats.completion_tokens = (stats.completion_tokens or 0) + self._token_count
+            stats.cached_tokens = (stats.cached_tokens or 0) + generation.cached_tokens
+        if self._first:
+            first_at, first_tokens = self._first
+            stats.first_token_at = stats.first_token_at or first_at
+            if self._since > first_at:
+                stats.tokens_per_second = (self._token_count - first_tokens) / (self._since - first_at)

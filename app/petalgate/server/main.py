@@ -23,6 +23,7 @@ from petalgate_common.config.settings import GatewaySettings
 from petalgate_common.config.values import join_address
 from petalgate_common.file_limit import raise_file_limit
 from petalgate_common.process import SETTINGS_VARIABLE, Shutdown, run_role
+from petalgate_common.tracing.tracer import start_tracing
 
 _log = logging.getLogger("petalgate.gateway")
 
@@ -36,6 +37,7 @@ async def serve(settings: GatewaySettings, *, has_keys: bool) -> None:
     raise_file_limit()
     listener = listen(settings.host, settings.port)
     shutdown = Shutdown()
+    start_tracing("gateway")
     # Else sse-starlette ends streams at SIGTERM as if they were complete.
     AppStatus.disable_automatic_graceful_drain()
     pool, auth = WorkerPool(settings), Authenticator(settings, has_keys=has_keys)

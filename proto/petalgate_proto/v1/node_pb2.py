@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dpetalgate_proto/v1/node.proto\x12\x11petalgate.node.v1\"\xd7\x02\n\x05\x46rame\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.petalgate.node.v1.HelloH\x00\x12\'\n\x04step\x18\x02 \x01(\x0b\x32\x17.petalgate.node.v1.StepH\x00\x12-\n\x07release\x18\x03 \x01(\x0b\x32\x1a.petalgate.node.v1.ReleaseH\x00\x12\'\n\x04ping\x18\x04 \x01(\x0b\x32\x17.petalgate.node.v1.PingH\x00\x12-\n\x07welcome\x18\x05 \x01(\x0b\x32\x1a.petalgate.node.v1.WelcomeH\x00\x12+\n\x06result\x18\x06 \x01(\x0b\x32\x19.petalgate.node.v1.ResultH\x00\x12+\n\x06status\x18\x07 \x01(\x0b\x32\x19.petalgate.node.v1.StatusH\x00\x12\x11\n\x07refusal\x18\x08 \x01(\tH\x00\x42\x06\n\x04kind\"<\n\x05Hello\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\r\n\x05proof\x18\x03 \x01(\x0c\"\xdc\x02\n\x07Welcome\x12\x13\n\x0b\x66irst_block\x18\x01 \x01(\r\x12\x11\n\tend_block\x18\x02 \x01(\r\x12\x36\n\x06shards\x18\x03 \x03(\x0b\x32&.petalgate.node.v1.Welcome.ShardsEntry\x12\x1a\n\x12kv_capacity_tokens\x18\x04 \x01(\x04\x12\x17\n\x0fmax_step_tokens\x18\x05 \x01(\r\x12\x10\n\x03pid\x18\x06 \x01(\rH\x00\x88\x01\x01\x12)\n\x06status\x18\x07 \x01(\x0b\x32\x19.petalgate.node.v1.Status\x12\r\n\x05proof\x18\x08 \x01(\x0c\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x0f\n\x07kernels\x18\n \x03(\t\x12\x18\n\x10kernels_left_out\x18\x0b \x03(\t\x1a-\n\x0bShardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04_pid\"\x89\x01\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\r\x12\x11\n\tend_block\x18\x03 \x01(\r\x12\'\n\x05\x64type\x18\x04 \x01(\x0e\x32\x18.petalgate.node.v1.Dtype\x12$\n\x04rows\x18\x05 \x03(\x0b\x32\x16.petalgate.node.v1.Row\"\x89\x01\n\x03Row\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\x12\x0f\n\x07outputs\x18\x04 \x01(\r\x12\x13\n\x06parent\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x0f\n\x07reserve\x18\x06 \x01(\r\x12\x0f\n\x07\x61rrived\x18\x07 \x01(\x01\x42\t\n\x07_parent\"i\n\x06Result\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x05\x64type\x18\x02 \x01(\x0e\x32\x18.petalgate.node.v1.Dtype\x12*\n\x07\x61nswers\x18\x03 \x03(\x0b\x32\x19.petalgate.node.v1.Answer\"E\n\x06\x41nswer\x12+\n\x07outcome\x18\x01 \x01(\x0e\x32\x1a.petalgate.node.v1.Outcome\x12\x0e\n\x06\x63\x61\x63hed\x18\x02 \x01(\r\"\x9c\x01\n\x07Release\x12\x11\n\tsequences\x18\x01 \x03(\x04\x12\x0e\n\x06parked\x18\x02 \x03(\x04\x12<\n\tshortened\x18\x03 \x03(\x0b\x32).petalgate.node.v1.Release.ShortenedEntry\x1a\x30\n\x0eShortenedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x14\n\x04Ping\x12\x0c\n\x04sent\x18\x01 \x01(\x01\"`\n\x06Status\x12\x0e\n\x06\x61\x63tive\x18\x01 \x01(\r\x12\r\n\x05yours\x18\x02 \x01(\r\x12\x16\n\x0ekv_used_tokens\x18\x03 \x01(\x04\x12\r\n\x05speed\x18\x04 \x01(\x01\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08*X\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT32\x10\x01\x12\x12\n\x0e\x44TYPE_BFLOAT16\x10\x02\x12\x11\n\rDTYPE_FLOAT16\x10\x03*X\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x10\n\x0cOUTCOME_DONE\x10\x01\x12\x10\n\x0cOUTCOME_MISS\x10\x02\x12\x10\n\x0cOUTCOME_FULL\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dpetalgate_proto/v1/node.proto\x12\x11petalgate.node.v1\"\xd7\x02\n\x05\x46rame\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.petalgate.node.v1.HelloH\x00\x12\'\n\x04step\x18\x02 \x01(\x0b\x32\x17.petalgate.node.v1.StepH\x00\x12-\n\x07release\x18\x03 \x01(\x0b\x32\x1a.petalgate.node.v1.ReleaseH\x00\x12\'\n\x04ping\x18\x04 \x01(\x0b\x32\x17.petalgate.node.v1.PingH\x00\x12-\n\x07welcome\x18\x05 \x01(\x0b\x32\x1a.petalgate.node.v1.WelcomeH\x00\x12+\n\x06result\x18\x06 \x01(\x0b\x32\x19.petalgate.node.v1.ResultH\x00\x12+\n\x06status\x18\x07 \x01(\x0b\x32\x19.petalgate.node.v1.StatusH\x00\x12\x11\n\x07refusal\x18\x08 \x01(\tH\x00\x42\x06\n\x04kind\"<\n\x05Hello\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\r\n\x05proof\x18\x03 \x01(\x0c\"\xed\x02\n\x07Welcome\x12\x13\n\x0b\x66irst_block\x18\x01 \x01(\r\x12\x11\n\tend_block\x18\x02 \x01(\r\x12\x36\n\x06shards\x18\x03 \x03(\x0b\x32&.petalgate.node.v1.Welcome.ShardsEntry\x12\x1a\n\x12kv_capacity_tokens\x18\x04 \x01(\x04\x12\x17\n\x0fmax_step_tokens\x18\x05 \x01(\r\x12\x10\n\x03pid\x18\x06 \x01(\rH\x00\x88\x01\x01\x12)\n\x06status\x18\x07 \x01(\x0b\x32\x19.petalgate.node.v1.Status\x12\r\n\x05proof\x18\x08 \x01(\x0c\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x0f\n\x07kernels\x18\n \x03(\t\x12\x18\n\x10kernels_left_out\x18\x0b \x03(\t\x12\x0f\n\x07version\x18\x0c \x01(\t\x1a-\n\x0bShardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04_pid\"\x89\x01\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\r\x12\x11\n\tend_block\x18\x03 \x01(\r\x12\'\n\x05\x64type\x18\x04 \x01(\x0e\x32\x18.petalgate.node.v1.Dtype\x12$\n\x04rows\x18\x05 \x03(\x0b\x32\x16.petalgate.node.v1.Row\"\x89\x01\n\x03Row\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\x12\x0f\n\x07outputs\x18\x04 \x01(\r\x12\x13\n\x06parent\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x0f\n\x07reserve\x18\x06 \x01(\r\x12\x0f\n\x07\x61rrived\x18\x07 \x01(\x01\x42\t\n\x07_parent\"i\n\x06Result\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x05\x64type\x18\x02 \x01(\x0e\x32\x18.petalgate.node.v1.Dtype\x12*\n\x07\x61nswers\x18\x03 \x03(\x0b\x32\x19.petalgate.node.v1.Answer\"E\n\x06\x41nswer\x12+\n\x07outcome\x18\x01 \x01(\x0e\x32\x1a.petalgate.node.v1.Outcome\x12\x0e\n\x06\x63\x61\x63hed\x18\x02 \x01(\r\"\x9c\x01\n\x07Release\x12\x11\n\tsequences\x18\x01 \x03(\x04\x12\x0e\n\x06parked\x18\x02 \x03(\x04\x12<\n\tshortened\x18\x03 \x03(\x0b\x32).petalgate.node.v1.Release.ShortenedEntry\x1a\x30\n\x0eShortenedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x14\n\x04Ping\x12\x0c\n\x04sent\x18\x01 \x01(\x01\"`\n\x06Status\x12\x0e\n\x06\x61\x63tive\x18\x01 \x01(\r\x12\r\n\x05yours\x18\x02 \x01(\r\x12\x16\n\x0ekv_used_tokens\x18\x03 \x01(\x04\x12\r\n\x05speed\x18\x04 \x01(\x01\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08*X\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT32\x10\x01\x12\x12\n\x0e\x44TYPE_BFLOAT16\x10\x02\x12\x11\n\rDTYPE_FLOAT16\x10\x03*X\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x10\n\x0cOUTCOME_DONE\x10\x01\x12\x10\n\x0cOUTCOME_MISS\x10\x02\x12\x10\n\x0cOUTCOME_FULL\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,32 +35,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WELCOME_SHARDSENTRY']._serialized_options = b'8\001'
   _globals['_RELEASE_SHORTENEDENTRY']._loaded_options = None
   _globals['_RELEASE_SHORTENEDENTRY']._serialized_options = b'8\001'
-  _globals['_DTYPE']._serialized_start=1548
-  _globals['_DTYPE']._serialized_end=1636
-  _globals['_OUTCOME']._serialized_start=1638
-  _globals['_OUTCOME']._serialized_end=1726
+  _globals['_DTYPE']._serialized_start=1565
+  _globals['_DTYPE']._serialized_end=1653
+  _globals['_OUTCOME']._serialized_start=1655
+  _globals['_OUTCOME']._serialized_end=1743
   _globals['_FRAME']._serialized_start=53
   _globals['_FRAME']._serialized_end=396
   _globals['_HELLO']._serialized_start=398
   _globals['_HELLO']._serialized_end=458
   _globals['_WELCOME']._serialized_start=461
-  _globals['_WELCOME']._serialized_end=809
-  _globals['_WELCOME_SHARDSENTRY']._serialized_start=756
-  _globals['_WELCOME_SHARDSENTRY']._serialized_end=801
-  _globals['_STEP']._serialized_start=812
-  _globals['_STEP']._serialized_end=949
-  _globals['_ROW']._serialized_start=952
-  _globals['_ROW']._serialized_end=1089
-  _globals['_RESULT']._serialized_start=1091
-  _globals['_RESULT']._serialized_end=1196
-  _globals['_ANSWER']._serialized_start=1198
-  _globals['_ANSWER']._serialized_end=1267
-  _globals['_RELEASE']._serialized_start=1270
-  _globals['_RELEASE']._serialized_end=1426
-  _globals['_RELEASE_SHORTENEDENTRY']._serialized_start=1378
-  _globals['_RELEASE_SHORTENEDENTRY']._serialized_end=1426
-  _globals['_PING']._serialized_start=1428
-  _globals['_PING']._serialized_end=1448
-  _globals['_STATUS']._serialized_start=1450
-  _globals['_STATUS']._serialized_end=1546
+  _globals['_WELCOME']._serialized_end=826
+  _globals['_WELCOME_SHARDSENTRY']._serialized_start=773
+  _globals['_WELCOME_SHARDSENTRY']._serialized_end=818
+  _globals['_STEP']._serialized_start=829
+  _globals['_STEP']._serialized_end=966
+  _globals['_ROW']._serialized_start=969
+  _globals['_ROW']._serialized_end=1106
+  _globals['_RESULT']._serialized_start=1108
+  _globals['_RESULT']._serialized_end=1213
+  _globals['_ANSWER']._serialized_start=1215
+  _globals['_ANSWER']._serialized_end=1284
+  _globals['_RELEASE']._serialized_start=1287
+  _globals['_RELEASE']._serialized_end=1443
+  _globals['_RELEASE_SHORTENEDENTRY']._serialized_start=1395
+  _globals['_RELEASE_SHORTENEDENTRY']._serialized_end=1443
+  _globals['_PING']._serialized_start=1445
+  _globals['_PING']._serialized_end=1465
+  _globals['_STATUS']._serialized_start=1467
+  _globals['_STATUS']._serialized_end=1563
 # @@protoc_insertion_point(module_scope)

@@ -183,6 +183,7 @@ class Welcome(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     KERNELS_LEFT_OUT_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     first_block: _builtins.int
     end_block: _builtins.int
     kv_capacity_tokens: _builtins.int
@@ -192,6 +193,8 @@ class Welcome(_message.Message):
     """As in the hello."""
     device: _builtins.str
     """Such as "cuda:0, bfloat16, quantize none"."""
+    version: _builtins.str
+    """Of Petalgate. Empty for the first release."""
     @_builtins.property
     def shards(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The SHA-256 of each file that the node took weights from."""
@@ -218,10 +221,11 @@ class Welcome(_message.Message):
         device: _builtins.str = ...,
         kernels: _abc.Iterable[_builtins.str] | None = ...,
         kernels_left_out: _abc.Iterable[_builtins.str] | None = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "pid", b"pid", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "device", b"device", "end_block", b"end_block", "first_block", b"first_block", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "kv_capacity_tokens", b"kv_capacity_tokens", "max_step_tokens", b"max_step_tokens", "pid", b"pid", "proof", b"proof", "shards", b"shards", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "device", b"device", "end_block", b"end_block", "first_block", b"first_block", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "kv_capacity_tokens", b"kv_capacity_tokens", "max_step_tokens", b"max_step_tokens", "pid", b"pid", "proof", b"proof", "shards", b"shards", "status", b"status", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015

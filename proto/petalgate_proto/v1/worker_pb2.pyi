@@ -112,6 +112,26 @@ Global___Phase: _TypeAlias = Phase  # noqa: Y015
 class GenerateRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TraceContextEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
     N_FIELD_NUMBER: _builtins.int
@@ -127,6 +147,7 @@ class GenerateRequest(_message.Message):
     OWN_MARKERS_FIELD_NUMBER: _builtins.int
     REPORT_QUEUED_FIELD_NUMBER: _builtins.int
     INDEPENDENT_PROMPTS_FIELD_NUMBER: _builtins.int
+    TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """For the log."""
     n: _builtins.int
@@ -163,6 +184,10 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def constraint(self) -> Global___Constraint: ...
+    @_builtins.property
+    def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """W3C's `traceparent` and `tracestate` of the caller's span, if it records one."""
+
     def __init__(
         self,
         *,
@@ -181,10 +206,11 @@ class GenerateRequest(_message.Message):
         own_markers: _builtins.bool = ...,
         report_queued: _builtins.bool = ...,
         independent_prompts: _builtins.bool = ...,
+        trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "constraint", b"constraint", "logprobs", b"logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "cache_salt", b"cache_salt", "constraint", b"constraint", "embed_prompt", b"embed_prompt", "fingerprint", b"fingerprint", "independent_prompts", b"independent_prompts", "logprobs", b"logprobs", "n", b"n", "own_markers", b"own_markers", "prompts", b"prompts", "report_queued", b"report_queued", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "score_prompt", b"score_prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "cache_salt", b"cache_salt", "constraint", b"constraint", "embed_prompt", b"embed_prompt", "fingerprint", b"fingerprint", "independent_prompts", b"independent_prompts", "logprobs", b"logprobs", "n", b"n", "own_markers", b"own_markers", "prompts", b"prompts", "report_queued", b"report_queued", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "score_prompt", b"score_prompt", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__arrived: _TypeAlias = _typing.Literal["arrived"]  # noqa: Y015
     _WhichOneofArgType__arrived: _TypeAlias = _typing.Literal["_arrived", b"_arrived"]  # noqa: Y015
@@ -418,6 +444,7 @@ class GenerateResponse(_message.Message):
     DELTAS_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
     queued: _builtins.bool
     """See `GenerateRequest.report_queued`."""
     @_builtins.property
@@ -428,20 +455,110 @@ class GenerateResponse(_message.Message):
     def usage(self) -> Global___Usage:
         """On the last response."""
 
+    @_builtins.property
+    def timing(self) -> Global___Timing:
+        """With the first and the last deltas, and about once a second between them, for a call that ends early."""
+
     def __init__(
         self,
         *,
         deltas: _abc.Iterable[Global___Delta] | None = ...,
         usage: Global___Usage | None = ...,
         queued: _builtins.bool = ...,
+        timing: Global___Timing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deltas", b"deltas", "queued", b"queued", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deltas", b"deltas", "queued", b"queued", "timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class Timing(_message.Message):
+    """Where a call's time has gone so far. Times count from its arrival at the worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: _builtins.int
+    ADMITTED_SECONDS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    DECODE_FIELD_NUMBER: _builtins.int
+    REROUTES_FIELD_NUMBER: _builtins.int
+    TRACED_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.float
+    admitted_seconds: _builtins.float
+    """Unset until a sequence of it is admitted."""
+    first_token_seconds: _builtins.float
+    """Unset until this worker has sampled a token for it."""
+    reroutes: _builtins.int
+    """The most times that one of its sequences had to leave a lost or draining node."""
+    traced: _builtins.bool
+    """The worker exports these times as spans of `trace_context`, so the caller need not."""
+    @_builtins.property
+    def prefill(self) -> _containers.RepeatedCompositeFieldContainer[Global___HopTime]:
+        """The steps up to that token, and those after it. Each list has at most 256 hops."""
+
+    @_builtins.property
+    def decode(self) -> _containers.RepeatedCompositeFieldContainer[Global___HopTime]: ...
+    def __init__(
+        self,
+        *,
+        seconds: _builtins.float = ...,
+        admitted_seconds: _builtins.float | None = ...,
+        first_token_seconds: _builtins.float | None = ...,
+        prefill: _abc.Iterable[Global___HopTime] | None = ...,
+        decode: _abc.Iterable[Global___HopTime] | None = ...,
+        reroutes: _builtins.int = ...,
+        traced: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_admitted_seconds", b"_admitted_seconds", "_first_token_seconds", b"_first_token_seconds", "admitted_seconds", b"admitted_seconds", "first_token_seconds", b"first_token_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_admitted_seconds", b"_admitted_seconds", "_first_token_seconds", b"_first_token_seconds", "admitted_seconds", b"admitted_seconds", "decode", b"decode", "first_token_seconds", b"first_token_seconds", "prefill", b"prefill", "reroutes", b"reroutes", "seconds", b"seconds", "traced", b"traced"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__admitted_seconds: _TypeAlias = _typing.Literal["admitted_seconds"]  # noqa: Y015
+    _WhichOneofArgType__admitted_seconds: _TypeAlias = _typing.Literal["_admitted_seconds", b"_admitted_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__first_token_seconds: _TypeAlias = _typing.Literal["first_token_seconds"]  # noqa: Y015
+    _WhichOneofArgType__first_token_seconds: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__admitted_seconds) -> _WhichOneofReturnType__admitted_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__first_token_seconds) -> _WhichOneofReturnType__first_token_seconds | None: ...
+
+Global___Timing: _TypeAlias = Timing  # noqa: Y015
+
+@_typing.final
+class HopTime(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEER_ID_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    peer_id: _builtins.str
+    """Empty for blocks that the worker holds itself."""
+    steps: _builtins.int
+    seconds: _builtins.float
+    """The sum over those steps, as the worker sees them: with the round trip, and any wait at the node."""
+    @_builtins.property
+    def blocks(self) -> Global___BlockRange: ...
+    def __init__(
+        self,
+        *,
+        peer_id: _builtins.str = ...,
+        blocks: Global___BlockRange | None = ...,
+        steps: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "peer_id", b"peer_id", "seconds", b"seconds", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HopTime: _TypeAlias = HopTime  # noqa: Y015
 
 @_typing.final
 class Delta(_message.Message):
@@ -1026,6 +1143,7 @@ class WorkerState(_message.Message):
     PROMPT_FINGERPRINT_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    SWARM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     model: _builtins.str
@@ -1076,6 +1194,10 @@ class WorkerState(_message.Message):
     def chat_format(self) -> Global___ChatFormat:
         """A worker without it also lacks `FillIn`, `Delta.stop_string` and the flags of `Chat`."""
 
+    @_builtins.property
+    def swarm(self) -> Global___SwarmState:
+        """Unset for a worker that uses no nodes, and in the first release."""
+
     def __init__(
         self,
         *,
@@ -1105,16 +1227,54 @@ class WorkerState(_message.Message):
         prompt_fingerprint: _builtins.str = ...,
         kind: Global___ModelKind.ValueType = ...,
         version: _builtins.str = ...,
+        swarm: Global___SwarmState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "pid", b"pid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "pid", b"pid", "swarm", b"swarm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "kind", b"kind", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "prompt_fingerprint", b"prompt_fingerprint", "reports_queued", b"reports_queued", "version", b"version", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "active", b"active", "call_format", b"call_format", "chat_format", b"chat_format", "counts", b"counts", "defaults", b"defaults", "device", b"device", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kernels_left_out", b"kernels_left_out", "kind", b"kind", "local", b"local", "markers", b"markers", "max_active", b"max_active", "missing_blocks", b"missing_blocks", "model", b"model", "nodes", b"nodes", "num_blocks", b"num_blocks", "phase", b"phase", "pid", b"pid", "prompt_fingerprint", b"prompt_fingerprint", "reports_queued", b"reports_queued", "swarm", b"swarm", "version", b"version", "vocab_size", b"vocab_size", "waiting", b"waiting", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pid) -> _WhichOneofReturnType__pid | None: ...
 
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
+
+@_typing.final
+class SwarmState(_message.Message):
+    """A worker's swarm: what a new node needs to join it, and which nodes have left."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    DHT_PREFIX_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    STOPPED_NODES_FIELD_NUMBER: _builtins.int
+    dht_prefix: _builtins.str
+    """Its --dht-prefix and --revision; empty where not given."""
+    revision: _builtins.str
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The worker's own multiaddrs, which serve as --peer where no node is left."""
+
+    @_builtins.property
+    def stopped_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The peer ids of the latest 64 nodes that were draining when their connection ended, and have not returned."""
+
+    def __init__(
+        self,
+        *,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+        dht_prefix: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        stopped_nodes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "dht_prefix", b"dht_prefix", "revision", b"revision", "stopped_nodes", b"stopped_nodes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SwarmState: _TypeAlias = SwarmState  # noqa: Y015
 
 @_typing.final
 class ChatFormat(_message.Message):

@@ -88,6 +88,8 @@ class Engine:
     @property
     def counts(self) -> Counts:
         self._counts.reroutes = self._scheduler.reroutes
+        self._counts.reroutes_by_node.clear()
+        self._counts.reroutes_by_node.update(self._scheduler.reroutes_by_node)
         return self._counts
 
     @contextlib.contextmanager
@@ -140,7 +142,7 @@ class Engine:
         try:
             started = time.monotonic()
             # 2. Embed the tokens, and send the hidden states through every hop of the route.
-            hidden = await self._forward(step, outcomes)
+            hidden = await self._timed_forward(step, outcomes)
             # 3. Sample from the last hop's states, and verify the draft tokens.
             outputs = await self._sample(step, outcomes, hidden)
             # 4. Append the tokens, which streams them to the client and can end the sequence.
@@ -167,7 +169,18 @@ class Engine:
             self._scheduler.complete(step, outcomes, time.monotonic())
         self._wake.set()
 
-    async def _forward(self, step: Step[Sequence], outcomes: list[Outcome]) -> torch.Tensor:
+    async def _timed_forward(self, step: Step[Sequence], outcomes: list[Outcome]) -> torch.Tensor:
+        hop_seconds: list[float] = []
+        try:
+            return await self._forward(step, outcomes, hop_seconds)
+        finally:
+            hops = step.hops
+            for timing in {allocation.sequence.collector.timing for allocation in step.allocations}:
+                timing.add_step(hops, hop_seconds)
+
+    async def _forward(
+        self, step: Step[Sequence], outcomes: list[Outcome], hop_seconds: list[float]
+    ) -> torch.Tensor:
         """Sets each row's outcome, and gives the output states of the DONE rows. Any other row goes no further."""
         hops = step.hops
         if self._inputs and hops[0] is not step.route[0]:
@@ -185,11 +198,15 @@ class Engine:
                 self._inputs.write(hop.span.start, rows, hidden)
             if hop is not hops[-1]:
                 rows = [row._replace(outputs=row.length) for row in rows]
+            sent = time.monotonic()
             try:
                 answers, hidden = await hop.step(rows, hidden)
             except HopLostError as loss:
                 loss.hop = hop
                 raise
+            finally:
+                # The wait for a node that hangs is time at that hop too.
+                hop_seconds.append(time.monotonic() - sent)
             for index, answer in zip(remaining, answers, strict=True):
                 outcomes[index] = answer.outcome
                 if answer.outcome is Outcome.MISS:
@@ -230,6 +247,8 @@ class Engine:
         if sequence.draft and output.tokens:
             self._counts.drafted_tokens += len(sequence.draft)
             self._counts.accepted_tokens += len(output.tokens) - 1
+        if output.tokens and (timing := sequence.collector.timing).first_token_at is None:
+            timing.begin_decode(time.monotonic())
         for sampled in output.tokens:
             sequence.append(sampled.token)
             sequence.publish_last_token(sampled)
@@ -249,6 +268,8 @@ class Engine:
     def _on_admitted(self, sequence: Sequence) -> None:
         self._arrivals.discard(sequence.collector)
         sequence.collector.set_queued(False)
+        timing = sequence.collector.timing
+        timing.admitted_at = timing.admitted_at or time.monotonic()
 
     def _fail(self, sequence: Sequence, error: errors.EngineError) -> None:
         self._scheduler.remove(sequence)

@@ -2,6 +2,7 @@
 
 from petalgate_common.delta_queue import DeltaQueue
 from petalgate_worker.engine.request import Delta, Request
+from petalgate_worker.engine.timing import RequestTiming
 
 
 class RequestOutputCollector(DeltaQueue[Delta]):
@@ -10,6 +11,7 @@ class RequestOutputCollector(DeltaQueue[Delta]):
     def __init__(self, request: Request) -> None:
         super().__init__()
         self.request = request
+        self.timing = RequestTiming()
         # None until the scheduler has seen the request; then whether none of its sequences has been admitted.
         self._queued: bool | None = None
 

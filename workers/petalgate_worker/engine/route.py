@@ -76,6 +76,11 @@ def mark_broken_rows(rows: Sequence[Row], result: StepResult, finite: Sequence[b
 Route = tuple[Hop, ...]
 
 
+def peer_id_of(hop: Hop) -> str:
+    """Empty for a hop that is not in the swarm."""
+    return getattr(hop, "peer_id", "")
+
+
 def is_alive(route: Route) -> bool:
     return all(hop.alive for hop in route)
 
@@ -109,3 +114,10 @@ class Router(Protocol):
     def coverage(self) -> Coverage: ...
 
     def nodes(self) -> list[worker_pb2.NodeState]: ...
+
+
+@runtime_checkable
+class SwarmMember(Protocol):
+    """What a router adds whose hops are in a swarm."""
+
+    def swarm(self) -> worker_pb2.SwarmState: ...

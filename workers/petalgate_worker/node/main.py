@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import statistics
 import time
 from collections import deque
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from petalgate_common.async_tasks import race
 from petalgate_common.config.settings import NodeSettings
 from petalgate_common.errors import StartupError
-from petalgate_common.process import Shutdown
+from petalgate_common.process import SUPERVISED_VARIABLE, Shutdown
 from petalgate_worker.model.architecture import Architecture
 from petalgate_worker.model.compute import ComputeThread
 from petalgate_worker.model.device import Placement, list_devices
@@ -65,7 +66,8 @@ async def serve(settings: NodeSettings) -> None:
     role = repr((prefix, settings.blocks, settings.listen))
 
     async with open_peer(settings, NodeIdentity(settings.data_dir, role, settings.peer)) as peer:
-        for address in peer.addresses:
+        # A supervisor prints its own way to join.
+        for address in () if SUPERVISED_VARIABLE in os.environ else peer.addresses:
             print(f"Join this swarm with: --peer {address}", flush=True)
         announcer = Announcer(peer, prefix, architecture, settings.announce_period)
         compute = ComputeThread(placement.cores, settings.step_timeout)

@@ -8,6 +8,7 @@ from typing import Any
 
 from petalgate_common.async_tasks import race
 from petalgate_common.process import supervised_pid
+from petalgate_common.version import VERSION
 from petalgate_proto.v1 import node_pb2 as pb
 from petalgate_worker.model.kernels.checks import KERNELS
 from petalgate_worker.model.rows import Row
@@ -104,6 +105,7 @@ class NodeServer:
             device=str(self._runner.placement),
             kernels=KERNELS.in_use,
             kernels_left_out=KERNELS.left_out,
+            version=VERSION,
         )
         stream.send(pb.Frame(welcome=welcome))
         await race(self._receive_frames(owner, stream), self._send_heartbeats(owner, stream))

@@ -13,6 +13,7 @@ from petalgate.api.admin.cluster_status import Status, cluster_status
 from petalgate.pool.pool import WorkerPool
 from petalgate.server.http.dependencies import PoolDep
 from petalgate_common.block_ranges import format_ranges
+from petalgate_common.version import VERSION
 
 router = APIRouter()
 
@@ -61,6 +62,16 @@ class _ClusterCollector(Collector):
             by_node = {labels: getattr(node, name) for labels, node in nodes.items()}
             yield _gauge(f"node_{name}", text, ("model", "node", "host", "blocks"), by_node)
         yield from self._counts()
+        yield self._versions()
+
+    def _versions(self) -> Metric:
+        processes = {("gateway", "", "", VERSION): 1}
+        for client in self._pool.registry.distinct():
+            if (state := client.state) and client.connected:
+                processes["worker", client.address, state.model, state.version] = 1
+                processes |= {("node", node.peer_id, state.model, node.version): 1 for node in state.nodes}
+        labels = ("role", "process", "model", "version")
+        return _gauge("build_info", "Each process's version of Petalgate, if it is known.", labels, processes)
 
     def _counts(self) -> Iterator[Metric]:
         labels = ("model", "worker")

@@ -11,6 +11,7 @@ from petalgate.json_values import Json, dumps
 from petalgate.pool.errors import GatewayError, GenerationCancelledError, OverloadedError, UnavailableError
 from petalgate.pool.generation import Generation
 from petalgate.pool.request import Delta
+from petalgate.server.http.reasons import reason_of_error
 from petalgate.storage.database import DatabaseAwayError, StorageError
 from petalgate.storage.responses import (
     EVENT_BATCH_SIZE,
@@ -150,8 +151,17 @@ class ResponseRun:
             if self._checkpoint and not has_ended:
                 self.generation.disown()
             self._on_end()
+            self._note_reason()
             self.done = True
             self._publish([])
+
+    def _note_reason(self) -> None:
+        if self.moved:
+            self.generation.stats.fail("moved: another gateway may go on with it")
+        elif self.error:
+            self.generation.stats.fail(reason_of_error(self.error))
+        elif self.response.get("status") == "cancelled":
+            self.generation.stats.fail("cancelled")
 
     async def _generate(self) -> list[Json]:
         """Records all but the closing events, which it returns."""

@@ -4,8 +4,11 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 
+from petalgate.pool.errors import GatewayError
 from petalgate.pool.generation import Generation
+from petalgate.pool.request_stats import current_stats
 from petalgate.server.http.errors import NotFoundError
+from petalgate.server.http.reasons import reason_of_error
 from petalgate.server.http.response_run import EventBuilder, ResponseRun, shutting_down_error
 from petalgate.storage.responses import EVENT_BATCH_SIZE, Checkpoint, ResponseStore, StoredEvent
 from petalgate_common.async_tasks import race
@@ -52,6 +55,8 @@ class ResponseRunner:
         task = asyncio.create_task(run.run(items))
         self._running[generation.request.id] = run, task
         task.add_done_callback(lambda _: self._running.pop(generation.request.id))
+        generation.stats.hold()
+        task.add_done_callback(lambda _: generation.stats.release())
         return run
 
     def find(self, response_id: str) -> ResponseRun | None:
@@ -92,6 +97,17 @@ class ResponseRunner:
         self, response_id: str, after: int, run: ResponseRun | None = None
     ) -> AsyncIterator[list[StoredEvent]]:
         """From memory while this gateway runs the response, and else from the store."""
+        stats = current_stats()
+        try:
+            async for events in self._follow(response_id, after, run):
+                yield events
+        except GatewayError as error:
+            stats.fail(reason_of_error(error))
+            raise
+
+    async def _follow(
+        self, response_id: str, after: int, run: ResponseRun | None
+    ) -> AsyncIterator[list[StoredEvent]]:
         if run := run or self.find(response_id):
             async for events in run.follow(after):
                 after = events[-1].number

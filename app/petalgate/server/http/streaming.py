@@ -16,6 +16,7 @@ from petalgate.pool.generation import Generation
 from petalgate.pool.pool import WorkerPool
 from petalgate.pool.request import Delta, GenerationRequest
 from petalgate.server.http.encoding import json_response
+from petalgate.server.http.reasons import CLIENT_CLOSED, reason_of_error
 from petalgate_common.async_tasks import race
 
 _Respond = Callable[[Generation], Awaitable[Response]]
@@ -80,6 +81,11 @@ class GenerationResponse(Response):
             await race(responding, _wait_for_disconnect(receive))
             if not responding.cancelled():
                 await responding.result()(scope, receive, send)
+            if not generation.all_read:
+                generation.stats.fail(CLIENT_CLOSED)
+        except GatewayError as error:
+            generation.stats.fail(reason_of_error(error))
+            raise
         finally:
             generation.close()
 
@@ -142,6 +148,7 @@ async def _events(generation: Generation, encoder: Encoder, ending: asyncio.Even
             if data := await asyncio.to_thread(encoder.events, deltas) if heavy else encoder.events(deltas):
                 yield data
     except GatewayError as error:
+        generation.stats.fail(reason_of_error(error))
         last = encoder.failure(error)
     else:
         last = encoder.closing()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Generic
 
 from petalgate_worker.engine.hop_inputs import HopInputCache
-from petalgate_worker.engine.route import Hop, Route, Router, is_alive, is_healthy
+from petalgate_worker.engine.route import Hop, Route, Router, is_alive, is_healthy, peer_id_of
 from petalgate_worker.engine.scheduling.admission import FairShares, KVBudget, prefer_cached
 from petalgate_worker.engine.scheduling.batcher import RouteBatcher
 from petalgate_worker.engine.scheduling.prefix_cache import CacheEntry, PrefixCache
@@ -34,6 +34,7 @@ __all__ = ["MAX_ROUTE_FAILURES", "Scheduler", "SchedulerConfig"]
 MAX_ROUTE_FAILURES = 5
 _RETRY_SECONDS = 0.25
 _MAX_IDLE_BATCHERS = 16
+_MAX_LEFT_NODES = 64
 
 
 class Scheduler(Generic[S]):
@@ -66,6 +67,8 @@ class Scheduler(Generic[S]):
         self.hop_inputs = HopInputCache(config.replay_bytes) if config.replay_bytes else None
         self._releases = PendingReleases[S](self._prefix_cache, self.hop_inputs)
         self.reroutes = 0
+        # By peer id, the latest last.
+        self.reroutes_by_node: dict[str, int] = {}
 
     @property
     def active(self) -> int:
@@ -156,7 +159,7 @@ class Scheduler(Generic[S]):
                 allocation.leaving = True
                 continue
             self._preempt(allocation)
-            self.reroutes += 1
+            self._count_reroute(allocation, lost)
             if sequence.route_failures >= MAX_ROUTE_FAILURES:
                 self._drop(sequence, unroutable=False)
 
@@ -181,7 +184,7 @@ class Scheduler(Generic[S]):
                 allocation.leaving = False
             elif not self.hop_inputs or allocation.replaying:
                 self._preempt(allocation)
-                self.reroutes += 1
+                self._count_reroute(allocation)
             elif allocation.in_flight:
                 # Only when its rows have ended is it known what each hop holds.
                 allocation.leaving = True
@@ -190,7 +193,17 @@ class Scheduler(Generic[S]):
                 self._prefix_cache.remove(allocation.entry)
                 sequence.partial_kv = PartialKV(allocation.entry, min(allocation.sent, len(sequence.tokens)))
                 self.add(sequence)
-                self.reroutes += 1
+                self._count_reroute(allocation)
+
+    def _count_reroute(self, allocation: KVAllocation[S], lost: Hop | None = None) -> None:
+        self.reroutes += 1
+        allocation.sequence.reroutes += 1
+        left = lost or next((hop for hop in allocation.batcher.route if not hop.alive or hop.draining), None)
+        if left and (peer_id := peer_id_of(left)):
+            by_node = self.reroutes_by_node
+            by_node[peer_id] = by_node.pop(peer_id, 0) + 1
+            if len(by_node) > _MAX_LEFT_NODES:
+                del by_node[next(iter(by_node))]
 
     def _has_healthy_route(self, sequence: S) -> bool:
         route = self._router.choose(len(sequence.tokens), {}, sequence.excluded)

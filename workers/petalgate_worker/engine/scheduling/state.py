@@ -71,6 +71,8 @@ class SequenceState:
     speculates: bool = field(default=True, init=False)
     # Routes lost since its last token.
     route_failures: int = field(default=0, init=False)
+    # How often it has had to leave a route.
+    reroutes: int = field(default=0, init=False)
     unroutable_since: float | None = field(default=None, init=False)
     # Equal for the sequences of one request.
     request_key: Hashable = field(default_factory=object, init=False)

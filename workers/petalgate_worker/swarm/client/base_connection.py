@@ -20,6 +20,8 @@ class Connection(ABC):
 
     def __init__(self, blocks: range, welcome: pb.Welcome, hidden_size: int) -> None:
         self.blocks, self.welcome, self.status = blocks, welcome, welcome.status
+        # Set by `ConnectionManager`.
+        self.peer_id = ""
         self.alive = True
         self.steps = 0
         self.step_times = LatencyStats()
@@ -65,6 +67,10 @@ class RemoteHop(Generic[_C]):
     connection: _C
     span: range
     device = torch.device("cpu")
+
+    @property
+    def peer_id(self) -> str:
+        return self.connection.peer_id
 
     @property
     def alive(self) -> bool:

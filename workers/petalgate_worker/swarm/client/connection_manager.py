@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ from petalgate_worker.swarm.p2p.peer import Peer
 _log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
+_MAX_STOPPED = 64
 _LOOKUP_SECONDS = 3
 _URGENT_LOOKUP_SECONDS = 0.3
 _REDIAL_SECONDS = 0.3
@@ -48,6 +50,8 @@ class ConnectionManager:
         step_timeout: float,
     ) -> None:
         self.live: dict[Any, Connection] = {}
+        # The peer ids of the nodes that were draining when their connection ended, and have not returned.
+        self.stopped = deque[str](maxlen=_MAX_STOPPED)
         self.on_change: Callable[[], None] = lambda: None
         self._peer = peer
         self._uids = uids
@@ -106,6 +110,9 @@ class ConnectionManager:
         node, kind = span.peer_id, "stock server" if _is_stock(span) else "node"
         blocks = f"{connection.blocks.start}:{connection.blocks.stop}"
         _log.info("%s %s serves blocks %s", kind, node, blocks)
+        connection.peer_id = str(node)
+        if connection.peer_id in self.stopped:
+            self.stopped.remove(connection.peer_id)
         self.live[node] = connection
         self.on_change()
         try:
@@ -114,6 +121,8 @@ class ConnectionManager:
             _log.warning("lost %s %s, blocks %s: %s", kind, node, blocks, error)
             raise
         finally:
+            if connection.status.draining:
+                self.stopped.append(connection.peer_id)
             del self.live[node]
             self.on_change()
             self._look_up_now.set()

@@ -27,18 +27,25 @@ _SEQUENCE_COST = 0.25
 _STOCK_SEQUENCE_COST = 1.0
 # Round trips closer than this are noise, and must not outweigh load.
 _ROUND_TRIP_GRAIN_SECONDS = 0.005
+_MAX_VERSION_CHARACTERS = 64
 
 
 class SwarmRouter:
     """The engine's `Router` for a swarm. It runs the peer and its connections, on the event loop."""
 
     def __init__(
-        self, peer: Peer, connections: ConnectionManager, paths: PathFinder, num_blocks: int
+        self,
+        peer: Peer,
+        connections: ConnectionManager,
+        paths: PathFinder,
+        num_blocks: int,
+        settings: WorkerSettings | None = None,
     ) -> None:
         self._peer = peer
         self._connections = connections
         self._paths = paths
         self._num_blocks = num_blocks
+        self._settings = settings
 
     async def run(self) -> None:
         await race(self._peer.stay_joined(), self._connections.run())
@@ -83,6 +90,14 @@ class SwarmRouter:
                 room[block] = max(room[block], connection.max_sequence_tokens)
         return Coverage(tuple(_uncovered(range(self._num_blocks), serving)), min(room))
 
+    def swarm(self) -> pb.SwarmState:
+        return pb.SwarmState(
+            addresses=self._peer.addresses,
+            dht_prefix=self._settings.dht_prefix if self._settings else None,
+            revision=self._settings.revision if self._settings else None,
+            stopped_nodes=self._connections.stopped,
+        )
+
     def nodes(self) -> list[pb.NodeState]:
         return [
             pb.NodeState(
@@ -101,6 +116,7 @@ class SwarmRouter:
                 device=connection.welcome.device,
                 kernels=connection.welcome.kernels,
                 kernels_left_out=connection.welcome.kernels_left_out,
+                version=connection.welcome.version[:_MAX_VERSION_CHARACTERS],
             )
             for node, connection in self._connections.live.items()
         ]
@@ -145,4 +161,6 @@ async def open_swarm_router(
     shards = await asyncio.to_thread(architecture.checkpoint.digests)
     async with open_peer(settings) as peer:
         connections = ConnectionManager(peer, uids, architecture, shards, settings.step_timeout)
-        yield SwarmRouter(peer, connections, PathFinder(peer, prefix, uids), architecture.num_blocks)
+        yield SwarmRouter(
+            peer, connections, PathFinder(peer, prefix, uids), architecture.num_blocks, settings
+        )

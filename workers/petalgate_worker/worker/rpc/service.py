@@ -17,17 +17,20 @@ import grpc
 from petalgate_common.logs import adopt_request_id
 from petalgate_common.process import supervised_pid
 from petalgate_common.rpc.exchange import Send, serve_exchange
+from petalgate_common.tracing.tracer import start_tracing
+from petalgate_common.version import VERSION
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer
 from petalgate_worker import errors
 from petalgate_worker.engine.engine import Engine
 from petalgate_worker.engine.generation import Generation
-from petalgate_worker.engine.route import Router
+from petalgate_worker.engine.route import Router, SwarmMember
 from petalgate_worker.engine.structured.grammar import GrammarCompiler
 from petalgate_worker.model.kernels.checks import KERNELS
 from petalgate_worker.tokenization.tokenizer import Tokenizer
 from petalgate_worker.worker.rpc.requests import parse_chat, parse_ids, parse_request
 from petalgate_worker.worker.rpc.responses import encode_response
+from petalgate_worker.worker.rpc.timing import TimingReporter
 
 _log = logging.getLogger(__name__)
 
@@ -76,6 +79,7 @@ class WorkerService(WorkerServicer):
         self._prompt_fingerprint = hashlib.sha256(tokenizer.fingerprint.encode() + defaults).hexdigest()
         self._context_length = info.max_context_length
         self._tokenizer_threads = ThreadPoolExecutor(2, thread_name_prefix="text")
+        start_tracing("worker")
 
     def state(self) -> pb.WorkerState:
         coverage = self._router.coverage()
@@ -108,6 +112,8 @@ class WorkerService(WorkerServicer):
             kernels_left_out=KERNELS.left_out,
             reports_queued=True,
             prompt_fingerprint=self._prompt_fingerprint,
+            version=VERSION,
+            swarm=self._router.swarm() if isinstance(self._router, SwarmMember) else None,
         )
 
     # It writes rather than yields: a generator that waits at a `yield` is not closed when its caller leaves.
@@ -122,6 +128,8 @@ class WorkerService(WorkerServicer):
             except Exception as error:
                 if not isinstance(error, errors.EngineError):
                     _log.exception("the request failed")
+                elif type(error) is errors.EngineError:
+                    _log.warning("the request failed: %s", error)
                 code, reason = _status(error)
                 return code.value[0], reason
             return 0, ""
@@ -129,16 +137,18 @@ class WorkerService(WorkerServicer):
         await serve_exchange(request_iterator, context.write, answer, lambda: self._engine.draining)
 
     async def _generate(self, request: pb.GenerateRequest, send: _Write) -> None:
+        started = time.monotonic()
         async with self.open_generation(request) as generation:
-            if request.report_queued and await generation.must_wait():
-                await send(pb.GenerateResponse(queued=True))
-                await generation.admitted()
-            await send(pb.GenerateResponse())
-            async for deltas in generation:
-                encode = functools.partial(encode_response, generation, deltas, self._tokenizer)
-                # A long prompt's scores take seconds to encode.
-                heavy = any(delta.prompt_logprobs for delta in deltas)
-                await send(await asyncio.to_thread(encode) if heavy else encode())
+            with contextlib.closing(TimingReporter(generation, started, request.trace_context)) as timing:
+                if request.report_queued and await generation.must_wait():
+                    await send(pb.GenerateResponse(queued=True))
+                    await generation.admitted()
+                await send(pb.GenerateResponse())
+                async for deltas in generation:
+                    encode = functools.partial(encode_response, generation, deltas, self._tokenizer)
+                    # A long prompt's scores take seconds to encode.
+                    heavy = any(delta.prompt_logprobs for delta in deltas)
+                    await send(timing.add_to(await asyncio.to_thread(encode) if heavy else encode()))
 
     async def Embed(self, request: pb.EmbedRequest, context: _Context) -> pb.EmbedResponse:
         prompts = [pb.Prompt(token_ids=item.token_ids, max_tokens=0) for item in request.inputs]
