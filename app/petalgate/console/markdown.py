@@ -3,26 +3,26 @@
 import html
 
 import nh3
-from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from pydantic import BaseModel
+
+from petalgate.console.markdown_rules import LosslessMarkdown
 
 MAX_CHARACTERS = 2**15
 
 # An image would be a request to a host of the model's choosing. A reference would let later text change earlier HTML.
 _RISKY = ["image", "reference"]
-_OPTIONS = {"html": False, "breaks": True}
-_PARSER = MarkdownIt("commonmark", _OPTIONS).enable(["table", "strikethrough"]).disable(_RISKY)
+_PARSER = LosslessMarkdown().disable(_RISKY)
 # A short row of a table is padded, so a small text could expand to a huge table.
 _MAX_CELLS = 20_000
-_TABLELESS = MarkdownIt("commonmark", _OPTIONS).enable("strikethrough").disable(_RISKY)
+_TABLELESS = LosslessMarkdown().disable([*_RISKY, "table"])
 # At this depth the parser drops the rest of the text.
 _MAX_LEVEL = _PARSER.options["maxNesting"] - 1
 _CLEANER = nh3.Cleaner(
     tags={"p", "br", "hr", "blockquote", "pre", "code", "em", "strong", "s", "a", "ul", "ol", "li"}
     | {"table", "thead", "tbody", "tr", "th", "td"}
     | {f"h{level}" for level in range(1, 7)},
-    attributes={"a": {"href"}, "ol": {"start"}, "code": {"class"}},
+    attributes={"a": {"href", "title"}, "ol": {"start"}, "li": {"value"}, "code": {"class", "data-info"}},
     set_tag_attribute_values={"a": {"target": "_blank"}},
     url_schemes={"http", "https", "mailto"},
     link_rel="noopener noreferrer nofollow",

@@ -1,6 +1,7 @@
 """The console's routes. `tests/browser` has the console itself."""
 
 import asyncio
+import html
 import re
 from html.parser import HTMLParser
 from urllib.parse import urljoin
@@ -31,6 +32,7 @@ STRUCTURE = [
     "*",
     "[a]",
     ": ",
+    "$$",
 ]
 MARKUP = [
     "<script>",
@@ -137,3 +139,30 @@ def test_a_small_text_makes_no_huge_table_and_a_deep_one_loses_nothing():
     assert "<td>" not in render("|a" * 200 + "|\n" + "|-" * 200 + "|\n" + "x\n" * 200).open
     deep = render("".join("  " * depth + f"- <{depth}>\n" for depth in range(12)) + "\nafter")
     assert deep.open.endswith("&lt;11&gt;\n\nafter</pre>")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2*3*4 = 24, 2**3**4, (a+b)*(c+d)*(e), α*β*γ, 1~~2~~3",
+        "__init__, _private_ and f(*args, **kwargs)",
+        "**/*.py, */src/* and *.c*",
+        r"\[ E = mc^2 \], \(x\), \{a\}, \\host\_share\*",
+        "&lt; is <, and &#65; is A",
+        "handlers[0](event) and <std::vector>",
+        "a\n=\nb",
+        "so\n$$\na\n- b\n> c\n$$",
+        "| p | q |\n|---|---|\n| P(a|b) | c |",
+    ],
+)
+def test_code_formulas_and_paths_keep_every_character(text):
+    assert html.unescape(re.sub(r"<[^>]*>", "", html_of(text))).strip() == text
+
+
+def test_markup_is_still_rendered_and_keeps_its_numbers_and_captions():
+    assert html_of("*a*, (**b:**) ~~c~~ 是**重点**的") == (
+        "<p><em>a</em>, (<strong>b:</strong>) <s>c</s> 是<strong>重点</strong>的</p>\n"
+    )
+    assert "<td>c</td>" in html_of("|a|b|\n|-|-|\n|1|c|")
+    assert '<li value="7">' in html_of("1. a\n7. b")
+    assert 'data-info="py main.py"' in html_of("```py main.py\n```")
