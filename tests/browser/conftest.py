@@ -8,8 +8,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.browser.chat_gateway import ChatGateway
 from tests.browser.console import Console
 from tests.browser.relay import Relay
+from tests.support.cluster import Launcher
 from tests.support.models import SMOL
 from tests.support.processes import ROOT
 from tests.support.scripted_worker import ScriptedWorker
@@ -30,13 +32,13 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """Fails its test if a script throws, or breaks the content security policy."""
+    """Fails its test if a script throws in any tab, or breaks the content security policy."""
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         context.set_default_timeout(_WAIT_MS)
         page, faults = context.new_page(), []
-        page.on("pageerror", faults.append)
-        page.expose_function("violated", faults.append)
-        page.add_init_script(
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.expose_function("violated", faults.append)
+        context.add_init_script(
             "addEventListener('securitypolicyviolation', e => violated(e.violatedDirective))"
         )
         yield page
@@ -85,3 +87,15 @@ def scripted():
     worker = ScriptedWorker(num_blocks=4)
     yield worker
     worker.die()
+
+
+@pytest.fixture(scope="session")
+def chat(tmp_path_factory):
+    with Launcher(tmp_path_factory.mktemp("chat")) as launch:
+        yield ChatGateway(launch)
+
+
+@pytest.fixture
+def chat_relay(chat):
+    with contextlib.closing(Relay(chat.gateway.url)) as relay:
+        yield relay

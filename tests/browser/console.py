@@ -16,6 +16,9 @@ class Console:
         self.page = page
         self.turn = page.locator(".turn").last
         self.reply = self.turn.locator(".markdown")
+        self.message = page.get_by_label("Message", exact=True)
+        self.picker = page.get_by_role("combobox", name="Model", exact=True)
+        self.chats = page.locator("#history [data-open]")
         page.goto(url)
         if key:
             self.give_key(key)
@@ -40,7 +43,7 @@ class Console:
         )
 
     def ask(self, question):
-        self.page.get_by_label("Message").fill(question)
+        self.message.fill(question)
         self.button("Send").click()
 
     def wait_for_end(self):
@@ -52,4 +55,4 @@ class Console:
         return self.page.evaluate("navigator.clipboard.readText()")
 
     def show(self, view):
-        self.page.get_by_role("link", name=view).click()
+        self.page.get_by_role("navigation").get_by_role("link", name=view).click()

@@ -8,6 +8,7 @@ import threading
 from urllib.parse import urlsplit
 
 _FIRST_TEXT = re.compile(rb"event: response\.output_text\.delta\n.*\n\n")
+_STREAM_HEADERS = re.compile(rb"text/event-stream.*?\r\n\r\n", re.DOTALL)
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -20,7 +21,8 @@ class Relay(socketserver.ThreadingTCPServer):
         self.requests = bytearray()
         self._port = urlsplit(url).port
         self._clients = []
-        self._down = self._stalling = False
+        self._down = False
+        self._stall_after = None
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def finish_request(self, client, address):
@@ -32,7 +34,11 @@ class Relay(socketserver.ThreadingTCPServer):
 
     def stall_next_reply(self):
         """Its connection brings only the first text, so the page stays in mid-reply however quick the model is."""
-        self._stalling = True
+        self._stall_after = _FIRST_TEXT
+
+    def stall_before_first_event(self):
+        """The gateway takes the next request, and the page gets only the headers of its stream."""
+        self._stall_after = _STREAM_HEADERS
 
     @contextlib.contextmanager
     def cut(self):
@@ -58,8 +64,8 @@ class Relay(socketserver.ThreadingTCPServer):
         sent = b""
         with contextlib.suppress(OSError):
             while data := gateway.recv(65536):
-                if self._stalling and (text := _FIRST_TEXT.search(sent + data)):
-                    self._stalling = False
+                if (last := self._stall_after) and (text := last.search(sent + data)):
+                    self._stall_after = None
                     client.sendall(data[: text.end() - len(sent)])
                     return
                 client.sendall(data)

@@ -42,7 +42,7 @@ def test_a_peers_words_stay_text(page, launch, scripted):
     scripted.state.model = MARKUP
     scripted.state.nodes.add(peer_id="<b>x", address=f"/dns/{MARKUP}/tcp/1", blocks={"start": 0, "end": 4})
     console = Console(page, launch.gateway(worker=scripted.address).url)
-    expect(page.get_by_label("Model")).to_have_value(MARKUP)
+    expect(console.picker).to_have_value(MARKUP)
     console.show("Swarm")
     expect(page.get_by_role("heading", name=MARKUP)).to_be_visible()
     expect(page.locator(".map .name b")).to_have_text("<b>x")
@@ -55,21 +55,6 @@ def test_the_map_marks_spare_blocks_and_a_slow_node(page, gateway, scripted):
     Console(page, f"{gateway.url}/#swarm")
     expect(page.locator(".cells i")).to_have_class(["held", "held", "spare", "held"])
     expect(page.locator(".bar.slow")).to_have_text(["3:425 ms a step · slow"])
-
-
-def test_the_chosen_model_is_asked(page, gateway, scripted):
-    other = type(scripted)(model="org/other")
-    try:
-        gateway.http.post("/admin/workers", json={"address": other.address})
-        console = Console(page, gateway.url)
-        page.get_by_label("Model").select_option("org/other")
-        page.reload()
-        expect(page.get_by_label("Model")).to_have_value("org/other")
-        console.ask("hi")
-        other.next_call().finish("from the other")
-        expect(console.reply).to_have_text("from the other")
-    finally:
-        other.die()
 
 
 def test_a_gateway_without_workers_and_one_that_has_gone(page, launch):

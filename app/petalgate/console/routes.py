@@ -1,4 +1,4 @@
-"""`GET /`, the files that it loads, and `POST /console/markdown`."""
+"""`GET /`, the files that it loads, and the routes that only the console calls."""
 
 import asyncio
 import functools
@@ -10,9 +10,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, Field
 
+from petalgate.api.openai.responses.tags import tagged_prefix
 from petalgate.console.markdown import MAX_CHARACTERS, RenderedMarkdown, render
 from petalgate.pool.errors import OverloadedError
 from petalgate.server.http.body import JsonRoute
+from petalgate.server.http.dependencies import CallerDep, RunnerDep
 from petalgate.server.http.errors import NotFoundError
 
 router = APIRouter(route_class=JsonRoute, include_in_schema=False)
@@ -38,6 +40,10 @@ _HEADERS = {
 
 class _MarkdownRequest(BaseModel):
     text: str = Field(max_length=MAX_CHARACTERS)
+
+
+class _TagRequest(BaseModel):
+    tag: str = Field(max_length=128)
 
 
 class _Renderer:
@@ -79,6 +85,12 @@ async def markdown(body: _MarkdownRequest, request: Request) -> RenderedMarkdown
         request.app.state.renderer = _Renderer()
     renderer: _Renderer = request.app.state.renderer
     return await renderer.render(body.text)
+
+
+@router.post("/console/responses")
+async def tagged_responses(body: _TagRequest, runner: RunnerDep, caller: CallerDep) -> dict[str, list[str]]:
+    """The caller's stored responses with this tag, oldest first. A GET under /console would need no key."""
+    return {"ids": await runner.store.ids_with_prefix(tagged_prefix(caller.owner, body.tag))}
 
 
 @functools.cache

@@ -9,6 +9,7 @@ const SILENCE_MS = 45_000;
 let key = savedKey.read("");
 
 export const hasKey = () => key !== "";
+export const currentKey = () => key;
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 export function setKey(value) {
@@ -43,12 +44,12 @@ export async function json(method, path, options) {
 }
 
 /** The events of a stream. A connection that falls silent counts as lost. */
-export async function* events(method, path, body, signal) {
+export async function* events(method, path, body, signal, bearer = key) {
   const hangUp = new AbortController();
   const watch = () => setTimeout(() => hangUp.abort(), SILENCE_MS);
   let watchdog = watch();
   try {
-    const response = await call(method, path, { body, signal: AbortSignal.any([signal, hangUp.signal]) });
+    const response = await call(method, path, { body, bearer, signal: AbortSignal.any([signal, hangUp.signal]) });
     if (response.status === 204) throw new ApiError("the reply has no more to send", 204);
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let rest = "";

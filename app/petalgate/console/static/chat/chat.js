@@ -1,152 +1,206 @@
-// The chat view: the conversation, and what the user can do to it.
+// The chat view: the open conversation, the replies that are running, and what the user can do to them.
 
+import { currentKey } from "../api.js";
+import { focusMessage, moveDraft, onCompose, setDraft, showBusy, showDraft } from "./composer.js";
+import * as store from "./conversations.js";
 import { byId, copy, patch, toast } from "../dom.js";
 import { count } from "../format.js";
+import { onHistory, showHistory } from "./history.js";
+import { keyMissing, keyProblem } from "../key.js";
+import { chosenEntry, chosenModel, onPick, readModels, showPicker } from "./picker.js";
 import { Follower, newReply } from "./reply.js";
-import { chosenModel, offerModels, readSettings } from "./settings.js";
+import { ownerKey, release, releaseAllBut } from "./responses.js";
+import { scrollToEnd } from "./scroll.js";
+import { onSetting, readSettings, showSettings } from "./settings.js";
 import { asCurl, asPython } from "./snippets.js";
-import { savedTurns } from "../storage.js";
+import { randomId, savedSettings } from "../storage.js";
 import { TurnView } from "./turn.js";
 
-const NEAR_END_PIXELS = 48;
-const [list, message, scroller] = ["turns", "message", "scroller"].map(byId);
+// A browser opens six connections to a host, and the console needs some for other calls.
+const MAX_RUNNING = 3;
 
-/** Each is { question, reply }. */
-let turns = savedTurns.read([]);
-let follower = null;
-let atEnd = true;
+const list = byId("turns");
+/** The follower of each conversation that has a reply running. */
+const followers = new Map();
+/** The view of each turn of the open conversation. */
+const views = new Map();
+let gateway = null;
+let pollNow;
+let keyInUse = currentKey();
 
-export function resumeChat() {
-  for (const turn of turns) {
-    const view = append(turn);
-    if (!turn.reply.over) follow(turn, view);
+export function startChat(poll) {
+  pollNow = poll;
+  open(store.openConversation());
+  for (const conversation of store.conversations()) {
+    const { reply } = conversation.turns.at(-1);
+    if (ownerKey(reply) !== undefined) resume(conversation, { again: true });
   }
-  showControls();
+  releaseAllBut([...followers.values()].map(({ reply }) => reply));
 }
 
-export function showModels({ models, status, error }) {
-  offerModels(models.map((model) => model.id));
-  const model = models.find(({ id }) => id === chosenModel());
-  const nodes = status?.nodes.filter((node) => node.model === model?.id).length;
-  let text = "No worker has connected yet. One may still be loading its model.";
-  if (error) text = error.status === 401 ? "This gateway needs an API key." : "Waiting for the gateway…";
+/** Takes the state of each poll. */
+export async function showChat(state) {
+  gateway = state;
+  if (keyInUse !== (keyInUse = currentKey())) resume(store.openConversation(), { again: true });
+  // Markdown that the gateway could not render before is tried again.
+  if (!state.error) showTurns();
+  await readModels(state);
+  showModel();
+}
+
+function showModel() {
+  showPicker(store.openConversation());
+  if (!gateway) return;
+  const [{ models, status, error }, model] = [gateway, chosenEntry()];
+  const nodes = status?.nodes.filter((node) => node.model === (model?.root ?? model?.id)).length;
+  let text = models.length ? "None of this gateway's models can chat." : "No worker has connected yet. One may still be loading its model.";
   if (model) text = nodes ? `${model.id}, spread over ${count(nodes, "node")}` : model.id;
+  if (error) text = error.status === 401 ? keyProblem(error) : "Waiting for the gateway…";
   patch(byId("welcome-text"), text);
 }
 
-/** The messages up to the question of turn `index`. An earlier one that got no answer is left out, so that roles alternate. */
-function messagesFor(index) {
-  const answered = turns.slice(0, index).filter(({ reply }) => reply.text);
-  const earlier = answered.flatMap(({ question, reply }) => [
-    { role: "user", content: question },
-    { role: "assistant", content: reply.text },
-  ]);
-  return [...earlier, { role: "user", content: turns[index].question }];
+function showTurn(turn) {
+  const follower = followers.get(store.openConversation());
+  views.get(turn)?.show(turn, follower?.reply === turn.reply && follower.reconnecting);
 }
 
-function ask(question, { again = false } = {}) {
-  const settings = !follower && question.trim() && readSettings();
-  if (!settings) return false;
-  if (again) {
-    turns.pop();
-    list.lastChild.remove();
+function showTurns() {
+  for (const turn of store.openConversation().turns) {
+    if (!views.has(turn)) list.append(views.set(turn, new TurnView(turn.question)).get(turn).element);
+    showTurn(turn);
   }
-  const turn = { question: question.toWellFormed(), reply: newReply(settings) };
-  turns.push(turn);
-  atEnd = true;
-  follow(turn, append(turn), messagesFor(turns.length - 1));
+}
+
+function show() {
+  const conversation = store.openConversation();
+  showTurns();
+  showModel();
+  showBusy(followers.has(conversation));
+  showHistory((each) => followers.has(each));
+  byId("welcome").hidden = conversation.turns.length > 0;
+  byId("unsaved").hidden = !store.isUnsaved(conversation);
+}
+
+function open(conversation) {
+  store.setOpen(conversation);
+  views.clear();
+  list.replaceChildren();
+  showSettings(conversation.settings);
+  showDraft(conversation.turns.length ? conversation.id : "new");
+  resume(conversation, { again: true });
+  show();
+  scrollToEnd();
+}
+
+const openNew = () => open(store.newConversation(store.openConversation().settings));
+
+/** Follows the replies that have not ended. With `again`, also another tab's that this one could not read before. */
+function resume(conversation, { again = false } = {}) {
+  const turn = !followers.has(conversation) && conversation.turns.find(({ reply }) => !reply.over || (again && reply.elsewhere));
+  if (!turn) return;
+  if (turn.reply.elsewhere) Object.assign(turn.reply, { over: false, elsewhere: false, keyRefused: false, status: "in_progress", requestId: null });
+  follow(conversation, turn, false);
+}
+
+/** With `turn`, its question is asked again. */
+function ask(question, turn) {
+  const conversation = store.openConversation();
+  const settings = !followers.has(conversation) && question.trim() && !keyMissing() && readSettings();
+  if (!settings) return false;
+  if (followers.size >= MAX_RUNNING) return toast(`${MAX_RUNNING} chats are being answered. Wait for one, or stop it.`);
+  conversation.settings.model = chosenModel();
+  conversation.updated = Date.now();
+  moveDraft(conversation.id);
+  const reply = newReply({ model: chosenModel(), ...settings });
+  if (turn) Object.assign(turn, { earlier: store.answerOf(turn).text ? store.answerOf(turn) : undefined, reply });
+  else conversation.turns.push((turn = { id: randomId(), question: question.toWellFormed(), reply }));
+  follow(conversation, turn, true);
+  scrollToEnd();
   return true;
 }
 
-function append({ question, reply }) {
-  const view = new TurnView(question);
-  view.show(reply);
-  list.append(view.element);
-  return view;
-}
-
-async function follow({ reply }, view, messages) {
-  let savedStatus = null;
-  const mine = new Follower(reply, () => {
-    view.show(reply, mine.reconnecting);
-    // Saving when the status changes is enough: after a reload, the gateway has the text in between.
-    if (reply.id && reply.status !== savedStatus) save();
-    savedStatus = reply.id && reply.status;
-  });
-  follower = mine;
-  showControls();
-  await mine.run(messages);
-  if (follower === mine) follower = null;
-  save();
-  showControls();
-}
-
-function save() {
-  if (!savedTurns.write(turns)) toast("This conversation cannot be kept over a reload");
-}
-
-function showControls() {
-  if (document.activeElement === byId(follower ? "send" : "stop") && matchMedia("(pointer: fine)").matches) message.focus();
-  byId("send").hidden = Boolean(follower);
-  byId("stop").hidden = !follower;
-  byId("welcome").hidden = turns.length > 0;
-}
-
-function fitMessage() {
-  message.style.height = "auto";
-  message.style.height = `${message.scrollHeight}px`;
-}
-
-message.oninput = fitMessage;
-message.onkeydown = (event) => {
-  // A phone's keyboard has no Shift+Enter, and while composing, Enter picks a word.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
-};
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  if (ask(message.value)) message.value = "";
-  fitMessage();
-};
-byId("starters").onclick = ({ target }) => target.matches("button") && ask(target.textContent);
-// Stop appears where Send was, so the second click of a double click must not stop the reply.
-byId("stop").onclick = ({ detail }) => {
-  if (detail < 2) follower?.stop();
-};
-byId("new-chat").onclick = () => {
-  follower?.stop();
-  follower = null;
-  turns = [];
-  list.replaceChildren();
-  save();
-  showControls();
-  message.focus();
-};
-list.onclick = ({ target }) => {
-  if (!target.dataset.action) return;
-  const index = [...list.children].indexOf(target.closest(".turn"));
-  const { question, reply } = turns[index];
-  const actions = {
-    retry: () => ask(question, { again: true }),
-    text: () => copy(reply.text),
-    curl: () => copy(asCurl(reply.settings, messagesFor(index))),
-    python: () => copy(asPython(reply.settings, messagesFor(index))),
+function follow(conversation, turn, fresh) {
+  const reply = turn.reply;
+  let saved;
+  const changed = () => {
+    // Saving at these changes is enough: after a reload, the gateway has the text in between.
+    if (saved === (saved = [reply.id, reply.status, reply.over, Boolean(reply.text)].join())) return showTurn(turn);
+    if (reply.over) followers.delete(conversation);
+    if (reply.keyRefused) pollNow();
+    store.save(conversation);
+    reconcile(conversation);
   };
-  actions[target.dataset.action]();
-};
-addEventListener("keydown", ({ key, isComposing }) => {
-  const taken = isComposing || byId("chat").hidden || document.querySelector("dialog[open], :popover-open");
-  if (key === "Escape" && !taken) follower?.stop();
-});
-addEventListener("pagehide", save);
+  const follower = new Follower(reply, changed);
+  followers.set(conversation, follower);
+  changed();
+  follower.run(store.messagesFor(conversation, turn), fresh);
+}
 
-// The view follows the reply until the reader scrolls up.
-let lastTop = 0;
-scroller.onscroll = () => {
-  const { scrollTop, scrollHeight, clientHeight } = scroller;
-  const below = scrollHeight - scrollTop - clientHeight;
-  atEnd = scrollTop < lastTop ? below < 2 : atEnd || below < NEAR_END_PIXELS;
-  lastTop = scrollTop;
+/** Another tab may have ended, replaced, added or deleted a reply. */
+function reconcile(conversation) {
+  const follower = followers.get(conversation);
+  if (follower && !conversation.turns.some(({ reply }) => reply === follower.reply)) follower.stop();
+  if (conversation === store.openConversation()) resume(conversation);
+  show();
+}
+
+function afterDelete(conversation) {
+  setDraft(conversation.id, "");
+  if (conversation === store.openConversation()) openNew();
+  reconcile(conversation);
+}
+
+function changeSetting(name, value) {
+  const conversation = store.openConversation();
+  conversation.settings[name] = value;
+  savedSettings.write(conversation.settings);
+  store.save(conversation);
+  show();
+}
+
+onSetting(changeSetting);
+onPick(changeSetting);
+onCompose({ ask, stop: () => followers.get(store.openConversation())?.stop() });
+onHistory({
+  open(conversation, click) {
+    open(conversation);
+    focusMessage(click);
+  },
+  remove(conversation, click) {
+    const { reply } = conversation.turns.at(-1);
+    if (!followers.has(conversation) && (!reply.over || reply.elsewhere)) release(reply, ownerKey(reply) ?? currentKey());
+    store.remove(conversation);
+    afterDelete(conversation);
+    if (byId("history-panel").matches(":popover-open")) byId("history-panel").querySelector("button").focus();
+    else focusMessage(click);
+  },
+});
+store.watchOtherTabs((conversation) => {
+  if (!conversation.turns.length) return afterDelete(conversation);
+  if (conversation === store.openConversation()) showSettings(conversation.settings);
+  reconcile(conversation);
+});
+byId("new-chat").onclick = (click) => {
+  if (store.openConversation().turns.length) openNew();
+  focusMessage(click);
 };
-new ResizeObserver(() => atEnd && scroller.scrollTo(0, scroller.scrollHeight)).observe(list);
+byId("starters").onclick = (click) => {
+  if (click.target.matches("button") && ask(click.target.textContent)) focusMessage(click);
+};
+list.onclick = (click) => {
+  if (!click.target.dataset.action) return;
+  const [turn, view] = [...views].find(([, { element }]) => element.contains(click.target));
+  const [{ text, settings }, messages] = [store.answerOf(turn), store.messagesFor(store.openConversation(), turn)];
+  const actions = {
+    retry: () => ask(turn.question, turn) && focusMessage(click),
+    text: () => copy(text),
+    raw: () => {
+      view.raw = !view.raw;
+      showTurn(turn);
+    },
+    curl: () => copy(asCurl(settings, messages)),
+    python: () => copy(asPython(settings, messages)),
+  };
+  actions[click.target.dataset.action]();
+};
+addEventListener("pagehide", () => [...followers.keys()].forEach(store.save));

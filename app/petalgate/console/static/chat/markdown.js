@@ -6,8 +6,8 @@ import { highlight } from "./highlight.js";
 
 const MAX_CHARACTERS = 2 ** 15;
 const PAUSE_MS = 80;
-const RETRY_MS = 2000;
-const MAX_RETRIES = 5;
+const RETRY_MS = 1000;
+const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
 
 // The one way from a string to HTML that the content security policy leaves open.
 const policy = window.trustedTypes?.createPolicy("markdown", { createHTML: (html) => html });
@@ -20,13 +20,17 @@ function render(text) {
   return rendered;
 }
 
+/** Not `dir="auto"`, which ignores the text of a nested list or quote that has a direction of its own. */
+const directionOf = ({ textContent }) => (RIGHT_TO_LEFT.test(textContent.match(/\p{L}/u)?.[0] ?? "") ? "rtl" : "ltr");
+
 function elements(html) {
   const template = h("template");
   template.innerHTML = policy?.createHTML(html) ?? html;
   for (const code of template.content.querySelectorAll("pre > code")) {
     const language = code.className.replace(/^language-/, "");
-    code.parentNode.replaceWith(codeBlock(language || "text", h("code", {}, highlight(code.textContent, language))));
+    code.parentNode.replaceWith(codeBlock(code.dataset.info || "text", h("code", {}, highlight(code.textContent, language))));
   }
+  for (const block of template.content.querySelectorAll("ul, ol, blockquote, table")) block.dir = directionOf(block);
   return [...template.content.children];
 }
 
@@ -37,27 +41,33 @@ export class MarkdownView {
   #text = "";
   #shown = "";
   #busy = false;
+  #wanted = false;
   element = h("div", { class: "markdown" }, this.#settled, this.#open);
 
-  /** `text` must begin with the text of the call before. */
-  show(text) {
+  /**
+   * `text` must begin with the text of the call before. What could not be rendered is tried again.
+   * A `whole` text shows as it is until it has been rendered.
+   */
+  show(text, whole) {
     this.#text = text.replace(/\r\n?/g, "\n");
+    this.#wanted = true;
+    if (whole && !this.#shown && this.#text) this.#showPlain();
     if (!this.#busy) this.#catchUp();
   }
 
   async #catchUp() {
     this.#busy = true;
-    for (let failures = 0; this.#shown !== this.#text && failures < MAX_RETRIES; ) {
+    while (this.#wanted && this.#shown !== this.#text) {
+      this.#wanted = false;
       try {
         await this.#renderOnce();
-        failures = 0;
+        this.#wanted = true;
+        await sleep(PAUSE_MS);
       } catch {
         this.#showPlain();
-        failures++;
+        await sleep(RETRY_MS);
       }
-      await sleep(failures ? RETRY_MS : PAUSE_MS);
     }
-    if (this.#shown !== this.#text) this.#showPlain();
     this.#busy = false;
   }
 

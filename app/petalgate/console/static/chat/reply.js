@@ -1,73 +1,109 @@
 // One reply, run as a background response so that it outlives its connection and the page.
 
-import { ApiError, call, events, sleep } from "../api.js";
+import { ApiError, currentKey, events } from "../api.js";
+import { keyProblem } from "../key.js";
+import { MAX_ATTEMPTS, PASSING, findResponses, own, ownerKey, pause, release } from "./responses.js";
+import { randomId } from "../storage.js";
 
-const MAX_RECONNECTS = 60;
-const MAX_PAUSE_MS = 5000;
-const PASSING = [0, 429, 502, 503, 504];
+// A request that was on its way at a reload gets this many looks before it is sent again.
+const LOOKS = 4;
 const TEXTS = { "response.output_text.delta": "text", "response.reasoning_text.delta": "reasoning" };
 const ENDS = ["response.completed", "response.incomplete", "response.failed"];
 
-/** Plain data, which a reload can go on from: `text` and `reasoning` hold the events up to `cursor`. */
-export const newReply = (settings) => ({ settings, id: null, cursor: -1, text: "", reasoning: "", status: "queued", over: false });
-
-async function forget(id) {
-  for (let failures = 0; failures < MAX_RECONNECTS; failures++) {
-    const error = await call("DELETE", `v1/responses/${id}`).then(() => null, (error) => error);
-    if (!PASSING.includes(error?.status)) return;
-    await sleep(Math.min(250 * 2 ** failures, MAX_PAUSE_MS));
-  }
+/**
+ * Plain data, which a reload can go on from: `text` and `reasoning` hold the events up to `cursor`.
+ * The gateway finds the response by `tag` until the first event brings its `id`.
+ */
+export function newReply(settings) {
+  const reply = { settings, tag: randomId(), began: Date.now(), id: null, cursor: -1, text: "", reasoning: "", status: "queued", over: false };
+  own(reply);
+  return reply;
 }
 
 export class Follower {
-  #reply;
   #changed;
   #abort = new AbortController();
-  #stopping = false;
+  #key;
   #sentAt = null;
   #firstAt = null;
+  #refused = false;
   reconnecting = false;
 
   constructor(reply, changed) {
-    this.#reply = reply;
+    this.reply = reply;
     this.#changed = changed;
+    this.#key = ownerKey(reply) ?? currentKey();
   }
 
-  /** Without `messages`, it picks up a reply that an earlier page began. */
-  async run(messages) {
-    const reply = this.#reply;
+  /** Sends `messages` if the reply is `fresh`. Else it picks up a reply that another page began. */
+  async run(messages, fresh) {
+    const reply = this.reply;
     try {
-      if (messages) await this.#start(messages);
-      if (!reply.id) throw new ApiError("the connection was lost before the gateway took the request");
+      if (fresh) await this.#start(messages);
+      else if (!reply.id) await this.#recover(messages);
       if (!reply.over) await this.#resume();
     } catch (error) {
-      const status = this.#stopping ? "cancelled" : "failed";
-      Object.assign(reply, { over: true, status, error: error.message, requestId: error.requestId });
+      if (reply.over) return;
+      const message = error.status === 401 ? keyProblem(error, this.#key) : error.message;
+      // The tab that began the reply may yet finish it, and another key may read it.
+      const elsewhere = ownerKey(reply) === undefined;
+      this.#end({ status: "failed", error: message, requestId: error.requestId, keyRefused: error.status === 401, elsewhere });
     }
-    this.reconnecting = false;
-    this.#changed();
-    // The tab holds the conversation, so the gateway need not. This also ends a reply that was given up on.
-    if (reply.id) forget(reply.id);
   }
 
-  async stop() {
-    this.#stopping = true;
-    // Without an id there is nothing to cancel yet; the first event brings it.
-    if (!this.#reply.id) return;
-    const cancelled = await call("POST", `v1/responses/${this.#reply.id}/cancel`).catch(() => null);
-    if (!cancelled) this.#abort.abort();
+  /** At once, whatever the state of the connection. The gateway is told as soon as it can be. */
+  stop() {
+    if (!this.reply.over) this.#end({ status: "cancelled" });
+  }
+
+  #end(fields) {
+    Object.assign(this.reply, fields, { over: true });
+    this.reconnecting = false;
+    this.#abort.abort();
+    this.#changed();
+    // The browser has saved the reply by now, so the gateway need not keep it.
+    if (!this.reply.elsewhere) release(this.reply, this.#key, this.#refused);
   }
 
   async #start(input) {
-    const { model, system, sampling } = this.#reply.settings;
+    const reply = this.reply;
+    const { model, system, sampling } = reply.settings;
     const { max_tokens, ...rest } = sampling;
     const body = { model, instructions: system || undefined, input, max_output_tokens: max_tokens, ...rest };
     this.#sentAt = performance.now();
-    await this.#read("POST", "v1/responses", { ...body, background: true, stream: true });
+    let lost = new ApiError("the connection was lost before the gateway took the request");
+    try {
+      await this.#read("POST", "v1/responses", { ...body, metadata: { petalgate_tag: reply.tag }, background: true, stream: true });
+    } catch (error) {
+      this.#refused = error.status >= 400 && error.status < 500;
+      if (reply.over || (reply.id ? !PASSING.includes(error.status) : error.status)) throw error;
+      lost = error;
+    }
+    // The request may have arrived although no answer did.
+    if (!reply.id && !(await this.#find().catch(() => false))) throw lost;
+  }
+
+  async #recover(messages) {
+    for (let looks = 0, failures = 0; looks < LOOKS; await pause(looks + failures)) {
+      try {
+        if (this.reply.tag && (await this.#find())) return;
+        looks++;
+      } catch (error) {
+        if (!PASSING.includes(error.status) || this.reply.over || ++failures > MAX_ATTEMPTS) throw error;
+      }
+    }
+    if (ownerKey(this.reply) === undefined) throw new ApiError("the page was closed before the gateway took the request");
+    await this.#start(messages);
+  }
+
+  async #find() {
+    const [id = null] = await findResponses(this.reply.tag, this.#key);
+    this.#abort.signal.throwIfAborted();
+    return (this.reply.id = id);
   }
 
   async #resume() {
-    const reply = this.#reply;
+    const reply = this.reply;
     // Events that are replayed after a reconnection come in a burst, which says nothing about speed.
     this.#sentAt = this.#firstAt = null;
     reply.resumed = true;
@@ -75,31 +111,32 @@ export class Follower {
       const before = reply.cursor;
       this.reconnecting = true;
       this.#changed();
-      if (failures) await sleep(Math.min(125 * 2 ** failures, MAX_PAUSE_MS));
+      if (failures) await pause(failures);
       try {
         await this.#read("GET", `v1/responses/${reply.id}?stream=true&starting_after=${reply.cursor}`);
       } catch (error) {
         if (!PASSING.includes(error.status) || this.#abort.signal.aborted) throw error;
       }
       if (reply.cursor > before) failures = 0;
-      if (failures >= MAX_RECONNECTS) throw new ApiError("the connection to the gateway was lost");
+      if (failures >= MAX_ATTEMPTS) throw new ApiError("the connection to the gateway was lost");
     }
   }
 
   async #read(method, path, body) {
-    for await (const event of events(method, path, body, this.#abort.signal)) {
+    for await (const event of events(method, path, body, this.#abort.signal, this.#key)) {
+      if (this.reply.over) return;
       this.reconnecting = false;
       this.#take(event);
-      this.#changed();
+      if (!this.reply.over) this.#changed();
     }
   }
 
   #take(event) {
-    const [reply, { type, response }, now] = [this.#reply, event, performance.now()];
-    if (type === "error") throw new ApiError(event.message, 500);
+    const [reply, { type, response }, now] = [this.reply, event, performance.now()];
+    // A gateway that shuts down hands the response on, so that error passes.
+    if (type === "error") throw new ApiError(event.message, event.code === "model_unavailable" ? 503 : 500);
     reply.cursor = event.sequence_number;
     if (response) Object.assign(reply, { id: response.id, status: response.status });
-    if (type === "response.created" && this.#stopping) this.stop();
     if (type in TEXTS) {
       reply[TEXTS[type]] += event.delta;
       if (this.#sentAt !== null && this.#firstAt === null) {
@@ -108,10 +145,9 @@ export class Follower {
       }
     }
     if (ENDS.includes(type)) {
-      Object.assign(reply, { over: true, error: response.error?.message, tokens: response.usage?.output_tokens });
-      if (this.#firstAt !== null && reply.tokens > 1 && now > this.#firstAt) {
-        reply.tokensPerSecond = (1000 * (reply.tokens - 1)) / (now - this.#firstAt);
-      }
+      const tokens = response.usage?.output_tokens;
+      if (this.#firstAt !== null && tokens > 1 && now > this.#firstAt) reply.tokensPerSecond = (1000 * (tokens - 1)) / (now - this.#firstAt);
+      this.#end({ error: response.error?.message, tokens });
     }
   }
 }

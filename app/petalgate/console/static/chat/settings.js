@@ -1,28 +1,18 @@
-// The model, system prompt and sampling values of the next request.
+// The form of a conversation's system prompt and sampling values.
 
 import { byId } from "../dom.js";
-import { savedSettings } from "../storage.js";
 
-const [form, select] = ["settings", "model"].map(byId);
+const form = byId("settings");
 const fields = [...form.elements].filter((field) => field.name);
-const saved = savedSettings.read({});
 
-for (const field of fields) field.value = saved[field.name] ?? "";
 form.onsubmit = (event) => event.preventDefault();
-form.oninput = ({ target }) => {
-  saved[target.name || "model"] = target.value;
-  savedSettings.write(saved);
-};
-select.append(new Option("None yet", ""));
 
-export const chosenModel = () => select.value;
+export function showSettings(values) {
+  for (const field of fields) if (field.value !== (values[field.name] ?? "")) field.value = values[field.name] ?? "";
+}
 
-export function offerModels(ids) {
-  if (!ids.length || ids.join("\n") === [...select.options].map((option) => option.value).join("\n")) return;
-  const wanted = saved.model ?? select.value;
-  // The end of an id tells models apart, and a narrow field would cut it off.
-  const label = (id) => id.replace(/^(.+)\/([^/]+)$/, "$2 ($1)");
-  select.replaceChildren(...ids.map((id) => new Option(label(id), id, false, id === wanted)));
+export function onSetting(changed) {
+  form.oninput = ({ target }) => changed(target.name, target.value);
 }
 
 /** Null if a field is wrong, which is then pointed out. */
@@ -34,7 +24,6 @@ export function readSettings() {
   }
   const numbers = fields.filter((field) => field.type === "number" && field.value !== "");
   return {
-    model: select.value || undefined,
     system: form.elements.system.value.trim(),
     sampling: Object.fromEntries(numbers.map((field) => [field.name, field.valueAsNumber])),
   };
