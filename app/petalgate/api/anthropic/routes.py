@@ -5,8 +5,10 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from petalgate.api.anthropic.encoder import MessageEncoder
+from petalgate.api.anthropic.reply_schemas import InputTokenCount, MessageReply
 from petalgate.api.anthropic.schemas import MessagesRequest
 from petalgate.api.prompts import compile_conversation, tokenize_prompt
+from petalgate.api.reply_schema import documented
 from petalgate.server.http.body import JsonRoute
 from petalgate.server.http.dependencies import PoolDep, SettingsDep
 from petalgate.server.http.encoding import json_response
@@ -16,7 +18,7 @@ from petalgate.server.http.streaming import encoded_response
 router = APIRouter(route_class=JsonRoute, responses=MESSAGES_ERROR_RESPONSES)
 
 
-@router.post(MESSAGES_PATH)
+@router.post(MESSAGES_PATH, responses=documented(MessageReply, "from `message_start` to `message_stop`."))
 async def create_message(
     body: MessagesRequest, pool: PoolDep, settings: SettingsDep, http: Request
 ) -> Response:
@@ -30,7 +32,7 @@ async def create_message(
     return encoded_response(request, encoder, settings.ping_interval if body.stream else None)
 
 
-@router.post(f"{MESSAGES_PATH}/count_tokens")
+@router.post(f"{MESSAGES_PATH}/count_tokens", responses=documented(InputTokenCount))
 async def count_tokens(body: MessagesRequest, pool: PoolDep, http: Request) -> Response:
     """The length of the prompt that the same request would start from."""
     # An output format adds nothing to the prompt.

@@ -14,9 +14,11 @@ from petalgate.api.openai.messages import (
     Message,
     ToolMode,
 )
+from petalgate.api.openai.reply_schemas import ChatCompletion
 from petalgate.api.openai.structured_outputs import ChoicesOptions
 from petalgate.api.prompts import compile_conversation
 from petalgate.api.reasoning import template_variables
+from petalgate.api.reply_schema import documented
 from petalgate.api.request_schema import MAX_TOOLS, RequestSchema
 from petalgate.api.sampling_options import StreamOptions, TokenCount
 from petalgate.chat.conversation import Conversation, ToolConfig
@@ -34,7 +36,7 @@ from petalgate_proto.v1 import worker_pb2 as pb
 
 router = APIRouter(route_class=JsonRoute)
 
-_EXAMPLE: Json = {"messages": [{"role": "user", "content": "Hello!"}]}
+_EXAMPLE: Json = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
 _MESSAGE_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
 
@@ -174,7 +176,7 @@ def _choice(index: int, delta: Json, finish: str | None = None) -> Json:
     return {"index": index, "delta": delta, "logprobs": None, "finish_reason": finish}
 
 
-@router.post("/v1/chat/completions")
+@router.post("/v1/chat/completions", responses=documented(ChatCompletion, "`chat.completion.chunk` objects."))
 async def create_chat_completion(
     body: ChatRequest,
     pool: PoolDep,

@@ -8,8 +8,10 @@ from pydantic import AliasChoices, ConfigDict, Field
 
 from petalgate.api.openai.choices import ChoicesEncoder
 from petalgate.api.openai.logprobs import completion_logprobs, locate_prompt_tokens
+from petalgate.api.openai.reply_schemas import Completion
 from petalgate.api.openai.structured_outputs import ChoicesOptions
 from petalgate.api.prompts import compile_schemas
+from petalgate.api.reply_schema import documented
 from petalgate.api.sampling_options import StreamOptions, Texts, TokenCount, TokenIds
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.pool.generation import Generation
@@ -86,7 +88,7 @@ class _CompletionEncoder(ChoicesEncoder):
         return {"index": delta.choice, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
 
 
-@router.post("/v1/completions")
+@router.post("/v1/completions", responses=documented(Completion, "`text_completion` objects."))
 async def create_completion(
     body: CompletionRequest, pool: PoolDep, settings: SettingsDep, http: Request
 ) -> Response:

@@ -7,12 +7,15 @@ from functools import partial
 from typing import Annotated
 
 import orjson
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Header, Path, Query, Request, Response
 
 from petalgate.api.openai.responses.checkpoint import event_builder, make_checkpoint
 from petalgate.api.openai.responses.events import response_id_of
+from petalgate.api.openai.responses.reply_schemas import DeletedResponse, ResponseObject, ResponseToken
 from petalgate.api.openai.responses.schemas import ITEMS, Item, ItemReference, ResponseRequest
+from petalgate.api.openai.responses.tags import id_prefix
 from petalgate.api.prompts import compile_conversation
+from petalgate.api.reply_schema import documented
 from petalgate.auth.authenticator import TOKEN_SECONDS, Authenticator, Caller
 from petalgate.json_values import Json, dumps
 from petalgate.pool.errors import GatewayError, InvalidRequestError
@@ -33,9 +36,12 @@ from petalgate.storage.responses import StoredEvent, StoredResponse, response_so
 router = APIRouter(route_class=JsonRoute)
 
 _SSE_EVENT = b"id: %d\nevent: %s\ndata: %s\n\n"
+_RESPONSE_OR_EVENTS = documented(ResponseObject, "from `response.created` to the one that ends it.")
+
+_ResponseId = Annotated[str, Path(description="The `id` that `POST /v1/responses` gave.")]
 
 
-@router.post("/v1/responses")
+@router.post("/v1/responses", responses=_RESPONSE_OR_EVENTS)
 async def create_response(
     body: ResponseRequest,
     pool: PoolDep,
@@ -56,7 +62,8 @@ async def create_response(
     model = pool.model_state(body.model or None)
     build = partial(body.conversation, model, items, toolbox)
     conversation, constraint = await compile_conversation(http, build, stored_tools=bool(toolbox.by_name))
-    request = body.request("resp_", (conversation.chat(),), body.max_output_tokens, constraint=constraint)
+    prefix = id_prefix(caller.owner, body.metadata)
+    request = body.request(prefix, (conversation.chat(),), body.max_output_tokens, constraint=constraint)
     resumable = body.background and runner.keeps_checkpoints
 
     async def respond(generation: Generation) -> Response:
@@ -90,9 +97,9 @@ async def create_response(
         raise
 
 
-@router.get("/v1/responses/{response_id}")
+@router.get("/v1/responses/{response_id}", responses=_RESPONSE_OR_EVENTS)
 async def retrieve_response(
-    response_id: str,
+    response_id: _ResponseId,
     runner: RunnerDep,
     caller: CallerDep,
     settings: SettingsDep,
@@ -111,8 +118,10 @@ async def retrieve_response(
     return _stream(runner.follow(response_id, after), after, settings.ping_interval)
 
 
-@router.post("/v1/responses/{response_id}/token")
-async def create_token(response_id: str, runner: RunnerDep, caller: CallerDep, http: Request) -> Response:
+@router.post("/v1/responses/{response_id}/token", responses=documented(ResponseToken))
+async def create_token(
+    response_id: _ResponseId, runner: RunnerDep, caller: CallerDep, http: Request
+) -> Response:
     """For an EventSource, which can send no header: with `?token=`, this one response can be read without a key."""
     await _find(runner, caller, response_id)
     authenticator: Authenticator = http.app.state.authenticator
@@ -120,14 +129,14 @@ async def create_token(response_id: str, runner: RunnerDep, caller: CallerDep, h
     return json_response({"token": authenticator.token(response_id, expires_at), "expires_at": expires_at})
 
 
-@router.post("/v1/responses/{response_id}/cancel")
-async def cancel_response(response_id: str, runner: RunnerDep, caller: CallerDep) -> Response:
+@router.post("/v1/responses/{response_id}/cancel", responses=documented(ResponseObject))
+async def cancel_response(response_id: _ResponseId, runner: RunnerDep, caller: CallerDep) -> Response:
     """A response that is already over stays as it is."""
     return json_response(orjson.loads((await _stop(runner, caller, response_id)).body))
 
 
-@router.delete("/v1/responses/{response_id}")
-async def delete_response(response_id: str, runner: RunnerDep, caller: CallerDep) -> Response:
+@router.delete("/v1/responses/{response_id}", responses=documented(DeletedResponse))
+async def delete_response(response_id: _ResponseId, runner: RunnerDep, caller: CallerDep) -> Response:
     await _stop(runner, caller, response_id)
     await runner.store.delete(response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})

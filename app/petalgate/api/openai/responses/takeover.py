@@ -151,6 +151,7 @@ class ResponseTakeover:
         key = await self._key(claimed.owner)
         self._pool.resume(generation)
         if key:
+            generation.stats.key = key.name
             self._count_against_limits(key, generation, has_started=claimed.progress is not None)
         return self._runner.start(
             generation,
