@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from tests.browser.console import STORY
 
 
-def test_a_killed_node_turns_up_on_the_map_and_the_reply_goes_on(console, swarm):
+def test_a_killed_node_turns_up_on_the_map_and_the_reply_goes_on(console, swarm, running):
     page, victim = console.page, swarm.status()["nodes"][1]
     start, end = victim["blocks"]
     console.add_to_requests(ignore_eos=True)
@@ -29,6 +29,7 @@ def test_a_killed_node_turns_up_on_the_map_and_the_reply_goes_on(console, swarm)
         expect(row.locator(".bar.lost")).to_contain_text(f"{start}:{end}")
         expect(page.locator(".cells .missing")).to_have_count(end - start)
         assert re.match(rf"petalgate .*--blocks {start}:{end}", console.copied("Copy"))
+        expect(page.locator(".gaps")).to_contain_text(f"The cluster secret is in {running.secret_file}")
         expect(page.locator("#health")).to_have_text("Unavailable")
         expect(page.locator(".events .bad")).to_contain_text(f"{start}:{end}")
     finally:

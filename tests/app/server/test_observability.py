@@ -50,7 +50,7 @@ def test_a_move_and_a_lost_node_are_counted_and_logged(pool):
         peer_id="Qm123456", blocks=pb.BlockRange(start=2, end=4), address="/ip4/10.0.0.2/tcp/1/p2p/Qm123456"
     )
     gateway, first, second = pool(*[{"num_blocks": 4, "nodes": [node]}] * 2)
-    gateway.wait_until(lambda status: len(status["events"]) == 3, "the first events")
+    gateway.wait_until(lambda status: len(status["events"]) == 4, "the first events")
     assert gateway.status()["nodes"][0]["host"] == "10.0.0.2"
     stream = gateway.stream(prompt="a")
     first.next_call()
@@ -63,10 +63,10 @@ def test_a_move_and_a_lost_node_are_counted_and_logged(pool):
     second.state.ClearField("nodes")
 
     kinds = {"worker_lost", "stream_moved", "node_lost", "stream_rerouted"}
-    wait_for(lambda: {event["kind"] for event in gateway.status()["events"][3:]} == kinds, kinds)
+    wait_for(lambda: {event["kind"] for event in gateway.status()["events"][4:]} == kinds, kinds)
     ((model,), value) = gateway.status()["models"], scrape(gateway)
     assert (model["ready"], model["gaps"][0]["blocks"]) == (False, [2, 4])
-    assert model["gaps"][0]["command"] == "petalgate node --model org/name --peer ADDRESS --blocks 2:4"
+    assert model["gaps"][0]["command"] == "petalgate node --model org/name --blocks 2:4"
     assert [
         value(name) for name in ("moves_total", "reroutes_total", "model_coverage_ratio", "model_ready")
     ] == [1, 2, 0.5, 0]

@@ -1,23 +1,25 @@
 """The state of the cluster, as `/admin/status` gives it."""
 
-import shlex
 import time
-from importlib.metadata import version
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from petalgate.pool.metrics import GatewayMetrics, sum_samples
+from petalgate.api.admin.gaps import Gap, JoinOptions, find_gaps
+from petalgate.pool.load_history import LoadSample, Totals, read_totals
+from petalgate.pool.model_kinds import ModelKind, kind_of
+from petalgate.pool.node_tracker import host_of
 from petalgate.pool.pool import WorkerPool
 from petalgate.pool.registry import NodeReport
 from petalgate.pool.worker_client import WorkerClient
-from petalgate_common.block_ranges import uncovered_ranges
+from petalgate_common.version import VERSION
 from petalgate_proto.v1 import worker_pb2 as pb
 
-ModelKind = Literal["chat", "embedding", "rerank"]
+ModelPhase = Literal["serving", "shutting_down", "stopped", "unavailable"]
 
-_VERSION = version("petalgate")
-_KINDS: dict[int, ModelKind] = {pb.MODEL_KIND_EMBEDDING: "embedding", pb.MODEL_KIND_RERANK: "rerank"}
+# How long a lost node is listed, unless its blocks are still missing.
+_LOST_SECONDS = 60
 
 
 class _Process(BaseModel):
@@ -43,6 +45,8 @@ class WorkerStatus(_Process):
     fingerprint: str = ""
     prompt_fingerprint: str = ""
     pid: int | None
+    # Its `state` is "lost" because it was shut down.
+    stopped: bool = False
 
 
 class NodeStatus(_Process):
@@ -64,9 +68,10 @@ class NodeStatus(_Process):
     pid: int | None
 
 
-class Gap(BaseModel):
-    blocks: tuple[int, int]
-    command: str
+class AbsentNode(NodeStatus):
+    """A node as it was last reported. It is "unknown" while no worker can tell whether it is there."""
+
+    state: Literal["unknown", "lost"]
 
 
 class ModelStatus(BaseModel):
@@ -77,18 +82,8 @@ class ModelStatus(BaseModel):
     window: int
     gaps: list[Gap]
     kind: ModelKind = "chat"
-
-
-class Totals(BaseModel):
-    """Since the gateway started."""
-
-    requests: int
-    prompt_tokens: int
-    completion_tokens: int
-    first_tokens: int
-    first_token_seconds: float
-    token_gaps: int
-    token_gap_seconds: float
+    # "stopped": all its workers were shut down, as by an unload. None from a gateway of the first release.
+    state: ModelPhase | None = None
 
 
 class Event(BaseModel):
@@ -107,60 +102,90 @@ class Status(BaseModel):
     time: float
     # The gateway's.
     version: str = ""
+    started_at: float | None = None
+    # The gateway finishes its streams, and refuses new requests.
+    draining: bool = False
+    absent_nodes: list[AbsentNode] = []
+    # A sample a second for the last two minutes, if asked for.
+    history: list[LoadSample] = []
 
 
-def cluster_status(pool: WorkerPool, join_url: str | None = None, *, has_secret: bool = False) -> Status:
+def cluster_status(
+    pool: WorkerPool,
+    join_url: str | None = None,
+    *,
+    has_secret: bool = False,
+    secret_file: Path | None = None,
+    history: bool = False,
+) -> Status:
     """`join_url` is the gateway's own URL, if `petalgate join` works with it."""
     clients = pool.registry.distinct()
     nodes = [_node(report) for report in pool.registry.nodes().values()]
     nodes.sort(key=lambda node: (node.model, node.blocks, node.peer_id))
-
-    def model_status(model: str) -> ModelStatus:
-        states = [(c.state, c.connected) for c in clients if c.state and c.state.model == model]
-        peer = next((node.address for node in nodes if node.model == model and node.address), "ADDRESS")
-        start = ["join", join_url] if join_url else ["node", "--model", model, "--peer", peer]
-        command = shlex.join(["petalgate", *start, *["--secret", "SECRET"] * has_secret])
-        ready = bool(pool.dispatcher.ready(model))
-        gaps = _gaps([state for state, connected in states if connected])
-        return ModelStatus(
-            id=model,
-            num_blocks=max(state.num_blocks for state, _ in states),
-            ready=ready,
-            problem="" if ready else pool.dispatcher.why_unavailable(model),
-            window=pool.context_length(model),
-            gaps=[Gap(blocks=(a, b), command=f"{command} --blocks {a}:{b}") for a, b in gaps],
-            kind=_KINDS.get(states[0][0].kind, "chat"),
-        )
-
+    chat_models = {c.state.model for c in clients if c.state and kind_of(c.state) == "chat"}
+    options = JoinOptions(join_url, has_secret, secret_file, len(chat_models) == 1)
+    models = [_model(pool, model, clients, options) for model in pool.dispatcher.models()]
     return Status(
         workers=[_worker(client) for client in clients],
         nodes=nodes,
         queued=pool.dispatcher.queued,
-        models=[model_status(model) for model in pool.dispatcher.models()],
-        totals=_totals(pool.metrics),
+        models=models,
+        totals=read_totals(pool.metrics),
         events=[Event(**entry._asdict()) for entry in pool.event_log.entries],
         time=time.time(),
-        version=_VERSION,
+        version=VERSION,
+        started_at=pool.event_log.started_at,
+        draining=pool.draining,
+        absent_nodes=_absent_nodes(pool, nodes, models),
+        history=list(pool.load_history.samples) if history else [],
     )
 
 
-def _gaps(workers: list[pb.WorkerState]) -> list[tuple[int, int]]:
-    """The blocks for which none of these workers has a node."""
-    missing = [[(gap.start, gap.end) for gap in worker.missing_blocks] for worker in workers]
-    end = max((last for gaps in missing for _, last in gaps), default=0)
-    return uncovered_ranges((reachable for gaps in missing for reachable in uncovered_ranges(gaps, end)), end)
-
-
-def _totals(metrics: GatewayMetrics) -> Totals:
-    return Totals(
-        requests=int(sum_samples(metrics.generations, "_total")),
-        prompt_tokens=int(sum_samples(metrics.prompt_tokens, "_total")),
-        completion_tokens=int(sum_samples(metrics.completion_tokens, "_total")),
-        first_tokens=int(sum_samples(metrics.first_token, "_count")),
-        first_token_seconds=sum_samples(metrics.first_token, "_sum"),
-        token_gaps=int(sum_samples(metrics.between_tokens, "_count")),
-        token_gap_seconds=sum_samples(metrics.between_tokens, "_sum"),
+def _model(pool: WorkerPool, model: str, clients: list[WorkerClient], options: JoinOptions) -> ModelStatus:
+    workers = [(client, client.state) for client in clients if client.state and client.state.model == model]
+    ready = bool(pool.dispatcher.ready(model))
+    connected = [state for client, state in workers if client.connected]
+    serving = [state for state in connected if state.phase != pb.PHASE_DRAINING]
+    phase: ModelPhase = "serving" if ready else "unavailable"
+    if not connected and _stopped(max(workers, key=lambda worker: worker[0].updated_at)[0]):
+        phase = "stopped"
+    elif pool.draining or (connected and not serving):
+        phase = "shutting_down"
+    return ModelStatus(
+        id=model,
+        num_blocks=max(state.num_blocks for _, state in workers),
+        ready=ready,
+        problem="" if ready else pool.dispatcher.why_unavailable(model),
+        window=pool.context_length(model),
+        gaps=find_gaps(connected, options),
+        kind=kind_of(workers[0][1]),
+        state=phase,
     )
+
+
+def _absent_nodes(pool: WorkerPool, live: list[NodeStatus], models: list[ModelStatus]) -> list[AbsentNode]:
+    gaps = {model.id: model.gaps for model in models if model.state != "stopped"}
+    reported = {node.peer_id for node in live}
+    absent = []
+    for peer, tracked in pool.event_log.node_tracker.nodes.items():
+        if (
+            peer in reported
+            or tracked.report.model not in gaps
+            or tracked.phase == "stopped"
+            or tracked.released
+        ):
+            continue
+        node, lost = _node(tracked.report._replace(workers=0)), tracked.phase == "lost"
+        missed = any(
+            gap.blocks[0] < node.blocks[1] and node.blocks[0] < gap.blocks[1] for gap in gaps[node.model]
+        )
+        if not lost or missed or time.monotonic() - tracked.since < _LOST_SECONDS:
+            absent.append(AbsentNode(**dict(node), state="lost" if lost else "unknown"))
+    return absent
+
+
+def _stopped(client: WorkerClient) -> bool:
+    return not client.connected and client.state is not None and client.state.phase == pb.PHASE_DRAINING
 
 
 def _worker(client: WorkerClient) -> WorkerStatus:
@@ -178,6 +203,7 @@ def _worker(client: WorkerClient) -> WorkerStatus:
         fingerprint=live.fingerprint,
         prompt_fingerprint=live.prompt_fingerprint,
         pid=live.pid or None,
+        stopped=_stopped(client),
         device=live.device,
         kernels=list(live.kernels),
         kernels_left_out=list(live.kernels_left_out),
@@ -191,8 +217,7 @@ def _node(node: NodeReport) -> NodeStatus:
         peer_id=state.peer_id,
         model=node.model,
         blocks=(state.blocks.start, state.blocks.end),
-        # /ip4/HOST/tcp/...
-        host="".join(state.address.split("/")[2:3]),
+        host=host_of(state.address),
         address=state.address,
         stock=state.stock,
         active=state.active,

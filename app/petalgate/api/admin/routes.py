@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from petalgate.api.admin.cluster_status import Status, cluster_status
+from petalgate.api.admin.gaps import find_secret_file
 from petalgate.pool.errors import InvalidRequestError
 from petalgate.server.http.body import JsonRoute
 from petalgate.server.http.dependencies import MachinesDep, PoolDep, SettingsDep
@@ -36,9 +37,18 @@ async def ready(pool: PoolDep) -> Health:
 
 
 @router.get("/admin/status")
-async def status(pool: PoolDep, settings: SettingsDep, machine_registry: MachinesDep) -> Status:
-    join_url = machine_registry.join_url(time.monotonic())
-    return cluster_status(pool, join_url, has_secret=bool(settings.secret or settings.secret_file))
+async def status(
+    pool: PoolDep, settings: SettingsDep, machine_registry: MachinesDep, history: bool = False
+) -> Status:
+    """The models, workers, nodes and events. With `history`, also the totals of the last two minutes."""
+    has_gaps = any(client.phase == "incomplete" for client in pool.registry.clients.values())
+    return cluster_status(
+        pool,
+        machine_registry.join_url(time.monotonic()),
+        has_secret=bool(settings.secret or settings.secret_file),
+        secret_file=find_secret_file(settings) if has_gaps else None,
+        history=history,
+    )
 
 
 @router.post("/admin/workers", include_in_schema=False)

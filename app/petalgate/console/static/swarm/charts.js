@@ -6,7 +6,7 @@ import { NONE, duration, number } from "../format.js";
 const WINDOW_SECONDS = 120;
 // Over a shorter interval, a few slow streams would look like spikes.
 const SMOOTHING_SECONDS = 5;
-// Polling stops while the tab is out of view; a chart's line breaks at such a gap.
+// A chart's line breaks where the gateway took no samples for this long.
 const MAX_HOLE_SECONDS = 10;
 const [WIDTH, HEIGHT] = [240, 60];
 
@@ -19,15 +19,21 @@ const CHARTS = [
 ];
 
 let samples = [];
+let startedAt;
 
-export function record({ time, queued, totals }) {
+function add({ time, queued, totals }) {
   const now = { time, queued, ...totals };
-  const last = samples.at(-1);
-  if (last && (time <= last.time || totals.requests < last.requests)) samples = [];
+  if (time <= samples.at(-1)?.time) samples = [];
   const before = samples.find((sample) => time - sample.time <= SMOOTHING_SECONDS + 0.5) ?? samples.at(-1);
   const joined = before && time - before.time <= MAX_HOLE_SECONDS;
   now.values = joined ? CHARTS.map((chart) => chart.value((name) => now[name] - before[name], now)) : null;
   samples = [...samples.filter((sample) => time - sample.time <= WINDOW_SECONDS), now];
+}
+
+export function record(status) {
+  if (status.history.length || status.started_at !== startedAt) samples = [];
+  startedAt = status.started_at;
+  [...status.history, status].forEach(add);
 }
 
 function roundUp(value) {
@@ -48,12 +54,13 @@ function chart({ title, format, floor }, index) {
   const line = drawn.map((run) => `M${run.join("L")}h0`).join("");
   const area = drawn.map((run) => `M${run[0][0]},${HEIGHT}L${run.join("L")}V${HEIGHT}Z`).join("");
   const latest = points.findLast(({ value }) => value !== null);
+  const empty = samples.at(-1).first_tokens ? "none in the last two minutes" : "none since the gateway started";
   return h(
     "figure",
     { class: "card chart" },
     h("figcaption", {}, title),
     h("p", { class: latest?.age ? "value past" : "value" }, latest ? format(latest.value) : NONE),
-    h("span", { class: "scale" }, latest ? format(top) : "no requests yet"),
+    h("span", { class: "scale" }, latest ? format(top) : empty),
     h(
       "svg",
       { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" },
@@ -65,4 +72,4 @@ function chart({ title, format, floor }, index) {
   );
 }
 
-export const charts = () => h("section", { class: "charts", "aria-label": "Load" }, CHARTS.map(chart));
+export const charts = () => h("section", { class: "charts", "aria-label": "Load", "data-key": "charts" }, CHARTS.map(chart));

@@ -1,95 +1,101 @@
-// The swarm view: block maps, charts, nodes, workers and events.
+// The swarm view: block maps, charts, nodes, workers and events. It also passes each poll on to the other admin views.
 
+import { byId, h } from "../dom.js";
+import { NONE, duration, number, span } from "../format.js";
 import { charts, record } from "./charts.js";
-import { byId, h, patch } from "../dom.js";
-import { NONE, clock, duration, number, span } from "../format.js";
-import { blockMap, nodeName } from "./map.js";
+import { patchKeyed } from "./keyed.js";
+import { modelCard, nodeBadge, nodeName } from "./map.js";
+import { modelsView } from "./models.js";
+import { adminKeyNotice, badge, card, gauge, moment, notice, table } from "./parts.js";
+import { requestsView } from "./requests.js";
 
-// How long a node that has gone stays on the map, unless another takes its blocks first.
-const LOST_SECONDS = 60;
-const STATE_TONES = { ready: "good", draining: "warn", connecting: "warn" };
-const EVENT_TONES = { worker_joined: "good", node_joined: "good", worker_lost: "bad", node_lost: "bad" };
+const MAX_EVENTS = 100;
+const STATE_TONES = { ready: "good", draining: "warn", connecting: "warn", stopped: "" };
+const EVENT_TONES = { started: "good", joined: "good", lost: "bad", stopped: "" };
 
 const board = byId("board");
-let known = [];
+// Oldest first. They include those that this page saw of earlier runs of the gateway.
+let events = [];
 
-function withLost({ nodes, models, time }) {
-  const unserved = ({ model, blocks: [start, end] }) =>
-    models.some(({ id, gaps }) => id === model && gaps.some(({ blocks }) => blocks[0] < end && start < blocks[1]));
-  const replaced = (old) => nodes.some((node) => !known.some(({ peer_id }) => peer_id === node.peer_id) && span(node.blocks) === span(old.blocks));
-  const lost = known
-    .filter((old) => !old.draining && !nodes.some((node) => node.peer_id === old.peer_id) && !replaced(old))
-    .map((old) => ({ lostAt: time, ...old }))
-    .filter((old) => time - old.lostAt < LOST_SECONDS || (unserved(old) && !nodes.some((node) => span(node.blocks) === span(old.blocks))));
-  return [...nodes, ...lost].sort((a, b) => a.blocks[0] - b.blocks[0] || a.blocks[1] - b.blocks[1]);
-}
+const hint = (text) => h("p", { class: "hint" }, text);
+const measured = (seconds) => (seconds ? duration(seconds) : NONE);
+const wrapped = (text) => h("span", { class: "wrapped" }, text ?? NONE);
 
 function meter(used, capacity) {
   if (!capacity) return NONE;
-  const share = Math.min(used / capacity, 1);
-  const gauge = h("span", { class: share >= 0.9 ? "gauge full" : "gauge", style: `--share: ${share}` });
-  return h("span", { class: "meter" }, gauge, `${number(used)} / ${number(capacity)}`);
+  return h("span", { class: "meter" }, gauge(used / capacity, used >= 0.9 * capacity ? "full" : ""), `${number(used)} / ${number(capacity)}`);
 }
 
-function table(title, columns, rows, empty) {
-  const cell = (content, index) => h("td", { "data-label": columns[index] }, content);
-  const head = h("thead", {}, h("tr", {}, columns.map((name) => h("th", { scope: "col" }, name))));
-  const body = h("tbody", {}, rows.map((cells) => h("tr", {}, cells.map(cell))));
-  return card(title, rows.length ? h("table", {}, head, body) : h("p", { class: "hint" }, empty));
+function versionOf(process, status) {
+  if (!process.version) return process.stock ? "stock Petals" : "unknown";
+  return [process.version, process.version !== status.version && [" ", badge("differs", "warn")]];
 }
 
-const card = (title, content) => h("section", { class: `card ${title.toLowerCase()}`, "aria-label": title }, h("h2", {}, title), content);
-const measured = (seconds) => (seconds ? duration(seconds) : NONE);
-const notice = (title, ...text) => h("section", { class: "notice" }, h("h2", {}, title), text);
-
-function nodeTable({ nodes, workers }) {
-  const rows = nodes.map((node) => [
-    [nodeName(node), node.stock && h("span", { class: "badge" }, "stock"), node.draining && h("span", { class: "badge warn" }, "draining")],
-    span(node.blocks),
-    node.active,
-    measured(node.step_seconds),
-    measured(node.round_trip_seconds),
-    meter(node.kv_used_tokens, node.kv_capacity_tokens),
-  ]);
-  const alone = workers.length > 0 && workers.every((worker) => worker.local);
-  const empty = alone ? "None: each worker holds the whole model." : "No worker is connected to a node.";
-  return table("Nodes", ["Node", "Blocks", "Active", "Step", "Round trip", "KV cache, tokens"], rows, empty);
+function nodeTable(status) {
+  const { nodes, workers, models } = status;
+  const columns = {
+    Node: (node) => h("span", { class: "label" }, nodeName(node), nodeBadge(node, nodes)),
+    Model: models.length > 1 && ((node) => wrapped(node.model)),
+    Blocks: (node) => span(node.blocks),
+    Active: (node) => node.active,
+    Step: (node) => measured(node.step_seconds),
+    "Round trip": (node) => measured(node.round_trip_seconds),
+    Version: (node) => versionOf(node, status),
+    "KV cache, tokens": (node) => meter(node.kv_used_tokens, node.kv_capacity_tokens),
+  };
+  const connected = workers.filter((worker) => worker.id && worker.state !== "lost");
+  const alone = connected.every((worker) => worker.local || models.find(({ id }) => id === worker.model)?.kind !== "chat");
+  const empty = !connected.length ? "Unknown: no worker is connected." : alone ? "None: each worker holds its whole model." : "No worker is connected to a node.";
+  return card("Nodes", nodes.length ? table(columns, nodes, (node) => node.peer_id) : hint(empty));
 }
 
-function workerTable({ workers, models }) {
-  const rows = workers.map((worker) => [
-    h("span", { class: "name", title: worker.address }, h("b", {}, worker.id ?? NONE), models.length > 1 ? worker.model : worker.address.replace(/^unix:.*\//, "")),
-    h("span", { class: `badge ${STATE_TONES[worker.state] ?? "bad"}` }, worker.state),
-    worker.waiting,
-    meter(worker.active, worker.max_active),
-  ]);
-  return table("Workers", ["Worker", "State", "Waiting", "Active"], rows, "None has registered.");
+function workerTable(status) {
+  const state = (worker) => (worker.stopped ? "stopped" : worker.state);
+  const columns = {
+    Worker: (worker) => h("span", { class: "name" }, h("b", {}, worker.id ?? NONE)),
+    Address: (worker) => wrapped(worker.address),
+    Model: status.models.length > 1 && ((worker) => wrapped(worker.model)),
+    State: (worker) => badge(state(worker), STATE_TONES[state(worker)] ?? "bad"),
+    Version: (worker) => versionOf(worker, status),
+    Waiting: (worker) => worker.waiting,
+    Active: (worker) => meter(worker.active, worker.max_active),
+  };
+  return card("Workers", status.workers.length ? table(columns, status.workers, (worker) => worker.address) : hint("None has registered."));
 }
 
-function eventList({ events }) {
-  const item = ({ time, kind, text }) => h("li", { class: EVENT_TONES[kind] ?? "warn" }, h("time", {}, clock(time)), h("span", {}, text));
-  return card("Events", events.length ? h("ol", { tabindex: 0 }, events.toReversed().map(item)) : h("p", { class: "hint" }, "Nothing has happened yet."));
+function eventList() {
+  const item = ({ time, kind, text }) => h("li", { class: EVENT_TONES[kind.split("_").at(-1)] ?? "warn", "data-key": `${time} ${text}` }, moment(time), h("span", {}, text));
+  return card("Events", h("ol", { tabindex: 0 }, events.toReversed().map(item)));
+}
+
+function gatewayLine({ version, started_at, draining }) {
+  const state = draining && [" ", badge("Shutting down", "warn"), " It finishes its streams, and refuses new requests."];
+  return h("p", { class: "gateway hint", "data-key": "gateway" }, `Gateway ${version}, started `, moment(started_at), ".", state);
 }
 
 function overview(status) {
   const of = (model, items) => items.filter((item) => item.model === model.id);
-  const maps = status.models.map((model) => blockMap(model, of(model, known), of(model, status.workers)));
+  const nodes = [...status.nodes, ...status.absent_nodes].sort((a, b) => a.blocks[0] - b.blocks[0] || a.blocks[1] - b.blocks[1]);
+  const rank = (model) => (model.state === "stopped" ? 2 : model.kind === "chat" ? 0 : 1);
+  const cards = status.models.toSorted((a, b) => rank(a) - rank(b)).map((model) => modelCard(model, of(model, nodes), of(model, status.workers)));
   const waiting = notice("No model yet", h("p", {}, "No worker has connected. One may still be loading its model; else start one with ", h("code", {}, "petalgate worker"), "."));
-  return [h("div", { class: "maps" }, maps.length ? maps : waiting), charts(), nodeTable(status), h("div", { class: "pair" }, workerTable(status), eventList(status))];
+  return [gatewayLine(status), h("div", { class: "stack", "data-key": "maps" }, cards.length ? cards : waiting), charts(), nodeTable(status), workerTable(status), eventList()];
 }
 
-export function showSwarm({ models, status, error }) {
+export function showSwarm(state) {
+  const { models, status, error } = state;
   const offline = Boolean(error) && error.status !== 401;
   // While the gateway is unreachable, the last status stays on the page, marked as stale.
   board.classList.toggle("stale", offline && board.querySelector(".charts") !== null);
   if (status) {
     record(status);
-    known = withLost(status);
-    patch(board, overview(status));
+    events = [...events.filter(({ time }) => time < status.started_at), ...status.events].slice(-MAX_EVENTS);
+    patchKeyed(board, overview(status));
   } else if (models && !offline) {
-    const button = h("button", { class: "primary", type: "button", "data-ask-key": "" }, "Enter a key");
-    patch(board, notice("The swarm view needs an admin key", h("p", {}, "It shows the addresses of the machines. Make one with ", h("code", {}, "petalgate keys create NAME --admin"), "."), button));
+    patchKeyed(board, adminKeyNotice("swarm", "It shows the addresses of the machines."));
   } else if (!board.classList.contains("stale")) {
-    patch(board, notice("Waiting for the gateway…"));
+    patchKeyed(board, notice("Waiting for the gateway…"));
   }
+  modelsView.show(state);
+  requestsView.show(state);
 }
