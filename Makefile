@@ -56,7 +56,7 @@ test-faults: $(READY)
 	$(NEED_IP)
 	$(BIN)/pytest $(IN_PARALLEL) tests/faults $(ARGS)
 
-test-clients: $(READY) .venv-clients/.installed
+test-clients: $(READY) .venv-clients/.installed .venv-pooling/.installed
 	$(BIN)/pytest tests/clients $(ARGS)
 
 .venv-clients/.installed: tests/clients/requirements.txt tests/clients/package.json
@@ -65,6 +65,11 @@ test-clients: $(READY) .venv-clients/.installed
 	.venv-clients/bin/python -m pip install --quiet -r tests/clients/requirements.txt
 	cp tests/clients/package.json .venv-clients/
 	npm install --prefix .venv-clients --ignore-scripts --no-audit --no-fund --silent
+	@touch $@
+
+.venv-pooling/.installed: tests/clients/pooling_requirements.txt | $(READY)
+	rm -rf .venv-pooling
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv-pooling -r $<
 	@touch $@
 
 test-interop: $(READY) .venv-stock/.installed
@@ -175,9 +180,10 @@ stubs: $(READY)
 	.venv-peers/bin/python -m pip install --quiet -r benchmarks/peers/requirements.txt
 	@touch $@
 
-# The section `load` compares Petalgate with itself, and needs none of the peers.
+# The section `load` compares Petalgate with itself, and `pooling` only with sentence-transformers.
 PEERS := .venv-stock/.installed .venv-peers/.installed .venv-llama/build/bin/llama-server
-bench: $(READY) $(if $(filter-out load,$(or $(ARGS),all)),$(PEERS))
+bench: $(READY) $(if $(filter-out load pooling,$(or $(ARGS),all)),$(PEERS)) \
+		$(if $(filter pooling,$(or $(ARGS),pooling)),.venv-pooling/.installed)
 	$(NEED_POSTGRES)
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -22,6 +22,10 @@ class UnknownModelError(GatewayError):
     pass
 
 
+class WrongModelKindError(GatewayError):
+    pass
+
+
 class OverloadedError(GatewayError):
     pass
 

@@ -14,9 +14,11 @@ from petalgate.pool.driver import GenerationDriver
 from petalgate.pool.errors import GatewayError, GenerationFailedError, TooLongError, UnavailableError
 from petalgate.pool.event_log import EventLog
 from petalgate.pool.generation import Generation
+from petalgate.pool.load_history import LoadHistory
 from petalgate.pool.metrics import GatewayMetrics
+from petalgate.pool.model_kinds import CHAT, Kinds, ModelKind, choose_model, kind_of, kinds_for
 from petalgate.pool.registry import WorkerRegistry
-from petalgate.pool.request import ChatPrompt, FillInPrompt, GenerationRequest, Prompt
+from petalgate.pool.request import ChatPrompt, FillInPrompt, GenerationRequest, Prompt, TextPair
 from petalgate.pool.rpc_errors import WorkerLostError, translate_errors
 from petalgate.pool.worker_client import WorkerClient
 from petalgate_common.async_tasks import race
@@ -47,6 +49,7 @@ class WorkerPool:
         self.registry = WorkerRegistry(settings.worker, lease_seconds, self._update_workers, tls)
         self.metrics = GatewayMetrics()
         self.event_log = EventLog()
+        self.load_history = LoadHistory()
         self._recovery_seconds = settings.recovery_timeout
         self._generations: set[Generation] = set()
         self._mixed_models: set[str] = set()
@@ -56,7 +59,8 @@ class WorkerPool:
             while True:
                 await asyncio.sleep(_DEADLINE_CHECK_SECONDS)
                 self.dispatcher.dispatch(time.monotonic())
-                self.event_log.update(self.registry)
+                self.event_log.update(self.registry, draining=self.draining)
+                self.load_history.update(self.metrics, self.dispatcher.queued)
 
         await race(self.registry.run(), enforce_deadlines(), self._move_from_incomplete_workers())
 
@@ -64,9 +68,14 @@ class WorkerPool:
         workers = self.dispatcher.ready(model) or self.dispatcher.workers_of(model)
         return max((worker.context_length for worker in workers), default=0)
 
-    def model_state(self, model: str | None) -> pb.WorkerState:
-        """The state of one of the model's workers, for what they all share."""
-        model = self.dispatcher.resolve(model)
+    def model_kinds(self) -> dict[str, ModelKind]:
+        """Of every model that has a worker. One that is lost counts only where there is no other."""
+        clients = sorted(self.registry.distinct(), key=lambda client: client.connected)
+        return {client.state.model: kind_of(client.state) for client in clients if client.state}
+
+    def model_state(self, model: str | None, kinds: Kinds = CHAT) -> pb.WorkerState:
+        """The state of one of the model's workers, for what they all share. It must be of one of these kinds."""
+        model = choose_model(model, kinds, self.model_kinds(), self.dispatcher.resolve)
         states = [self.registry.clients[worker.address].state for worker in self.dispatcher.ready(model)]
         if not (known := [state for state in states if state]):
             raise UnavailableError(self.dispatcher.why_unavailable(model))
@@ -141,6 +150,8 @@ class WorkerPool:
                 request.inputs.add(chat=pb.Chat(**vars(prompt)))
             elif isinstance(prompt, FillInPrompt):
                 request.inputs.add(fill_in=pb.FillIn(**vars(prompt)))
+            elif isinstance(prompt, TextPair):
+                request.inputs.add(pair=pb.TextPair(**vars(prompt)))
             elif isinstance(prompt, str):
                 request.inputs.add(text=prompt)
         response = pb.TokenizeResponse()
@@ -156,7 +167,7 @@ class WorkerPool:
 
     def _choose_variant(self, request: GenerationRequest) -> pb.WorkerState:
         """Workers of one model can differ in their template or tokenizer. A request keeps to one kind."""
-        first = self.model_state(request.model)
+        first = self.model_state(request.model, kinds_for(request))
         states = [
             s for w in self.dispatcher.ready(first.model) if (s := self.registry.clients[w.address].state)
         ]
@@ -169,21 +180,24 @@ class WorkerPool:
 
     async def _add_prompts(self, generation: Generation) -> None:
         request, context_length = generation.request, self.context_length(generation.model)
+        # Without a limit, an embedding or reranking model cuts a long text to its own length.
+        cuts = request.embed_prompt and self.model_kinds().get(generation.model, "chat") != "chat"
         tokenized = await self.tokenize(
             generation.model,
             request.prompts,
-            context_length,
+            None if cuts else context_length,
             prompt_fingerprint=generation.prompt_fingerprint,
         )
         generation.opens_reasoning = tokenized[0].opens_reasoning
         generation.add_stop_tokens(tokenized[0].stop_token_ids)
-        for token_ids in (tuple(result.token_ids) for result in tokenized):
+        for result in tokenized:
+            token_ids = tuple(result.token_ids)
             # Clients send a fixed limit whatever the context length, so only the prompt and one token must fit.
             if refusal := context_length_error(
                 len(token_ids), 0 if request.max_tokens == 0 else None, context_length
             ):
                 raise TooLongError(refusal)
-            generation.add_prompt(token_ids, context_length)
+            generation.add_prompt(token_ids, context_length, result.second_segment)
 
     async def _run(self, generation: Generation, driver: GenerationDriver) -> None:
         if not generation.prompts:

@@ -25,7 +25,15 @@ class FillInPrompt:
     suffix: str
 
 
-Prompt = str | ChatPrompt | FillInPrompt | tuple[int, ...]
+@dataclass(frozen=True)
+class TextPair:
+    """What a reranking model scores. The score comes as an embedding of one value."""
+
+    query: str
+    document: str
+
+
+Prompt = str | ChatPrompt | FillInPrompt | TextPair | tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,7 @@ class Constraint:
 @dataclass(frozen=True)
 class GenerationRequest:
     id: str
-    # None: the only model.
+    # None: the only model of the kind that fits.
     model: str | None
     prompts: tuple[Prompt, ...]
     sampling: SamplingParams = field(default_factory=SamplingParams)

@@ -18,7 +18,8 @@ from petalgate_worker.model.loading.source import WeightSource
 from petalgate_worker.pooling.spec import MODEL_FILE, MODULES_FILE, Dense, Kind, read_spec, refusal
 
 # The most tokens of a batch, padding included. One longer text is a batch by itself.
-MAX_BATCH_TOKENS = 8192
+# A CPU is no faster on a larger batch, whose activations leave its cache.
+BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # transformers converts these where there is no tokenizer.json.
@@ -55,7 +56,9 @@ class PoolingSource:
         halved = self.config.model_type in ("t5", "mt5", "umt5")
         return transformers.AutoModelForTextEncoding if halved else transformers.AutoModel
 
-    def memory_bytes(self, dtype: torch.dtype, max_context: int | None = None) -> int:
+    def memory_bytes(
+        self, dtype: torch.dtype, max_context: int | None = None, device_type: str = "cuda"
+    ) -> int:
         """The weights, and the activations of the largest batch."""
         config, length = self.config, min(self.context_length, max_context or self.context_length)
         hidden = config.hidden_size
@@ -64,7 +67,7 @@ class PoolingSource:
         # A fused attention holds only its mask. Another holds each head's scores, their bias and their softmax.
         fused = self._skeleton.config._attn_implementation == "sdpa"
         scores = length * (1 if fused else 3 * getattr(config, "num_attention_heads", 1))
-        activations = max(MAX_BATCH_TOKENS, length) * (8 * hidden + 3 * width + scores)
+        activations = max(BATCH_TOKENS[device_type], length) * (8 * hidden + 3 * width + scores)
         weights = sum(parameter.numel() for parameter in self._skeleton.parameters())
         dense = sum((layer.in_features + 1) * layer.out_features for layer in self._dense_layers())
         return int((weights + activations) * dtype.itemsize + dense * torch.float32.itemsize)

@@ -21,6 +21,7 @@ from petalgate_common.security.runtime_dir import RestorableFolder
 from petalgate_common.security.tls import Tls
 from petalgate_proto.v1 import localai_pb2, localai_pb2_grpc, worker_pb2, worker_pb2_grpc
 from petalgate_worker.worker.model_manager import ModelManager
+from petalgate_worker.worker.pooling_service import PoolingService
 from petalgate_worker.worker.rpc.service import WorkerService
 
 _log = logging.getLogger(__name__)
@@ -178,7 +179,7 @@ class _Forwarder:
 
         return stream if inspect.isasyncgenfunction(getattr(WorkerService, name)) else call
 
-    async def _service(self, context: grpc.aio.ServicerContext[Any, Any]) -> WorkerService:
+    async def _service(self, context: grpc.aio.ServicerContext[Any, Any]) -> WorkerService | PoolingService:
         if not self._manager.model:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has no model; give it --model")
         return self._manager.model.service

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 import torch
 
@@ -29,12 +28,14 @@ from petalgate_worker.model.footprint import Footprint
 from petalgate_worker.model.gpu.cards import use_device
 from petalgate_worker.model.kernels.checks import KERNELS
 from petalgate_worker.model.loading.registry import open_source
+from petalgate_worker.model.loading.source import WeightSource
 from petalgate_worker.model.runner import ModelRunner
 from petalgate_worker.tokenization.tokenizer import Tokenizer
 from petalgate_worker.worker.grpc_server import GrpcServer
 from petalgate_worker.worker.localai.loader import LocalAiLoader
 from petalgate_worker.worker.localai.service import LocalAiService
 from petalgate_worker.worker.model_manager import LoadedModel, ModelManager
+from petalgate_worker.worker.pooling_loader import find_pooling_model, load_pooling_model
 from petalgate_worker.worker.registration import stay_registered
 from petalgate_worker.worker.rpc.requests import sampling_defaults
 from petalgate_worker.worker.rpc.service import ModelInfo, WorkerService
@@ -71,7 +72,12 @@ async def _open_model(
     list_devices(given.device)
     compute = ComputeThread(cores, given.step_timeout)
     # Off the event loop, since LocalAI checks our health while a download runs.
-    architecture = await compute(_open_architecture, given.model, given.revision, given.model_folder)
+    checkpoint = await compute(open_source, given.model, given.revision, given.model_folder)
+    if pooling := await compute(find_pooling_model, checkpoint, given):
+        yield await load_pooling_model(pooling, given, compute, address)
+        await compute.wait_idle()
+        return
+    architecture = await compute(_read_architecture, checkpoint)
     # LoadModel may ask for another device or type; the process keeps its one share of the cores.
     device = list_devices(given.device, packed=architecture.packed)[0]
     settings, KERNELS.excluded = given.for_device(device.type), given.without_kernel
@@ -79,10 +85,11 @@ async def _open_model(
     await compute(use_device, device)
     dtype = choose_dtype(settings.dtype, device, architecture.config.model_type)
     placement = Placement(device, dtype, cores, settings.quantize, settings.kv_dtype)
-    checkpoint = architecture.checkpoint
     chat = _read_template(settings), settings.tool_format, settings.reasoning_format
     tokenizer = await compute(Tokenizer, checkpoint, architecture.vocab_size, *chat)
-    draft = await compute(_open_architecture, settings.draft_model) if settings.draft_model else None
+    draft = None
+    if settings.draft_model:
+        draft = await compute(_read_architecture, await compute(open_source, settings.draft_model))
     if settings.local:
         await compute(architecture.require_own_blocks)
     span = range(architecture.num_blocks if settings.local else 0)
@@ -143,8 +150,8 @@ async def _open_model(
     await compute.wait_idle()
 
 
-def _open_architecture(model: str, revision: str | None = None, folder: Path | None = None) -> Architecture:
-    architecture = Architecture(open_source(model, revision, folder))
+def _read_architecture(checkpoint: WeightSource) -> Architecture:
+    architecture = Architecture(checkpoint)
     architecture.require_supported()
     return architecture
 

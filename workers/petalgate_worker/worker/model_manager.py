@@ -14,6 +14,8 @@ from petalgate_common.config.settings import WorkerSettings
 from petalgate_common.errors import StartupError
 from petalgate_worker.engine.engine import Engine
 from petalgate_worker.model.device import return_freed_memory
+from petalgate_worker.pooling.engine import PoolingEngine
+from petalgate_worker.worker.pooling_service import PoolingService
 from petalgate_worker.worker.rpc.service import WorkerService
 
 _log = logging.getLogger(__name__)
@@ -22,8 +24,8 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class LoadedModel:
     settings: WorkerSettings
-    service: WorkerService
-    engine: Engine
+    service: WorkerService | PoolingService
+    engine: Engine | PoolingEngine
     # Runs for as long as the model is served; if it ends, so does the process.
     run: Callable[[], Awaitable[None]]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from petalgate.api.openai.messages import FunctionTool, Message
 from petalgate.api.prompts import tokenize_prompt
@@ -11,6 +11,7 @@ from petalgate.api.request_schema import MAX_TOOLS, RequestSchema
 from petalgate.api.sampling_options import TokenIds
 from petalgate.chat.conversation import Conversation, ToolConfig
 from petalgate.pool.errors import InvalidRequestError
+from petalgate.pool.model_kinds import ANY_KIND, CHAT
 from petalgate.pool.request import Prompt
 from petalgate.server.http.body import JsonRoute
 from petalgate.server.http.dependencies import PoolDep, tokenizer_lock
@@ -20,6 +21,8 @@ router = APIRouter(route_class=JsonRoute)
 
 
 class TokenizeRequest(RequestSchema):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello, world"}]})
+
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -32,14 +35,26 @@ class TokenizeRequest(RequestSchema):
 
 
 class DetokenizeRequest(RequestSchema):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [72, 105]}]})
+
     model: str | None = None
     tokens: TokenIds
 
 
-@router.post("/tokenize")
+class TokenizeResponse(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+
+
+class DetokenizeResponse(BaseModel):
+    prompt: str
+
+
+@router.post("/tokenize", response_model=TokenizeResponse)
 async def tokenize(body: TokenizeRequest, pool: PoolDep, http: Request) -> Response:
     """The ids that a completion of `prompt`, or a chat of `messages`, would start from."""
-    state = pool.model_state(body.model or None)
+    state = pool.model_state(body.model or None, CHAT if body.messages else ANY_KIND)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
     prompt: Prompt = body.prompt or ""
@@ -56,8 +71,8 @@ async def tokenize(body: TokenizeRequest, pool: PoolDep, http: Request) -> Respo
     )
 
 
-@router.post("/detokenize")
+@router.post("/detokenize", response_model=DetokenizeResponse)
 async def detokenize(body: DetokenizeRequest, pool: PoolDep, http: Request) -> Response:
     async with tokenizer_lock(http):
-        text = await pool.detokenize(pool.model_state(body.model or None).model, body.tokens)
+        text = await pool.detokenize(pool.model_state(body.model or None, ANY_KIND).model, body.tokens)
     return json_response({"prompt": text})

@@ -39,6 +39,8 @@ def check_fields(body: object, route: str, limits: RequestLimits) -> int:
     lists = {"messages": "max_messages", "prompt": "max_prompts", "stop": "max_stop_strings"}
     lists["stop_sequences"] = "max_stop_strings"
     lists["input"] = "max_prompts" if route == "/v1/embeddings" else "max_messages"
+    if route.endswith("/rerank"):
+        lists["documents"] = "max_prompts"
     for name, option in lists.items():
         items, most = body.get(name), getattr(limits, option)
         # A list of token ids is one prompt.

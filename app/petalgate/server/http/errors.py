@@ -57,6 +57,7 @@ class ForeignOriginError(errors.GatewayError):
 _STATUS_AND_CODE: dict[type[errors.GatewayError], tuple[int, str]] = {
     errors.InvalidRequestError: (400, "invalid_request"),
     errors.TooLongError: (400, "context_length_exceeded"),
+    errors.WrongModelKindError: (400, "wrong_model_kind"),
     PreviousResponseNotFoundError: (400, "previous_response_not_found"),
     BadKeyError: (401, "invalid_api_key"),
     BadSignatureError: (401, "invalid_cluster_secret"),

@@ -12,9 +12,11 @@ from petalgate_proto.v1.localai_pb2_grpc import BackendServicer
 from petalgate_worker.worker.localai.loader import LocalAiLoader
 from petalgate_worker.worker.localai.options import generate_request, tokenize_input
 from petalgate_worker.worker.model_manager import ModelManager
+from petalgate_worker.worker.pooling_service import PoolingService
 from petalgate_worker.worker.rpc.service import WorkerService, errors_to_status
 
 _Context = grpc.aio.ServicerContext[Any, Any]
+_Service = WorkerService | PoolingService
 _State = localai.StatusResponse
 
 
@@ -69,6 +71,8 @@ class LocalAiService(BackendServicer):
 
     async def Embedding(self, request: localai.PredictOptions, context: _Context) -> localai.EmbeddingResult:
         service = await self._service(request, context)
+        if isinstance(service, PoolingService) and service.state().kind == pb.MODEL_KIND_RERANK:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(service.wrong_use()))
         if not request.Embeddings:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "Embeddings must hold the text to embed")
         ids = await _tokenize(service, pb.TokenizeInput(text=request.Embeddings), context)
@@ -82,6 +86,8 @@ class LocalAiService(BackendServicer):
         send: Callable[[localai.Reply], Awaitable[None]],
     ) -> None:
         service = await self._service(request, context)
+        if isinstance(service, PoolingService):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(service.wrong_use()))
         ids = await _tokenize(service, tokenize_input(request), context)
         tokens = 0
         async with (
@@ -94,7 +100,7 @@ class LocalAiService(BackendServicer):
                     text = delta.text.encode()
                     await send(localai.Reply(message=text, tokens=tokens, prompt_tokens=len(ids.token_ids)))
 
-    async def _service(self, request: localai.PredictOptions, context: _Context) -> WorkerService:
+    async def _service(self, request: localai.PredictOptions, context: _Context) -> _Service:
         # LocalAI matches both the code and the text of these two errors.
         if not self._manager.model:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "model not loaded; call LoadModel first")
@@ -105,6 +111,8 @@ class LocalAiService(BackendServicer):
         return self._manager.model.service
 
 
-async def _tokenize(service: WorkerService, text: pb.TokenizeInput, context: _Context) -> pb.TokenIds:
-    request = pb.TokenizeRequest(inputs=[text], max_tokens=service.state().window)
+async def _tokenize(service: _Service, text: pb.TokenizeInput, context: _Context) -> pb.TokenIds:
+    # An embedding model cuts a long text to its own length.
+    limit = None if isinstance(service, PoolingService) else service.state().window
+    request = pb.TokenizeRequest(inputs=[text], max_tokens=limit)
     return (await service.Tokenize(request, context)).results[0]
