@@ -4,7 +4,7 @@ Environment variables turn the hooks on:
 
 - FAULT_FILE names a file of faults, one to a line, that is read at every step: `nan`, `shape`, `hang`,
   `overflow TOKENS` (the last row of a step that long), `pause SECONDS`, `fatal` (as a CUDA error after
-  which every call fails), `memory` (once) or `slower FACTOR`.
+  which every call fails), `memory` (once), `slower FACTOR` or `delay SECONDS` (every step).
 - LINK_DELAY holds back all that the process sends by that many seconds.
 - SKIP_PROOF makes a node take any hello and prove nothing in its welcome, like a stranger whom the DHT has let in.
 - ALWAYS_DRAFT makes draft tokens cost nothing, so that no timing decides whether a worker drafts.
@@ -69,6 +69,8 @@ def add_fault():
                     while path.exists():
                         time.sleep(0.05)
                 case ["pause", seconds] if len(hidden) > 1:
+                    time.sleep(float(seconds))
+                case ["delay", seconds]:
                     time.sleep(float(seconds))
                 case ["slower", factor]:
                     time.sleep((float(factor) - 1) * (time.perf_counter() - started))

@@ -119,7 +119,7 @@ class GenerationDriver:
                 self._dispatcher.set_sequences(queued, generation.unfinished_choices, time.monotonic())
 
         message = generation.message(queued.fingerprint or "", state.window)
-        message.report_queued = report_queued
+        message.report_queued, message.report_prefill = report_queued, True
         try:
             with self._timeline.attempt(client.address, message):
                 self._call = client.generate(message, on_response)

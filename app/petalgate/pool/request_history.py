@@ -16,7 +16,7 @@ from petalgate_common.tracing.tracer import open_span
 _log = logging.getLogger("petalgate.server.middleware.request_log")
 
 MAX_RECENT = 1000
-_API_ROUTES = ("/v1/", "/tokenize", "/detokenize")
+_API_ROUTES = ("/v1/", "/v2/", "/rerank", "/tokenize", "/detokenize")
 # The values of `gen_ai.operation.name`.
 _OPERATIONS = {
     "/v1/chat/completions": "chat",
@@ -24,7 +24,7 @@ _OPERATIONS = {
     "/v1/messages": "chat",
     "/v1/completions": "text_completion",
     "/v1/embeddings": "embeddings",
-    "/v1/rerank": "rerank",
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), "rerank"),
 }
 _SPAN_ATTRIBUTES = {
     "id": "petalgate.request_id",
@@ -77,7 +77,7 @@ class RequestHistory:
             }
             stats.span.end(now, attributes, stats.reason if failed else None)
         if _uses_model(stats):
-            hops = [
+            hops: list[dict[str, Any]] = [
                 {"peer_id": peer_id, "blocks": blocks, "steps": steps, "seconds": _rounded(seconds)}
                 for (peer_id, *blocks), (steps, seconds) in stats.hops.items()
             ]

@@ -148,6 +148,7 @@ class GenerateRequest(_message.Message):
     REPORT_QUEUED_FIELD_NUMBER: _builtins.int
     INDEPENDENT_PROMPTS_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
+    REPORT_PREFILL_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """For the log."""
     n: _builtins.int
@@ -174,6 +175,8 @@ class GenerateRequest(_message.Message):
     """
     independent_prompts: _builtins.bool
     """Equal prompts get different samples, as they do without a seed."""
+    report_prefill: _builtins.bool
+    """Between the response that accepts the request and its first deltas, one with only `timing` comes each second."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]: ...
     @_builtins.property
@@ -207,10 +210,11 @@ class GenerateRequest(_message.Message):
         report_queued: _builtins.bool = ...,
         independent_prompts: _builtins.bool = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        report_prefill: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "constraint", b"constraint", "logprobs", b"logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "cache_salt", b"cache_salt", "constraint", b"constraint", "embed_prompt", b"embed_prompt", "fingerprint", b"fingerprint", "independent_prompts", b"independent_prompts", "logprobs", b"logprobs", "n", b"n", "own_markers", b"own_markers", "prompts", b"prompts", "report_queued", b"report_queued", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "score_prompt", b"score_prompt", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arrived", b"_arrived", "_logprobs", b"_logprobs", "arrived", b"arrived", "cache_salt", b"cache_salt", "constraint", b"constraint", "embed_prompt", b"embed_prompt", "fingerprint", b"fingerprint", "independent_prompts", b"independent_prompts", "logprobs", b"logprobs", "n", b"n", "own_markers", b"own_markers", "prompts", b"prompts", "report_prefill", b"report_prefill", "report_queued", b"report_queued", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "score_prompt", b"score_prompt", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__arrived: _TypeAlias = _typing.Literal["arrived"]  # noqa: Y015
     _WhichOneofArgType__arrived: _TypeAlias = _typing.Literal["_arrived", b"_arrived"]  # noqa: Y015

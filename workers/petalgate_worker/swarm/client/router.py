@@ -93,8 +93,8 @@ class SwarmRouter:
     def swarm(self) -> pb.SwarmState:
         return pb.SwarmState(
             addresses=self._peer.addresses,
-            dht_prefix=self._settings.dht_prefix if self._settings else None,
-            revision=self._settings.revision if self._settings else None,
+            dht_prefix=(self._settings and self._settings.dht_prefix) or "",
+            revision=(self._settings and self._settings.revision) or "",
             stopped_nodes=self._connections.stopped,
         )
 

@@ -144,6 +144,8 @@ class WorkerService(WorkerServicer):
                     await send(pb.GenerateResponse(queued=True))
                     await generation.admitted()
                 await send(pb.GenerateResponse())
+                if request.report_prefill:
+                    await timing.report_prefill(send)
                 async for deltas in generation:
                     encode = functools.partial(encode_response, generation, deltas, self._tokenizer)
                     # A long prompt's scores take seconds to encode.

@@ -1,7 +1,9 @@
 """Tells a call's gateway, and its trace, where its time has gone."""
 
+import asyncio
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from petalgate_common.tracing.tracer import open_span
 from petalgate_common.tracing.worker_spans import add_worker_spans
@@ -20,6 +22,15 @@ class TimingReporter:
         self._started = started
         self._span = open_span("generate", started, dict(trace_context)) if trace_context else None
         self._due = 0.0
+
+    async def report_prefill(self, send: Callable[[pb.GenerateResponse], Awaitable[None]]) -> None:
+        """Returns once there is a delta to read. A client that gives up before then is the one most asked about."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REPORT_SECONDS):
+                    await self._generation.readable()
+                    return
+            await send(pb.GenerateResponse(timing=self._timing(time.monotonic())))
 
     def add_to(self, response: pb.GenerateResponse) -> pb.GenerateResponse:
         # Only the last response has a usage.
