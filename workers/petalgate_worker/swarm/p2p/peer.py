@@ -11,6 +11,7 @@ from hivemind.dht import DHTNode
 from hivemind.dht.protocol import ValidationError
 from hivemind.dht.routing import DHTID
 from hivemind.p2p import PeerID
+from hivemind.proto import dht_pb2
 from hivemind.utils.multiaddr import Multiaddr
 
 from petalgate_common.async_tasks import race
@@ -177,12 +178,22 @@ async def open_peer(settings: SwarmSettings, identity: NodeIdentity | None = Non
             cache_nearest=0,
             cache_on_store=False,
         )
+        if identity is None and not p2p.membership.open:
+            await p2p.add_protobuf_handler("DHTProtocol.rpc_ping", _refuse_ping, dht_pb2.PingRequest)
         peer = Peer(settings, identity, p2p, node)
         try:
             await peer.join()
             yield peer
         finally:
             peer.leave()
+
+
+async def _refuse_ping(request: Any, context: Any) -> Any:
+    """A worker is no DHT server. The daemon has checked the caller's proof by now, so the worker will dial it.
+
+    That is how a node joins through a worker's address when no other node is left.
+    """
+    raise ConnectionRefusedError("this peer is a worker")
 
 
 async def _probe_ports(addresses: list[str]) -> None:
