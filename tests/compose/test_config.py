@@ -93,5 +93,6 @@ def test_every_line_of_the_example_is_read_by_something(compose):
         else:
             assert (
                 name in ("HF_TOKEN", "XDG_RUNTIME_DIR", "COMPOSE_FILE", "COMPOSE_PROFILES")
+                or name.startswith("OTEL_")
                 or f"${{{name}:-" in files
             )

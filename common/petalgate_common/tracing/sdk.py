@@ -1,4 +1,9 @@
-"""The one module that imports OpenTelemetry. Its callers give times from `time.monotonic`."""
+"""The one module that imports OpenTelemetry. Its callers give times from `time.monotonic`.
+
+The SDK reads the variables itself: OTEL_SERVICE_NAME, OTEL_RESOURCE_ATTRIBUTES, OTEL_TRACES_SAMPLER,
+OTEL_TRACES_SAMPLER_ARG, and those of the exporter, such as OTEL_EXPORTER_OTLP_TRACES_ENDPOINT. OTEL_PROPAGATORS has
+no effect, since only W3C's trace context is passed on.
+"""
 
 import time
 from collections.abc import Mapping

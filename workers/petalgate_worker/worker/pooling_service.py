@@ -24,7 +24,7 @@ from petalgate_worker.pooling.engine import PoolingEngine, PoolingRequest
 from petalgate_worker.pooling.spec import Kind
 from petalgate_worker.pooling.tokenizer import PoolingTokenizer, Tokenized
 from petalgate_worker.worker.rpc.requests import parse_ids
-from petalgate_worker.worker.rpc.service import ModelInfo, _status, errors_to_status
+from petalgate_worker.worker.rpc.service import ModelInfo, error_status, errors_to_status
 
 _log = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class PoolingService(WorkerServicer):
                     _log.exception("the request failed")
                 elif type(error) is errors.EngineError:
                     _log.warning("the request failed: %s", error)
-                code, reason = _status(error)
+                code, reason = error_status(error)
                 return code.value[0], reason
             return 0, ""
 

@@ -130,7 +130,7 @@ class WorkerService(WorkerServicer):
                     _log.exception("the request failed")
                 elif type(error) is errors.EngineError:
                     _log.warning("the request failed: %s", error)
-                code, reason = _status(error)
+                code, reason = error_status(error)
                 return code.value[0], reason
             return 0, ""
 
@@ -229,9 +229,9 @@ async def errors_to_status(context: _Context) -> AsyncIterator[None]:
     try:
         yield
     except errors.EngineError as error:
-        await context.abort(*_status(error))
+        await context.abort(*error_status(error))
 
 
-def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
+def error_status(error: Exception) -> tuple[grpc.StatusCode, str]:
     reason = str(error).encode(errors="replace")[:_MAX_REASON_BYTES].decode(errors="ignore")
     return _CODES.get(type(error), grpc.StatusCode.INTERNAL), reason
