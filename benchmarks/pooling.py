@@ -84,8 +84,10 @@ def compare(
         }
         figures = medians({**ours, "peer": lambda: theirs(batch_size, threads)}, rounds)
     name = f"sentence-transformers (batch {batch_size}, {threads} threads)"
-    for shape in ours:
-        yield Row(f"{kind}, texts/s: {shape}", figures[shape], name, figures["peer"], at_least=0.8)
+    for shape, (_, each) in zip(ours, LOADS, strict=True):
+        # The peer has no figure for texts that come one at a time, so that row has no target.
+        target = 0.8 if each > 1 else None
+        yield Row(f"{kind}, texts/s: {shape}", figures[shape], name, figures["peer"], at_least=target)
 
 
 def run(launcher: Launcher) -> Iterator[Row]:

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from petalgate.auth.authenticator import BadKeyError
 from petalgate.auth.signatures import BadSignatureError, ClockSkewError
+from petalgate.cluster.models.errors import ModelChangeFailedError, ModelConflictError
 from petalgate.pool import errors
 from petalgate.server.http.encoding import json_response
 from petalgate.storage.database import DatabaseAwayError, FileLockedError, StorageError
@@ -68,6 +69,8 @@ _STATUS_AND_CODE: dict[type[errors.GatewayError], tuple[int, str]] = {
     errors.UnknownModelError: (404, "model_not_found"),
     NotFoundError: (404, "not_found"),
     errors.GenerationCancelledError: (409, "cancelled"),
+    ModelConflictError: (409, "model_conflict"),
+    ModelChangeFailedError: (409, "model_change_failed"),
     TooLargeError: (413, "request_too_large"),
     errors.OverloadedError: (429, "rate_limit_exceeded"),
     errors.GenerationFailedError: (500, "generation_failed"),
