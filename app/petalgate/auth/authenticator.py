@@ -82,6 +82,7 @@ class Authenticator:
         key = await self._keys.find(digest) or self._flag_keys.get(digest)
         if key is None or key.revoked:
             raise BadKeyError("the key has been revoked" if key else "the key is wrong")
+        self.quotas.note_limits(key)
         return Caller(key.admin, key)
 
     def by_signature(self, signature: Signature, method: str, target: str, body: bytes) -> Caller:

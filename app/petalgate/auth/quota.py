@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import operator
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 
 from petalgate.pool.errors import OverloadedError
 from petalgate.pool.generation import Generation
+from petalgate.storage.daily_usage import utc_today
 from petalgate.storage.keys import KeyRecord, KeyUsage
 
 _MINUTE = 60
@@ -36,13 +36,25 @@ class Quotas:
     """
 
     def __init__(self) -> None:
-        # All of these are by key digest. This is the usage that `Authenticator.save_usage` has yet to store.
+        # The usage that `Authenticator.save_usage` has yet to store, by key digest, day and model.
+        self.unsaved_daily: dict[tuple[str, str, str], KeyUsage] = {}
+        # All of these are by key digest. This is that same usage.
         self.unsaved: dict[str, KeyUsage] = {}
+        self._latest: dict[str, KeyRecord] = {}
         self._requests = defaultdict[str, _LeakyBucket](_LeakyBucket)
         self._tokens = defaultdict[str, _LeakyBucket](_LeakyBucket)
         self._open = defaultdict[str, set[Generation]](set)
         # The open generations that have left the queue.
         self._started = defaultdict[str, set[Generation]](set)
+
+    def note_limits(self, key: KeyRecord) -> None:
+        """Takes a key that was just read. Its limits then also hold for requests that began with an older record."""
+        known, self._latest[key.digest] = self._latest.get(key.digest, key), key
+        # What was spent under a higher limit could take hours to drain at a lower one.
+        if known.requests_per_minute != key.requests_per_minute:
+            self._requests.pop(key.digest, None)
+        if known.tokens_per_minute != key.tokens_per_minute:
+            self._tokens.pop(key.digest, None)
 
     async def take_request(self, key: KeyRecord) -> None:
         self.count_request(key, time.monotonic())
@@ -65,6 +77,7 @@ class Quotas:
             self._requests[key.digest].amount += 1
 
     def admit(self, key: KeyRecord, now: float) -> None:
+        key = self._current(key)
         if key.max_concurrent and len(self._open[key.digest]) >= key.max_concurrent:
             raise concurrency_error(key)
         self._require_tokens(key, now)
@@ -74,7 +87,7 @@ class Quotas:
 
     def start(self, key: KeyRecord, generation: Generation, now: float) -> None:
         """Checks again as a request leaves the queue, since a burst is admitted before it has used any token."""
-        self._require_tokens(key, now)
+        self._require_tokens(self._current(key), now)
         self._started[key.digest].add(generation)
 
     def close(self, key: KeyRecord, generation: Generation, now: float, *, count_usage: bool = True) -> None:
@@ -82,15 +95,23 @@ class Quotas:
         self._started[key.digest].discard(generation)
         self.spend_tokens(key, sum(generation.usage), now)
         if count_usage and any(generation.usage):
-            self.add_usage(key.digest, KeyUsage(1, *generation.usage))
+            usage = KeyUsage(1, *generation.usage)
+            self.add_usage(key.digest, usage)
+            # The first release took any object that has `usage`.
+            if model := getattr(generation, "model", ""):
+                group = (key.digest, utc_today(), model)
+                self.unsaved_daily[group] = self.unsaved_daily.get(group, KeyUsage()).plus(usage)
 
     def spend_tokens(self, key: KeyRecord, tokens: int, now: float) -> None:
-        if limit := key.tokens_per_minute:
+        if limit := self._current(key).tokens_per_minute:
             bucket = self._tokens[key.digest]
             bucket.amount = bucket.level(limit, now) + tokens
 
     def add_usage(self, digest: str, usage: KeyUsage) -> None:
-        self.unsaved[digest] = KeyUsage(*map(operator.add, self.unsaved.get(digest, KeyUsage()), usage))
+        self.unsaved[digest] = self.unsaved.get(digest, KeyUsage()).plus(usage)
+
+    def _current(self, key: KeyRecord) -> KeyRecord:
+        return self._latest.get(key.digest, key)
 
     def _require_tokens(self, key: KeyRecord, now: float) -> None:
         """A reply's length is not known beforehand, so running ones may overshoot, and later ones wait longer."""

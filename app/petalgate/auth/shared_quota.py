@@ -61,7 +61,7 @@ class SharedQuotas(Quotas):
 
     @contextlib.asynccontextmanager
     async def reserve(self, key: KeyRecord) -> AsyncIterator[None]:
-        if not _counts_generations(key):
+        if not _counts_generations(key := self._current(key)):
             yield
             return
         for wait_seconds in (*_RELEASE_WAIT_SECONDS, None):
@@ -81,25 +81,28 @@ class SharedQuotas(Quotas):
             await asyncio.sleep(wait_seconds)
 
     def open(self, key: KeyRecord, generation: Generation) -> None:
-        super().open(key, generation)
+        super().open(key := self._current(key), generation)
         # A generation that had no reservation counts too.
         if _counts_generations(key) and not ((state := self._states.get(key.digest)) and state.reserved):
             self._touch(key)
 
     def start(self, key: KeyRecord, generation: Generation, now: float) -> None:
-        super().start(key, generation, now)
+        super().start(key := self._current(key), generation, now)
         # The next renewal is soon enough for a prompt that hardly counts.
         if key.tokens_per_minute and self._running_tokens(key) > key.tokens_per_minute / 100:
             self._touch(key)
 
     def close(self, key: KeyRecord, generation: Generation, now: float, *, count_usage: bool = True) -> None:
         super().close(key, generation, now, count_usage=count_usage)
-        if _counts_generations(key):
+        # A lease may be left from before the key's limits were removed.
+        if _counts_generations(self._current(key)) or (
+            (state := self._states.get(key.digest)) and state.leased
+        ):
             self._touch(key)
 
     def spend_tokens(self, key: KeyRecord, tokens: int, now: float) -> None:
         super().spend_tokens(key, tokens, now)
-        if key.tokens_per_minute:
+        if self._current(key).tokens_per_minute:
             self._touch(key).spent_tokens += tokens
 
     async def run(self) -> None:
@@ -158,7 +161,7 @@ class SharedQuotas(Quotas):
                 self._apply(state, report, answers[report.digest])
 
     def _report_of(self, state: _KeyState) -> LimitReport:
-        key = state.key
+        key = self._current(state.key)
         return LimitReport(
             key.digest,
             key.requests_per_minute,

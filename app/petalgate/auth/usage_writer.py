@@ -4,19 +4,25 @@ import asyncio
 import logging
 import secrets
 from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
 
 from petalgate.auth.quota import Quotas
+from petalgate.storage.daily_usage import DailyUsage
 from petalgate.storage.database import StorageError
 from petalgate.storage.keys import KeyStore, UsageBatch
 from petalgate_common.errors import StartupError
-from petalgate_common.files import StoredRecord, write_private
+from petalgate_common.files import write_private
 
 _log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 1
 
 
-class _Spooled(StoredRecord):
+class _Spooled(BaseModel):
+    # A batch of format 1 has no days and models.
+    format: Literal[1, 2] = 2
     batches: list[UsageBatch]
 
 
@@ -24,7 +30,7 @@ class UsageWriter:
     """Owns the usage that has left `Quotas.unsaved` and is not known to be stored. Called on the event loop.
 
     A batch that failed is sent again unchanged, so PostgreSQL can tell if it has it already. Later usage adds
-    up in `Quotas.unsaved` meanwhile, which takes one entry for each key.
+    up in `Quotas.unsaved` meanwhile, which takes one entry for each key, and one for each of its days and models.
     """
 
     def __init__(self, store: KeyStore, quotas: Quotas, spool: Path | None) -> None:
@@ -62,8 +68,9 @@ class UsageWriter:
     def _add_batch(self) -> None:
         if self._quotas.unsaved:
             self._count += 1
-            self._batches.append(UsageBatch(self._id, self._count, self._quotas.unsaved))
-            self._quotas.unsaved = {}
+            daily = [DailyUsage(*group, *usage) for group, usage in self._quotas.unsaved_daily.items()]
+            self._batches.append(UsageBatch(self._id, self._count, self._quotas.unsaved, daily))
+            self._quotas.unsaved, self._quotas.unsaved_daily = {}, {}
 
     async def _save(self) -> bool:
         async with self._lock:

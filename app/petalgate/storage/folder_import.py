@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+import json
 import sqlite3
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
+from petalgate.storage.daily_usage import DailyUsage, add_daily_usage_in
 from petalgate.storage.database import Backend, Connection, StorageError
 from petalgate.storage.keys import KEYS_SCHEMA, KeyRecord, KeyStore, KeyUsage, add_usage_in
 from petalgate.storage.responses import RESPONSES_SCHEMA
@@ -34,7 +37,18 @@ _POSTGRES_FORMATS = [
             completion_tokens BIGINT NOT NULL
         )""",
         "CREATE TABLE imported_responses (id TEXT PRIMARY KEY)",
-    ]
+    ],
+    [
+        """CREATE TABLE imported_daily_usage (
+            digest TEXT NOT NULL REFERENCES keys ON DELETE CASCADE,
+            -- A day and a model, as JSON, which PostgreSQL's TEXT holds unchanged.
+            day_and_model TEXT NOT NULL,
+            requests BIGINT NOT NULL,
+            prompt_tokens BIGINT NOT NULL,
+            completion_tokens BIGINT NOT NULL
+        )""",
+        "CREATE INDEX imported_daily_usage_by_key ON imported_daily_usage (digest)",
+    ],
 ]
 _SCHEMA = Schema("imports", "", [], _POSTGRES_FORMATS, uses=(KEYS_SCHEMA, RESPONSES_SCHEMA))
 
@@ -59,11 +73,11 @@ async def import_folder(folder: Path, url: str) -> dict[str, ImportCount]:
         try:
             await target.call(lambda db: None, None)
             await _copy_and_migrate(folder, copy)
-            keys = await KeyStore(copy).all()
+            keys, daily = await KeyStore(copy).all_with_daily_usage()
             # The target's thread reads it, while the event loop waits for that thread.
             source = sqlite3.connect(_file(copy, RESPONSES_SCHEMA), check_same_thread=False)
             with contextlib.closing(source):
-                return await _import(keys, source, target)
+                return await _import(keys, daily, source, target)
         except sqlite3.Error as error:
             raise StorageError(f"cannot use responses.sqlite3: {error}") from error
         finally:
@@ -109,7 +123,7 @@ async def _copy_and_migrate(folder: Path, copy: Path) -> None:
 
 
 async def _import(
-    keys: list[KeyRecord], source: sqlite3.Connection, target: Backend
+    keys: list[KeyRecord], daily: list[DailyUsage], source: sqlite3.Connection, target: Backend
 ) -> dict[str, ImportCount]:
     stored: list[Any] = await target.read(
         lambda db: db.execute("SELECT digest, name, revoked FROM keys").fetchall(), []
@@ -121,10 +135,14 @@ async def _import(
         total += len(rows)
     _refuse(conflicts)
 
+    daily_by_key = defaultdict[str, list[DailyUsage]](list)
+    for row in daily:
+        daily_by_key[row.digest].append(row)
     copied_keys = 0
     # Oldest first, so a key's name is free by the time that a later key takes it.
     for key in keys:
-        copied_keys += await target.call(functools.partial(_import_key, key=key), 0)
+        work = functools.partial(_import_key, key=key, daily=daily_by_key[key.digest])
+        copied_keys += await target.call(work, 0)
     copied = 0
     for rows in _chunks(source.execute("SELECT id FROM responses"), _RESPONSES_AT_ONCE):
         ids = sorted(response_id for (response_id,) in rows)
@@ -164,7 +182,7 @@ def _refuse(conflicts: Sequence[str]) -> None:
         )
 
 
-def _import_key(db: Connection, key: KeyRecord) -> int:
+def _import_key(db: Connection, key: KeyRecord, daily: Sequence[DailyUsage]) -> int:
     """A key that is there already gains only what has happened in the folder since: usage, and its revocation."""
     row = key._replace(requests=0, prompt_tokens=0, completion_tokens=0)
     query = f"INSERT INTO keys VALUES ({', '.join('?' * len(row))}) ON CONFLICT (digest) DO NOTHING"
@@ -175,8 +193,28 @@ def _import_key(db: Connection, key: KeyRecord) -> int:
     before = db.execute(query, (key.digest,)).fetchone() or KeyUsage()
     now = KeyUsage(*map(max, before, (key.requests, key.prompt_tokens, key.completion_tokens)))
     db.execute("INSERT INTO imported_usage VALUES (?, ?, ?, ?)", (key.digest, *now))
-    add_usage_in(db, key.digest, KeyUsage(*(new - old for new, old in zip(now, before, strict=True))))
+    add_usage_in(db, key.digest, _growth(before, now))
+    _import_daily_usage(db, key.digest, daily)
     return copied
+
+
+def _import_daily_usage(db: Connection, digest: str, daily: Sequence[DailyUsage]) -> None:
+    query = "DELETE FROM imported_daily_usage WHERE digest = ? RETURNING *"
+    imported = {row[1]: KeyUsage(*row[2:]) for row in db.execute(query, (digest,)).fetchall()}
+    added = []
+    for row in daily:
+        group = json.dumps([row.day, row.model])
+        before = imported.get(group, KeyUsage())
+        imported[group] = KeyUsage(*map(max, before, row[3:]))
+        if any(growth := _growth(before, imported[group])):
+            added.append(DailyUsage(digest, row.day, row.model, *growth))
+    rows = [(digest, group, *usage) for group, usage in imported.items()]
+    db.executemany("INSERT INTO imported_daily_usage VALUES (?, ?, ?, ?, ?)", rows)
+    add_daily_usage_in(db, added)
+
+
+def _growth(before: Sequence[int], now: Sequence[int]) -> KeyUsage:
+    return KeyUsage(*(new - old for new, old in zip(now, before, strict=True)))
 
 
 def _import_responses(db: Connection, source: sqlite3.Connection, ids: Sequence[str]) -> int:

@@ -3,12 +3,19 @@
 import asyncio
 import contextlib
 import hashlib
+import operator
 import secrets
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from petalgate.storage.daily_usage import (
+    DAILY_USAGE_TABLE,
+    DailyUsage,
+    add_daily_usage_in,
+    select_daily_usage,
+)
 from petalgate.storage.database import Connection, Database, FileLockedError, StorageError
 from petalgate.storage.key_limits import LIMITS_FORMAT_1
 from petalgate.storage.schema import Schema, open_database
@@ -63,8 +70,14 @@ _POSTGRES_FORMATS = [
         "CREATE TABLE token_secret (secret TEXT NOT NULL)",
         "INSERT INTO token_secret VALUES (gen_random_uuid()::text || gen_random_uuid()::text)",
         *LIMITS_FORMAT_1,
-    ]
+    ],
+    [DAILY_USAGE_TABLE],
 ]
+# Changes whenever a key is made or revoked, or gets other limits.
+_SNAPSHOT_MARK = """SELECT count(*), count(revoked), max(created),
+    group_concat(printf('%d %d %d', requests_per_minute, tokens_per_minute, max_concurrent)) FROM keys"""
+# The column of `key_buckets` for each limit that has one.
+_BUCKETS = {"requests_per_minute": "requests", "tokens_per_minute": "tokens"}
 KEYS_SCHEMA = Schema("keys", _PRAGMAS, _FORMATS, _POSTGRES_FORMATS)
 
 
@@ -93,12 +106,17 @@ class KeyUsage(NamedTuple):
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
+    def plus(self, other: Sequence[int]) -> "KeyUsage":
+        return KeyUsage(*map(operator.add, self, other))
+
 
 class UsageBatch(NamedTuple):
     # One process, which numbers its batches from 1.
     writer: str
     number: int
     usage: dict[str, KeyUsage]
+    # The same usage, by day and model.
+    daily: Sequence[DailyUsage] = ()
 
 
 def digest_of(key: str) -> str:
@@ -141,6 +159,33 @@ class KeyStore:
     async def revoke(self, name: str) -> bool:
         query = "UPDATE keys SET revoked = ? WHERE name = ? AND revoked IS NULL"
         return await self._database.call(lambda db: db.execute(query, (time.time(), name)).rowcount, 0) > 0
+
+    async def update_limits(self, name: str, changes: Mapping[str, int | None]) -> KeyRecord | None:
+        """`changes` is by field of `KeyLimits`. Returns the key as it now is, or None if no working key has that name.
+
+        What was spent of a changed limit is forgotten, since it could take hours to drain at a lower rate.
+        """
+
+        def update(db: Connection) -> KeyRecord | None:
+            self._database.lock(db, "key_limits")
+            if not (found := _select(db, "WHERE name = ? AND revoked IS NULL", name)):
+                return None
+            for field in KeyLimits._fields:
+                if field in changes and changes[field] != getattr(found[0], field):
+                    query = f"UPDATE keys SET {field} = ? WHERE digest = ?"
+                    db.execute(query, (changes[field], found[0].digest))
+                    if self._database.dialect == "postgres" and field in _BUCKETS:
+                        query = f"UPDATE key_buckets SET {_BUCKETS[field]} = 0 WHERE digest = ?"
+                        db.execute(query, (found[0].digest,))
+            return _select(db, "WHERE digest = ?", found[0].digest)[0]
+
+        return await self._database.call(update, None)
+
+    async def all_with_daily_usage(self) -> tuple[list[KeyRecord], list[DailyUsage]]:
+        """Both are of one moment."""
+        return await self._database.read(
+            lambda db: (_select(db, "ORDER BY created"), select_daily_usage(db)), ([], [])
+        )
 
     async def all(self) -> list[KeyRecord]:
         return await self._database.read(lambda db: _select(db, "ORDER BY created"), [])
@@ -186,7 +231,7 @@ class KeyStore:
         """After a `StorageError`, send the same batch again before a later one. It then counts once."""
         # SQLite's caller always learns whether a transaction was committed.
         if isinstance(self._database, Database):
-            await self.add_usage(batch.usage)
+            await self._database.call(lambda db: self._add_usage(db, batch.usage, batch.daily), None)
             return
 
         def add(db: Connection) -> None:
@@ -195,21 +240,24 @@ class KeyStore:
                 "DO UPDATE SET number = excluded.number, saved = now() WHERE old.number < excluded.number"
             )
             if db.execute(note, (batch.writer, batch.number)).rowcount:
-                self._add_usage(db, batch.usage)
+                self._add_usage(db, batch.usage, batch.daily)
             if batch.number == 1:
                 db.execute(f"DELETE FROM usage_batches WHERE saved < now() - interval '{_BATCH_DAYS} days'")
 
         await self._database.call(add, None)
 
-    def _add_usage(self, db: Connection, usage: Mapping[str, KeyUsage]) -> None:
+    def _add_usage(
+        self, db: Connection, usage: Mapping[str, KeyUsage], daily: Sequence[DailyUsage] = ()
+    ) -> None:
         for digest in sorted(usage):
             add_usage_in(db, digest, usage[digest])
+        add_daily_usage_in(db, daily)
         # The commit is about to lock out readers, and nobody else can change a key before it ends.
         if self._snapshot is not None:
             self._take_snapshot(db)
 
     def _take_snapshot(self, db: Connection) -> bool:
-        mark = db.execute("SELECT count(*), count(revoked), max(created) FROM keys").fetchone()
+        mark = db.execute(_SNAPSHOT_MARK).fetchone()
         if mark != self._snapshot_mark:
             self._snapshot, self._snapshot_mark = {key.digest: key for key in _select(db, "")}, mark
         self._snapshot_at = time.monotonic()

@@ -174,7 +174,7 @@ async def test_an_earlier_format_is_migrated(stores, tmp_path, version):
     await create(store)
     assert (await store.read_claimed("resp_1")).checkpoint == CHECKPOINT
     with contextlib.closing(sqlite3.connect(path)) as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (3,)
+        assert database.execute("PRAGMA user_version").fetchone() == (4,)
 
 
 async def test_a_refused_response_whose_commit_lands_late_is_never_run(stores, database, monkeypatch):

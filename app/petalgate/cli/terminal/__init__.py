@@ -1,1 +1,1 @@
-"""`petalgate status` and `petalgate chat`."""
+"""`petalgate status` and `petalgate chat`, and what other commands print with."""

@@ -84,8 +84,9 @@ class AuthMiddleware:
                     caller = (
                         await self._identify(request) if await self._has_keys(request) else Caller(admin=True)
                     )
-                await self._authorize(caller, request.method, path)
+                # Before the check, so that the log line of a refusal has the key's name.
                 request.state.caller = caller
+                await self._authorize(caller, request.method, path)
         except GatewayError as error:
             await errors.error_response(error, path)(scope, receive, send)
         else:

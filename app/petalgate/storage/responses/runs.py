@@ -7,6 +7,7 @@ import orjson
 
 from petalgate.json_values import dumps
 from petalgate.pool.request import Delta
+from petalgate.storage.daily_usage import utc_today
 from petalgate.storage.database import Backend, Connection
 from petalgate.storage.responses.events import (
     StoredEvent,
@@ -136,15 +137,16 @@ def write(database: Backend, db: Connection, response_id: str, epoch: int, chang
         return change.last_body is not None and _has_events(db, response_id, change.events)
     _insert_events(db, response_id, change.events)
     if change.last_body is not None:
+        if change.usage and any(change.usage):
+            query = (
+                "INSERT INTO pending_usage SELECT id, owner, ?, ?, ?, model "
+                "FROM responses JOIN runs ON response = id WHERE id = ? AND owner <> ''"
+            )
+            db.execute(query, (*change.usage, utc_today(), response_id))
         db.execute("DELETE FROM runs WHERE response = ?", (response_id,))
         db.execute(
             "UPDATE responses SET body = ?, runner = NULL WHERE id = ?", (change.last_body, response_id)
         )
-        if change.usage and any(change.usage):
-            query = (
-                "INSERT INTO pending_usage SELECT id, owner, ?, ? FROM responses WHERE id = ? AND owner <> ''"
-            )
-            db.execute(query, (*change.usage, response_id))
     elif progress := change.progress:
         deltas = [(delta.text, delta.token_ids) for delta in progress.deltas]
         data = orjson.dumps([deltas, progress.fingerprint, progress.cached_tokens])

@@ -36,6 +36,11 @@ _TAKEOVER_TABLES = [
         completion_tokens INTEGER NOT NULL
     )""",
 ]
+# Both are null in a row from an earlier format.
+_PENDING_DAY_AND_MODEL = [
+    "ALTER TABLE pending_usage ADD COLUMN day TEXT",
+    "ALTER TABLE pending_usage ADD COLUMN model TEXT",
+]
 # Formats 1 and 2 have unfinished responses with no run.
 ADD_MISSING_RUNS = "INSERT OR IGNORE INTO runs (response) SELECT id FROM responses WHERE runner IS NOT NULL"
 
@@ -68,6 +73,7 @@ _FORMATS = [
         "CREATE INDEX responses_by_owner ON responses (owner, created)",
     ],
     [*(table.format(bytes="BLOB") for table in _TAKEOVER_TABLES), ADD_MISSING_RUNS],
+    _PENDING_DAY_AND_MODEL,
 ]
 _POSTGRES_FORMATS = [
     [
@@ -96,6 +102,7 @@ _POSTGRES_FORMATS = [
             renewed DOUBLE PRECISION NOT NULL,
             since DOUBLE PRECISION NOT NULL
         )""",
-    ]
+    ],
+    _PENDING_DAY_AND_MODEL,
 ]
 RESPONSES_SCHEMA = Schema("responses", _PRAGMAS, _FORMATS, _POSTGRES_FORMATS, uses=(KEYS_SCHEMA,))

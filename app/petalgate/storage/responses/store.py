@@ -188,6 +188,10 @@ class ResponseStore:
         rows = await self._select("SELECT input FROM responses WHERE id = ?", response_id)
         return bytes(rows[0][0]) if rows else b"[]"
 
+    async def ids_with_prefix(self, prefix: str) -> list[str]:
+        query = "SELECT id FROM responses WHERE id > ? AND id < ? ORDER BY created LIMIT 16"
+        return [row[0] for row in await self._select(query, prefix, f"{prefix}z")]
+
     async def events(self, response_id: str, after: int) -> list[StoredEvent]:
         return await self._database.read(
             lambda db: runs.select_events(db, response_id, after, EVENT_BATCH_SIZE), []
@@ -213,9 +217,8 @@ class ResponseStore:
         return await self._through_outage(lambda: self._database.read(read, None))
 
     async def delete(self, response_id: str) -> None:
-        await self._database.call(
-            lambda db: db.execute("DELETE FROM responses WHERE id = ?", (response_id,)), None
-        )
+        query = "DELETE FROM responses WHERE id = ?"
+        await self._database.call(lambda db: db.execute(query, (response_id,)), None)
 
     async def request_cancel(self, response_id: str) -> Run | None:
         """Whichever gateway has the response, now or later, will cancel it. None if it is over."""
