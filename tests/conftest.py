@@ -45,7 +45,7 @@ def pytest_configure(config):
         warm_start.enable(
             sys.executable,
             [preload, "gateway"],
-            subcommands={"gateway", "database", "keys", "status", "chat"},
+            subcommands={"gateway", "database", "keys", "status", "chat", "backup", "restore", "models"},
         )
         warm_start.enable(sys.executable, [preload, "worker"])
 

@@ -4,10 +4,12 @@ import sys
 
 import click
 
+from petalgate.cli.backup import BACKUP_COMMANDS
 from petalgate.cli.bench import BENCH_COMMANDS
 from petalgate.cli.database import DATABASE_COMMANDS
 from petalgate.cli.keys import KEY_COMMANDS
 from petalgate.cli.launch import LAUNCH_COMMANDS
+from petalgate.cli.models import MODEL_COMMANDS
 from petalgate.cli.options import CommandTable, command
 from petalgate.cli.terminal.commands import TERMINAL_COMMANDS
 from petalgate_common.config.settings import GatewaySettings, NodeSettings, WorkerSettings
@@ -49,6 +51,7 @@ COMMANDS: CommandTable = {
     "worker": (WorkerSettings, _worker),
     "node": (NodeSettings, _node),
     **TERMINAL_COMMANDS,
+    **BACKUP_COMMANDS,
 }
 
 
@@ -58,7 +61,14 @@ GROUPS = {
         DATABASE_COMMANDS,
         "Move to PostgreSQL.\n\nExample: petalgate database import --database postgresql://127.0.0.1/petalgate",
     ),
-    "keys": (KEY_COMMANDS, "Make, list and revoke API keys.\n\nExample: petalgate keys create laptop"),
+    "keys": (
+        KEY_COMMANDS,
+        "Make, change and revoke API keys, and show their usage.\n\nExample: petalgate keys create laptop",
+    ),
+    "models": (
+        MODEL_COMMANDS,
+        "Load and unload a running cluster's models.\n\nExample: petalgate models list",
+    ),
 }
 
 

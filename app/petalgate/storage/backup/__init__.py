@@ -1,0 +1,1 @@
+"""`petalgate backup` and `petalgate restore`: a data folder as one archive."""
