@@ -18,10 +18,10 @@ def shards_of(model, blocks, *, ends=False):
     }
 
 
-def assert_serves(gateway, model):
-    prompt, plain = [0, 40, 41, 42], reference(model)
+def assert_serves(gateway, folder, **named):
+    prompt, plain = [0, 40, 41, 42], reference(folder)
     expected = plain.text(plain.greedy(prompt, 24))
-    assert gateway.text(prompt=prompt, max_tokens=24, temperature=0, ignore_eos=True) == expected
+    assert gateway.text(prompt=prompt, max_tokens=24, temperature=0, ignore_eos=True, **named) == expected
 
 
 def places(gateway):

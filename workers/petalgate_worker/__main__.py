@@ -53,12 +53,14 @@ def _run(settings: _RoleSettings) -> None:
         uvloop.run(node.serve(settings))
     elif isinstance(settings, PrepareRequest):
         with _importing():
-            from petalgate_worker.provision.prepare import prepare
-        print(prepare(settings).model_dump_json())
+            from petalgate_worker.provision.prepare import run_task
+        run_task(settings)
     elif isinstance(settings, FetchRequest):
         with _importing():
+            from petalgate_common.model_store.download_log import record_files_in
             from petalgate_common.model_store.downloader import ModelDownloader
             from petalgate_worker.provision.hub_client import hub_for
+        record_files_in(settings.download_log)
         ModelDownloader(settings.shelf, hub_for(settings.shelf)).fetch_from_hub(settings.name)
     elif isinstance(settings, DoctorSettings):
         with _importing():

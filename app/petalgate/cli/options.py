@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
 from petalgate_common.config import loading
-from petalgate_common.config.settings import POSITIONAL, Settings
+from petalgate_common.config.settings import FLAG_ONLY, POSITIONAL, REPEATABLE, Settings
 from petalgate_common.config.values import SIZE_PARSER
 
 _S = TypeVar("_S", bound=Settings)
@@ -56,7 +56,8 @@ def _option(key: str, field: FieldInfo) -> click.Option:
     name, text = loading.flag(key), describe(field)
     if field.annotation is bool:
         return click.Option([f"{name}/--no-{name[2:]}" if field.default else name], is_flag=True, help=text)
-    return click.Option([name], multiple=loading.is_repeated(field), metavar=_metavar(key, field), help=text)
+    multiple = loading.is_repeated(field) or REPEATABLE in field.metadata
+    return click.Option([name], multiple=multiple, metavar=_metavar(key, field), help=text)
 
 
 def _metavar(key: str, field: FieldInfo) -> str:
@@ -82,6 +83,8 @@ def _resolve(kind: type[_S], config: Path | None, flags: dict[str, Any], known_k
         variable = _PREFIX + key.upper()
         if context.get_parameter_source(key) is ParameterSource.COMMANDLINE:
             values[key], origins[key] = flags[key], loading.cli_name(kind, key)
+        elif FLAG_ONLY in field.metadata:
+            continue
         elif text := os.environ.get(variable):
             # Secret fields (`repr=False`) are not split at commas: that would turn one API key into weak ones.
             words = (text.replace(",", " ") if field.repr else text).split()

@@ -28,7 +28,7 @@ class _Log(Protocol):
 class HeartbeatSender:
     """Keeps this machine in the gateway's `MachineRegistry`, from a thread that it owns while `running`.
 
-    The launcher's main thread sets `spans` and `movable`, and reads what the replies have said.
+    The launcher's event loop sets `spans` and `movable`, and reads what the replies have said.
     """
 
     gateway: GatewayClient
@@ -43,6 +43,8 @@ class HeartbeatSender:
     movable: bool = False
 
     def __post_init__(self) -> None:
+        # The gateway has this config.
+        self.registered = False
         # The gateway knows of all this machine's nodes.
         self.complete = False
         # The gateway has come back with another config.
@@ -99,9 +101,11 @@ class HeartbeatSender:
             files={name: info for name in self.config.manifest.files if (info := store.lookup(name))},
         )
         reply = self.gateway.request("POST", "/cluster/machines", messages.HeartbeatReply, machine)
-        if reply.card_digest != self._digest:
+        self.registered = reply.card_digest == self._digest
+        if not self.registered:
             if self.join_url:
                 self.gateway.request("POST", "/cluster/card", messages.ClusterMessage, self.config)
+                self._wake.set()
             elif reply.card_digest:
                 self.outdated = True
         # Kept until the machine has moved, even if a restarted gateway has forgotten it.

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -11,12 +12,13 @@ from typing import Annotated, TypeVar
 import filelock
 from pydantic import Field
 
+from petalgate_common.cluster.model_messages import model_key
 from petalgate_common.config.launch_settings import MachineOptions
 from petalgate_common.config.settings import ProcessOptions
 from petalgate_common.config.values import Span
 from petalgate_common.errors import StartupError
 from petalgate_common.files import StoredRecord, read_record, write_private
-from petalgate_common.model_store.store import ModelStore
+from petalgate_common.model_store.store import ModelStore, read_manifest
 from petalgate_common.security.secret import Secret
 
 _O = TypeVar("_O", bound=MachineOptions)
@@ -31,12 +33,15 @@ class _Record(StoredRecord):
     # The blocks that it chose, how many the model had, and a hash of the options that led to that.
     chosen: tuple[Span, int] | None = None
     chosen_for: str = ""
+    # The load and the options for which it was last given memory, and the most bytes that it had on a device.
+    memory: tuple[str, int] | None = None
 
 
 class MachineState:
     """The folder of one `up`, `join` or `start`: its id, ports, blocks and model files. Only the main thread writes."""
 
     def __init__(self, data_dir: Path, folder: Path) -> None:
+        self._data_dir = data_dir
         self.folder = folder
         self.store = ModelStore(folder=folder / "model", blobs=data_dir / "blobs")
         self._path = folder / "machine.json"
@@ -45,6 +50,20 @@ class MachineState:
     def update(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)
         write_private(self._path, self.record.model_dump_json())
+
+    def of_model(self, key: str) -> "MachineState":
+        """Each model but the first has such a folder inside this one; see `ModelOrder.key`."""
+        if not key:
+            return self
+        state = MachineState(self._data_dir, self.folder / "models" / key)
+        state.record = state.record.model_copy(update={"id": self.record.id})
+        return state
+
+    def forget_model(self, model: str) -> None:
+        """Deletes its folder, which has only links to its files."""
+        shutil.rmtree(self.folder / "models" / model_key(model), ignore_errors=True)
+        if (manifest := read_manifest(self.store.folder)) and manifest.model == model:
+            shutil.rmtree(self.store.folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

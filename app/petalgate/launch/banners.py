@@ -13,13 +13,16 @@ from petalgate.launch.supervisor.log_mux import LogMux
 from petalgate_common.block_ranges import format_ranges
 
 
-def ready_banner(model: str, url: str, *, has_keys: bool) -> str:
+def ready_banner(model: str | None, url: str, *, has_keys: bool) -> str:
+    """Its example is a chat with `model`, if there is one."""
+    ready = f"\nPetalgate is ready at {url}/v1 (console: {url}/, API docs: {url}/docs)."
+    if model is None:
+        return f"{ready} It has no chat model loaded; see `petalgate models`.\n"
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}], "stream": True})
     target = shlex.quote(f"{url}/v1/chat/completions")
     key = ' -H "Authorization: Bearer $KEY"' if has_keys else ""
     return (
-        f"\nPetalgate is ready at {url}/v1 (console: {url}/, API docs: {url}/docs). "
-        f"Try{', with your key in $KEY' if has_keys else ''}:\n\n"
+        f"{ready} Try{', with your key in $KEY' if has_keys else ''}:\n\n"
         f"  curl -N {target}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
     )
 
@@ -48,13 +51,15 @@ def describe_missing(status: GatewayStatus) -> str | None:
 
 @dataclass
 class ClusterProgress:
-    """On the gateway's machine, prints each banner once when it is due, and logs what the cluster is waiting for."""
+    """On the gateway's machine, logs what a model is waiting for, and prints each banner that it has when due."""
 
     heartbeat: HeartbeatSender
     log: LogMux
     join_banner: str
     ready_banner: str
     _missing: str | None = None
+    # The model has been served.
+    whole: bool = False
 
     def on_status(self, status: GatewayStatus | None, started: bool) -> bool:
         if status:
@@ -67,9 +72,10 @@ class ClusterProgress:
         # Without a worker, nothing shows whether our nodes have started.
         if started or not status.workers:
             missing = describe_missing(status)
-            if not missing and self.ready_banner:
-                print(self.ready_banner, flush=True)
-                self.ready_banner = ""
+            if not missing and not self.whole:
+                self.whole = True
+                if self.ready_banner:
+                    print(self.ready_banner, flush=True)
             elif missing != self._missing:
                 self.log.info(f"waiting for {missing}" if missing else "the model is whole again")
             self._missing = missing

@@ -1,27 +1,24 @@
 """`petalgate join`: a machine that serves another machine's gateway."""
 
-import contextlib
+import asyncio
 import signal
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from petalgate.cluster.file_server import run_file_server
-from petalgate.cluster.heartbeat import HeartbeatSender
 from petalgate.cluster.machine_state import SECRET_FILE, MachineState, open_machine_state, read_secret
-from petalgate.launch.banners import describe_blocks
-from petalgate.launch.gateway_status import GatewayStatus
-from petalgate.launch.ports import PortReservations, port_requests
-from petalgate.launch.preflight import check_gateway, check_ports, own_address
-from petalgate.launch.process_group import ProcessGroup, make_logdir
+from petalgate.launch.models.agent import ModelAgent
+from petalgate.launch.models.joined import RETRY_SECONDS, JoinedModel
+from petalgate.launch.models.machine import Machine
+from petalgate.launch.preflight import check_gateway, own_address
+from petalgate.launch.process_group import make_logdir
 from petalgate.launch.process_specs import HostAddresses, MachineLayout, with_a_node_per_card
 from petalgate.launch.supervisor.log_mux import LogMux
-from petalgate.launch.supervisor.runtime_dir import temporary_runtime_dir
+from petalgate.launch.supervisor.loop import STOPPING, stop_on_signals
+from petalgate_common.async_tasks import race
 from petalgate_common.cluster.gateway_client import GatewayClient
-from petalgate_common.cluster.messages import FILE_SERVER, ClusterConfig, enclosing_span
+from petalgate_common.cluster.messages import ClusterConfig
+from petalgate_common.cluster.model_messages import ModelOrder
 from petalgate_common.config.launch_settings import JoinSettings, StartSettings
-from petalgate_common.config.provision_messages import JoinParams, MachinePlan
 from petalgate_common.config.values import is_wildcard, wildcard_for
 from petalgate_common.errors import StartupError
 from petalgate_common.files import write_private
@@ -29,8 +26,6 @@ from petalgate_common.security.secret import Secret
 from petalgate_common.security.tls import check_pem_files
 
 _Settings = JoinSettings | StartSettings
-
-_RETRY_SECONDS = 0.5
 
 
 def join(settings: JoinSettings) -> None:
@@ -69,10 +64,7 @@ def _own_addresses(settings: JoinSettings, gateway: GatewayClient) -> HostAddres
 
 @dataclass
 class JoiningMachine:
-    """Joins a cluster and serves it until a signal, joining anew whenever its config or this machine's blocks change.
-
-    For each round it owns the ports, the file server, the heartbeat and a `ProcessGroup`. It runs on the main thread.
-    """
+    """Joins a cluster, and serves the models that its gateway orders until a signal. It runs on the main thread."""
 
     settings: _Settings
     secret: str = field(repr=False)
@@ -85,128 +77,64 @@ class JoiningMachine:
 
     def run(self) -> None:
         check_pem_files(None, None, self.settings.tls_ca, "--tls")
-        self._logdir = make_logdir(self.settings, self.state.folder.name)
+        logdir = make_logdir(self.settings, self.state.folder.name)
+        asyncio.run(
+            self._run(Machine(self.gateway, self.state, self.settings.data_dir, self.log, logdir, ""))
+        )
+
+    async def _run(self, machine: Machine) -> None:
+        settings = self.settings.model_copy(update={"secret": self.secret, "secret_file": None})
+        models: list[str] = []
+
+        def create(order: ModelOrder) -> JoinedModel:
+            # Only of the first model does the gateway have the config before it gives the order.
+            retry = self.retry or bool(order.key)
+            return JoinedModel(
+                machine,
+                order,
+                settings,
+                self.lay_out,
+                retry=retry,
+                other_models=models,
+                on_joined=self._keep_secret,
+            )
+
+        async def join_and_serve() -> None:
+            orders = await self._first_orders(machine, agent)
+            models.extend(order.model for order in orders if order.key)
+            for instance in agent.apply(orders):
+                instance.required = not (self.retry or instance.order.key)
+            if all(order.key for order in orders):
+                self._keep_secret()
+            if not orders:
+                print(f"\nJoined {self.gateway.url}, which has no model for this machine yet.\n", flush=True)
+            self.retry = True
+            await agent.run()
+
+        agent, stop = ModelAgent(machine, create), stop_on_signals()
+        try:
+            await race(join_and_serve(), stop.requested.wait())
+            if stop.requested.is_set():
+                self.log.info(STOPPING)
+        finally:
+            await agent.close(stop.forced, drain=True)
+        if agent.error:
+            raise agent.error
+
+    async def _first_orders(self, machine: Machine, agent: ModelAgent) -> Sequence[ModelOrder]:
         logged = ""
         while True:
-            with PortReservations(self.settings.port_range, self.state.record.ports) as ports:
-                try:
-                    config, layout = self._preflight(ports)
-                except StartupError as error:
-                    if not self.retry:
-                        raise
-                    if str(error) != logged:
-                        self.log.info(f"waiting: {error}")
-                    logged = str(error)
-                    time.sleep(_RETRY_SECONDS)
-                    continue
-                with temporary_runtime_dir() as runtime_dir:
-                    if self._serve(config, layout, ports, runtime_dir):
-                        return
-            # Closing the event loop has reset the signal handlers.
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            self.retry, logged = True, ""
-
-    def _preflight(self, ports: PortReservations) -> tuple[ClusterConfig, MachineLayout]:
-        """Reads the cluster's config, reserves the ports that it calls for, and checks them."""
-        check_gateway(self.gateway)
-        config = self.gateway.request("GET", "/cluster/card", ClusterConfig)
-        served, named = config.manifest.model, self.settings.model
-        if "model" in self.settings.model_fields_set and named != served and not self._local_copy(served):
-            raise StartupError(f"the cluster serves {served}, not {named}; leave --model out")
-        layout = self.lay_out(config)
-        ports.reserve(port_requests(layout, beside_gateway=False))
-        # Stored before the check, so that the next attempt uses the ports that a failure tells the user to open.
-        if ports.numbers != self.state.record.ports:
-            self.state.update(ports=ports.numbers)
-        check_ports(self.gateway, ports, self.state.record.id, self.log)
-        return config, layout
-
-    def _serve(
-        self, config: ClusterConfig, layout: MachineLayout, ports: PortReservations, runtime_dir: Path
-    ) -> bool:
-        """Returns true after a signal, and false when the machine must join anew."""
-        state, gateway = self.state, self.gateway
-        state.store.set_manifest(config.manifest)
-        group = ProcessGroup(
-            self._with_cluster_defaults(config, runtime_dir),
-            layout,
-            gateway,
-            self.log,
-            local=config.local,
-            runtime_dir=runtime_dir,
-            logdir=self._logdir,
-            state=state,
-            ports=ports.numbers,
-        )
-        join_params = JoinParams(
-            machine=state.record.id,
-            shelf=state.store,
-            gateway=gateway.url,
-            tls_ca=gateway.ca_file,
-            card_digest=config.digest(),
-            patient=self.retry,
-        )
-        heartbeat = HeartbeatSender(gateway, state, config, ports.public, group.peer_dir, self.log)
-        # Blocks that the user named count as taken during the download.
-        named = [layout.blocks, *(spec.resources.blocks for spec in layout.nodes)]
-        heartbeat.spans = tuple(filter(None, named)) or None
-        heartbeat.movable = bool(layout.nodes) and not heartbeat.spans
-        file_server = run_file_server(ports.sockets[FILE_SERVER], state.store, gateway.secret)
-        with file_server, heartbeat.running(), contextlib.closing(group):
             try:
-                plan = group.prepare(join_params)
-            except (StartupError, SystemExit):
-                if self._must_rejoin(heartbeat, None):
-                    return False
-                raise
-            if isinstance(self.settings, JoinSettings):
-                write_private(state.folder / SECRET_FILE, self.secret + "\n")
-            if self._must_rejoin(heartbeat, plan):
-                return False
-            heartbeat.spans = plan.spans
-            ports.release()
-            held = describe_blocks([(0, plan.num_blocks)] if config.local else plan.spans)
-            self.log.info(f"this machine holds {held} of {plan.num_blocks}")
-            banner = f"\nJoined {gateway.url} with {held} of {config.manifest.model}.\n"
+                await asyncio.to_thread(check_gateway, self.gateway)
+                machine.host = self.settings.announce or await asyncio.to_thread(own_address, self.gateway)
+                return await agent.exchange()
+            except StartupError as error:
+                if not self.retry:
+                    raise
+                if logged != (logged := str(error)):
+                    self.log.info(f"waiting: {error}")
+            await asyncio.sleep(RETRY_SECONDS)
 
-            def on_status(status: GatewayStatus | None, _started: bool) -> bool:
-                if status:
-                    heartbeat.send_if_changed()
-                return not self._must_rejoin(heartbeat, plan)
-
-            return group.run(plan, on_status, banner)
-
-    def _must_rejoin(self, heartbeat: HeartbeatSender, plan: MachinePlan | None) -> bool:
-        """If so, logs why and stores any new span."""
-        if heartbeat.outdated:
-            self.log.info("the cluster has changed its model or its options; joining it anew")
-            return True
-        if plan and (span := heartbeat.assigned) and span != enclosing_span(plan.spans):
-            blocks = describe_blocks([span])
-            self.log.info(f"another machine has joined; taking {blocks} for a longer context")
-            self.state.update(chosen=(span, plan.num_blocks))
-            return True
-        return False
-
-    def _with_cluster_defaults(self, config: ClusterConfig, runtime_dir: Path) -> _Settings:
-        """This machine's options, with the cluster's where it has none of its own."""
-        settings, model = self.settings, config.manifest.model
-        template = settings.chat_template
-        if template is None and config.chat_template is not None:
-            template = runtime_dir / "chat-template.jinja"
-            template.write_text(config.chat_template, "utf-8")
-        defaults = {key: value for key, value in config.defaults if key not in settings.model_fields_set}
-        overrides = {
-            "model": model,
-            "model_folder": settings.model_folder or self._local_copy(model),
-            "dht_prefix": config.dht_prefix,
-            "chat_template": template,
-            "secret": self.secret,
-            "secret_file": None,
-        }
-        return settings.model_copy(update=defaults | overrides)
-
-    def _local_copy(self, served: str) -> Path | None:
-        """The folder or file that --model names, unless that is the name of the model that is `served`."""
-        path = Path(self.settings.model).expanduser()
-        return path if self.settings.model not in ("", served) and path.exists() else None
+    def _keep_secret(self) -> None:
+        if isinstance(self.settings, JoinSettings):
+            write_private(self.state.folder / SECRET_FILE, self.secret + "\n")

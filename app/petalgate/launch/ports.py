@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from petalgate.launch.process_specs import HostAddresses, MachineLayout
@@ -39,8 +39,16 @@ def swarm_port_name(worker: str) -> str:
 class PortReservations(contextlib.ExitStack):
     """Owns a listening socket for each port, so that nothing else takes it before its process starts."""
 
-    def __init__(self, port_range: tuple[int, int] | None, earlier: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        port_range: tuple[int, int] | None,
+        earlier: Mapping[str, int],
+        excluded: Collection[set[int]] = (),
+    ) -> None:
+        """`excluded` has the `taken` of other reservations, whose processes may not be listening yet."""
         super().__init__()
+        self.taken: set[int] = set()
+        self._excluded = excluded
         self.sockets: dict[str, socket.socket] = {}
         self.numbers: dict[str, int] = {}
         self.public: dict[str, Endpoint] = {}
@@ -77,7 +85,13 @@ class PortReservations(contextlib.ExitStack):
                 f"cannot listen on {join_address(host, port)}: {error}; --listen takes an address of this "
                 "machine, and --announce one that only the others see"
             ) from error
-        self.sockets[request.name], self.numbers[request.name] = listener, listener.getsockname()[1]
+        number = listener.getsockname()[1]
+        if any(number in ports for ports in self._excluded):
+            # It stays open until the next attempt has its port, so that the system offers another.
+            with listener:
+                return not port and self._take(request, 0)
+        self.taken.add(number)
+        self.sockets[request.name], self.numbers[request.name] = listener, number
         if request.public:
             self.public[request.name] = request.addresses.host, self.numbers[request.name]
         return True

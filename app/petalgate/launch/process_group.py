@@ -1,12 +1,11 @@
-"""One machine's processes, from their plan to their exit."""
+"""One model's processes on one machine, from their plan to their exit."""
 
 import asyncio
 import contextlib
 import hashlib
-import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -18,21 +17,29 @@ from petalgate.launch.gateway_status import GatewayStatus
 from petalgate.launch.ports import swarm_port_name
 from petalgate.launch.process_specs import MachineLayout, ProcessSpec
 from petalgate.launch.supervisor.child import SupervisedProcess
-from petalgate.launch.supervisor.gateway import SupervisedGateway
 from petalgate.launch.supervisor.log_mux import LogMux
-from petalgate.launch.supervisor.loop import supervise
-from petalgate.launch.supervisor.spawner import Spawner
+from petalgate.launch.supervisor.loop import StopRequest, supervise
+from petalgate.launch.supervisor.spawner import PlanCallback, Spawner
 from petalgate_common.async_tasks import race
 from petalgate_common.block_ranges import uncovered_ranges
 from petalgate_common.cluster.gateway_client import GatewayClient
 from petalgate_common.cluster.messages import enclosing_span
+from petalgate_common.cluster.model_messages import ModelOffer
 from petalgate_common.config.launch_settings import MachineOptions
-from petalgate_common.config.provision_messages import Allocation, JoinParams, MachinePlan, PrepareRequest
-from petalgate_common.config.settings import GatewaySettings, NodeSettings, WorkerSettings
+from petalgate_common.config.provision_messages import (
+    Allocation,
+    JoinParams,
+    MachinePlan,
+    MemoryBudget,
+    PrepareReply,
+    PrepareRequest,
+)
+from petalgate_common.config.settings import NodeSettings, WorkerSettings
 from petalgate_common.config.values import is_wildcard, join_address
 from petalgate_common.errors import StartupError
-from petalgate_common.files import atomic_path
+from petalgate_common.files import atomic_path, writing
 from petalgate_common.fork_protocol import ForkServerSettings
+from petalgate_common.model_store.download_log import DownloadLog
 from petalgate_common.security.runtime_dir import RestorableFolder
 
 _RESTORE_SECONDS = 0.25
@@ -51,9 +58,9 @@ def make_logdir(settings: MachineOptions, name: str) -> Path:
 
 @dataclass
 class ProcessGroup:
-    """The gateway, workers and nodes of one machine: `prepare` sizes them and gets their weights, `run` runs them.
+    """One model's workers and nodes on one machine: `provision` sizes them and gets their weights, `serve` runs them.
 
-    It owns the children and, until `close`, their fork server. The launcher's main thread calls it.
+    It owns the children, and lives on the launcher's event loop.
     """
 
     settings: MachineOptions
@@ -68,8 +75,7 @@ class ProcessGroup:
     # Both are None on a machine that is in no cluster: it holds the whole model, and needs no fixed ports.
     state: MachineState | None = None
     ports: Mapping[str, int] | None = None
-    # The gateway's socket. Without it, each run of the gateway opens its own.
-    listener: socket.socket | None = None
+    spawner: Spawner = field(default_factory=Spawner)
 
     def __post_init__(self) -> None:
         self.peer_dir = self.runtime_dir / "peers"
@@ -79,36 +85,65 @@ class ProcessGroup:
         self._runtime_files = {
             path: path.read_bytes() for path in self.runtime_dir.iterdir() if path.is_file()
         }
-        self._spawner = Spawner()
         self._has_gateway = self.gateway.is_child_process
 
-    def close(self) -> None:
-        self._spawner.close()
-
-    def prepare(self, join_params: JoinParams | None = None) -> MachinePlan:
-        """A machine of a cluster keeps the blocks that it chose before, unless its options have changed."""
-        layout, state = self.layout, self.state
-        request = PrepareRequest.merge(
-            self.settings,
-            workers=[spec.resources for spec in layout.workers],
-            nodes=[spec.resources for spec in layout.nodes[:: layout.replicas]],
-            replicas=layout.replicas,
-            blocks=layout.blocks,
-            local=self.local,
+    def sizing_digest(self) -> str:
+        """A hash of the options that decide how many blocks fit. It is stored, so every release must give the same."""
+        memory_options = {"model", "device", "dtype", "quantize", "max_memory", "kv_memory"}
+        options = self._request().model_dump_json(
+            include=memory_options | {"workers", "nodes", "replicas"},
+            exclude={role: {"__all__": {"kv_dtype"}} for role in ("workers", "nodes")},
         )
-        digest = _sizing_digest(request)
+        return hashlib.sha256(options.encode()).hexdigest()
+
+    async def make_offer(self, join_params: JoinParams | None, budget: MemoryBudget) -> ModelOffer:
+        offer = (await self._prepare(None, task="plan", enrolment=join_params, budget=budget)).offer
+        assert offer
+        return offer
+
+    async def pull(self, on_plan: PlanCallback) -> None:
+        self.log.info(f"getting {self.settings.model}")
+        await self._prepare(on_plan, task="pull")
+
+    async def provision(
+        self, join_params: JoinParams | None, budget: MemoryBudget, on_plan: PlanCallback | None = None
+    ) -> MachinePlan:
+        """A machine of a cluster keeps the blocks that it chose before, unless its options have changed."""
+        layout, state, digest = self.layout, self.state, self.sizing_digest()
         if state and join_params and state.record.chosen_for == digest:
             join_params = join_params.model_copy(update={"chosen": state.record.chosen})
-        self.log.info(f"getting {request.model}")
-        self._spawner.start_server(ForkServerSettings.merge(self.settings, modules=self._modules()))
-        plan = self._spawner.prepare(request.model_copy(update={"enrolment": join_params}))
-        if state and plan.spans and not layout.blocks and not layout.nodes[0].resources.blocks:
+        self.log.info(f"getting {self.settings.model}")
+        plan = (await self._prepare(on_plan, enrolment=join_params, budget=budget)).plan
+        assert plan
+        if plan.kind != "chat":
+            # It is whole in one worker, and no other machine gets its files.
+            self.layout, self.local, self.state = (
+                MachineLayout.uniform(layout.addresses, 1, 0, 1, None),
+                True,
+                None,
+            )
+        elif state and plan.spans and not layout.blocks and not layout.nodes[0].resources.blocks:
             state.update(chosen=(enclosing_span(plan.spans), plan.num_blocks), chosen_for=digest)
         return plan
 
-    def run(self, plan: MachinePlan, on_status: StatusCallback | None = None, banner: str = "") -> bool:
-        """Prints `banner` once every child serves. Returns true after a signal, and false if `on_status` ended it."""
-        children = list(self._children(plan))
+    def local_worker_addresses(self) -> tuple[str, ...]:
+        """Where a gateway on this machine calls the workers. Those of other machines register themselves."""
+        return tuple(
+            self._grpc_address(spec, to_call=True) for spec in self.layout.workers if self._has_gateway
+        )
+
+    async def serve(
+        self,
+        plan: MachinePlan,
+        stop: StopRequest | None,
+        on_status: StatusCallback | None = None,
+        banner: str = "",
+        beside: Sequence[SupervisedProcess] = (),
+    ) -> bool:
+        """Prints `banner` once every child serves. Returns true after `stop`, and false if `on_status` ended it."""
+        children = [*beside, *self._children(plan)]
+        with writing(self.logdir, "--logdir"):
+            self.logdir.mkdir(exist_ok=True)
         self.log.info(f"logs are in {self.logdir}")
 
         async def watch(started: asyncio.Event) -> None:
@@ -138,7 +173,23 @@ class ProcessGroup:
         async def watch_and_restore(started: asyncio.Event) -> None:
             await race(watch(started), self._keep_runtime_dir())
 
-        return asyncio.run(supervise(children, watch_and_restore, self.settings.grace, self.log))
+        return await supervise(children, watch_and_restore, self.settings.grace, self.log, stop)
+
+    def _request(self) -> PrepareRequest:
+        layout = self.layout
+        return PrepareRequest.merge(
+            self.settings,
+            workers=[spec.resources for spec in layout.workers],
+            nodes=[spec.resources for spec in layout.nodes[:: layout.replicas]],
+            replicas=layout.replicas,
+            blocks=layout.blocks,
+            local=self.local,
+            download_log=DownloadLog.of(self.settings.data_dir, self.settings.model).path,
+        )
+
+    async def _prepare(self, on_plan: PlanCallback | None, **fields: object) -> PrepareReply:
+        await self.spawner.start_server(ForkServerSettings.merge(self.settings, modules=self._modules()))
+        return await self.spawner.prepare(self._request().model_copy(update=fields), on_plan)
 
     async def _keep_runtime_dir(self) -> None:
         """Makes it again if it is deleted. Each child makes its own socket or address file again."""
@@ -171,7 +222,7 @@ class ProcessGroup:
     def _read_status(self) -> GatewayStatus | None:
         with contextlib.suppress(StartupError):
             status = self.gateway.request("GET", "/admin/status", GatewayStatus)
-            # A worker that still serves the cluster's previous model says nothing about ours.
+            # A worker of another model says nothing about ours.
             status.workers = [w for w in status.workers if w.model in (None, self.settings.model)]
             return status
         return None
@@ -196,22 +247,8 @@ class ProcessGroup:
     def _children(self, plan: MachinePlan) -> Iterator[SupervisedProcess]:
         layout, settings, remote = self.layout, self.settings, not self._has_gateway
         child = partial(
-            SupervisedProcess, logdir=self.logdir, log=self.log, remote=remote, spawner=self._spawner
+            SupervisedProcess, logdir=self.logdir, log=self.log, remote=remote, spawner=self.spawner
         )
-        if self._has_gateway:
-            addresses = [self._grpc_address(spec, to_call=True) for spec in layout.workers]
-            gateway = GatewaySettings.merge(settings, worker=addresses)
-            if self.listener:
-                yield SupervisedGateway(
-                    "gateway",
-                    "gateway",
-                    gateway,
-                    **child.keywords,
-                    listener=self.listener,
-                    grace_seconds=settings.grace,
-                )
-            else:
-                yield child("gateway", "gateway", gateway)
         for spec, allocation in zip(layout.workers, plan.workers, strict=True):
             worker = WorkerSettings.merge(
                 settings,
@@ -256,13 +293,3 @@ class ProcessGroup:
         if not self.local and uncovered_ranges(plan.spans, plan.num_blocks):
             return None
         return max(min(len({node.device for node in plan.nodes}), len(set(plan.spans)), 16), 1)
-
-
-def _sizing_digest(request: PrepareRequest) -> str:
-    """A hash of the options that decide how many blocks fit. It is stored, so every release must give the same."""
-    memory_options = {"model", "device", "dtype", "quantize", "max_memory", "kv_memory"}
-    options = request.model_dump_json(
-        include=memory_options | {"workers", "nodes", "replicas"},
-        exclude={role: {"__all__": {"kv_dtype"}} for role in ("workers", "nodes")},
-    )
-    return hashlib.sha256(options.encode()).hexdigest()

@@ -50,6 +50,18 @@ class MachineLayout(NamedTuple):
         node_specs = [ProcessSpec(f"node-{index}", "node", addresses) for index in range(nodes * replicas)]
         return cls(addresses, worker_specs, node_specs, replicas, blocks)
 
+    def unplaced(self) -> Self:
+        """The same processes for a model other than the first, for which the blocks, ports and sizes were chosen."""
+
+        def free(specs: Sequence[ProcessSpec]) -> list[ProcessSpec]:
+            own = (
+                ResourceRequest(device=each.resources.device, threads=each.resources.threads)
+                for each in specs
+            )
+            return [spec._replace(port=0, resources=asked) for spec, asked in zip(specs, own, strict=True)]
+
+        return self._replace(workers=free(self.workers), nodes=free(self.nodes), blocks=None)
+
 
 def with_a_node_per_card(settings: _Settings) -> _Settings:
     """Processes on one card take turns, and each costs it a CUDA context. Counts that the user gave stay."""

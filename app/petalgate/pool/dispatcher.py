@@ -137,6 +137,9 @@ class Dispatcher:
             raise errors.UnknownModelError(f"{asked}; the models are: {', '.join(known)}", "model")
         return model
 
+    def has_requests(self, model: str) -> bool:
+        return model in self._queues and bool(self._queues[model].requests)
+
     def workers_of(self, model: str) -> list[WorkerView]:
         return [worker for worker in self.workers.values() if worker.model == model]
 

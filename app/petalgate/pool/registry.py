@@ -1,4 +1,4 @@
-"""Worker discovery: the addresses that --worker resolves to, and those that workers register."""
+"""Worker discovery: the addresses that --worker resolves to, those that workers register, and the launcher's."""
 
 import asyncio
 import contextlib
@@ -40,6 +40,7 @@ class WorkerRegistry:
         self._resolved: dict[str, set[str]] = {target: set() for target in targets}
         self._never_resolved = set(targets)
         self._registered: dict[str, float] = {}
+        self._launched: set[str] = set()
         self._lease_seconds = lease_seconds
         self._on_change = on_change
         self._tls = tls
@@ -56,6 +57,19 @@ class WorkerRegistry:
                 raise OverloadedError(f"{MAX_REGISTERED} workers are already registered")
             self._changed.set()
         self._registered[address] = time.monotonic()
+
+    def set_launched(self, addresses: set[str]) -> None:
+        """The workers that the gateway's own launcher runs."""
+        if addresses != self._launched:
+            self._launched = addresses
+            self._changed.set()
+
+    def forget(self, model: str) -> None:
+        """The workers of a model that was unloaded are not waited for."""
+        for address, client in self.clients.items():
+            if client.state and client.state.model == model:
+                self._registered.pop(address, None)
+        self._changed.set()
 
     def distinct(self) -> list[WorkerClient]:
         """One client per worker, though a name such as localhost may stand for several addresses."""
@@ -89,7 +103,7 @@ class WorkerRegistry:
             while True:
                 oldest = time.monotonic() - self._lease_seconds
                 self._registered = {address: at for address, at in self._registered.items() if at > oldest}
-                listed = set(self._registered).union(*self._resolved.values())
+                listed = self._launched.union(self._registered, *self._resolved.values())
                 for address in listed - self.clients.keys():
                     client = WorkerClient(address, self._on_change, self._tls, self._host_name(address))
                     self.clients[address], tasks[address] = client, group.create_task(client.run())

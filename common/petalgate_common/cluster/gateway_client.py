@@ -39,9 +39,13 @@ class GatewayClient:
     ca_file: Path | None = None
     # The gateway is a child of this process, and its certificate may name none of its local addresses.
     is_child_process: bool = False
+    # The model that requests to /cluster/ are about; see `ModelOrder.key`.
+    model_key: str = ""
 
     def request(self, method: str, target: str, kind: type[_M], message: BaseModel | None = None) -> _M:
         body = message.model_dump_json().encode() if message else b""
+        if self.model_key and target.startswith("/cluster/"):
+            target += f"?model={self.model_key}"
         try:
             with signed_request(
                 self.url,

@@ -5,12 +5,13 @@ import ipaddress
 import re
 import urllib.parse
 import warnings
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from petalgate_common.cluster.model_messages import ModelName
 from petalgate_common.config import settings, values
-from petalgate_common.config.settings import DEFAULT_MODEL, POSITIONAL, GatewayOptions, Settings
+from petalgate_common.config.settings import DEFAULT_MODEL, POSITIONAL, REPEATABLE, GatewayOptions, Settings
 from petalgate_common.config.values import Dtype, KvDtype, Quantize, UserPath
 
 MAX_PROCESSES = 64
@@ -43,12 +44,16 @@ class MachineOptions(settings.WorkerOptions, settings.StorageOptions):
     announce: _Host | None = None
     """Address at which the other machines reach this one, if a NAT or container hides it."""
     port_range: values.PortRange | None = None
-    """Ports to choose from, as FIRST-LAST: one, plus one per node and two per worker. Default: any free ones."""
+    """Ports to use, as FIRST-LAST: for each model one, one per node and two per worker. Default: any free ones."""
     logdir: UserPath | None = None
     """Folder for one log file per process. Default: in the user's log folder, on Linux ~/.local/state/petalgate/log."""
 
 
 class UpSettings(GatewayOptions, MachineOptions):
+    model: Annotated[str, REPEATABLE] = Field(default=DEFAULT_MODEL, min_length=1)
+    """Hugging Face model id, a folder, or a GGUF file; repeat for more. ORG/REPO:Q4_K_M chooses a GGUF variant."""
+    more_models: tuple[ModelName, ...] = ()
+    """A model to serve beside the first, as a repeated --model gives it; repeat for more."""
     workers: int = Field(default=2, ge=0, le=MAX_PROCESSES)
     """Worker processes. With a GPU the default is 1."""
     nodes: int = Field(default=2, ge=0, le=MAX_PROCESSES)
@@ -56,7 +61,18 @@ class UpSettings(GatewayOptions, MachineOptions):
     replicas: int = Field(default=1, ge=1, le=16)
     """Nodes per span."""
     blocks: values.Span | Literal["none"] | None = None
-    """Blocks to hold here, as A:B, or none; `join` brings the rest. Default: all, or with --host all that fit."""
+    """Blocks of the first model to hold here, as A:B, or none. Default: all, or with --host all that fit."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_models(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(models := given.get("model"), list | tuple) and models:
+            more = given.get("more_models", ())
+            return given | {
+                "model": models[0],
+                "more_models": [*models[1:], *more] if isinstance(more, list | tuple) else more,
+            }
+        return given
 
     @model_validator(mode="after")
     def _blocks_have_nodes(self) -> Self:
@@ -86,7 +102,7 @@ class JoinSettings(_JoinOptions):
     nodes: int = Field(default=1, ge=0, le=MAX_PROCESSES)
     """Spans that this machine's blocks are cut into. GPUs get one each by default."""
     blocks: values.Span | None = None
-    """Blocks to hold, as A:B. Default: as many as fit, where the cluster most needs them."""
+    """Blocks of the first model to hold, as A:B. Default: as many as fit, where the cluster most needs them."""
 
     @model_validator(mode="after")
     def _something_runs(self) -> Self:
@@ -104,7 +120,16 @@ class StartSettings(GatewayOptions, _JoinOptions):
     """Not used: the file's [gateway] gives it."""
 
 
-class PlanSettings(Settings):
+with warnings.catch_warnings():
+    # The flag is --json, and pydantic has a deprecated method of that name.
+    warnings.filterwarnings("ignore", 'Field name "json"')
+
+    class _JsonReport(Settings):
+        json: bool = False  # type: ignore[assignment]
+        """Print the report as JSON."""
+
+
+class PlanSettings(_JsonReport):
     model: Annotated[str, POSITIONAL] = Field(default=DEFAULT_MODEL, min_length=1)
     """Hugging Face model id, a folder, or a GGUF file. ORG/REPO:Q4_K_M chooses a GGUF variant."""
     memory: Annotated[tuple[values.Size, ...], values.COMMA_SEPARATED] = Field(min_length=1, max_length=256)
@@ -129,14 +154,8 @@ class PlanSettings(Settings):
     """The context length to plan for. Default: the longest that the model and the memory allow."""
 
 
-with warnings.catch_warnings():
-    # The flag is --json, and pydantic has a deprecated method of that name.
-    warnings.filterwarnings("ignore", 'Field name "json"')
-
-    class DoctorSettings(Settings):
-        device: values.Device = "auto"
-        """auto, cpu, cuda or cuda:N. auto checks every GPU, or the CPU if none can be used."""
-        dtype: Dtype = "auto"
-        """Type in which the kernels are checked. auto is the one that a node would choose."""
-        json: bool = False  # type: ignore[assignment]
-        """Print the report as JSON."""
+class DoctorSettings(_JsonReport):
+    device: values.Device = "auto"
+    """auto, cpu, cuda or cuda:N. auto checks every GPU, or the CPU if none can be used."""
+    dtype: Dtype = "auto"
+    """Type in which the kernels are checked. auto is the one that a node would choose."""

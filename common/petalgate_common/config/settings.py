@@ -17,6 +17,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_PREFIX_CACHE_TOKENS = 2**22
 # In `Annotated`, it makes a field an argument of its command instead of a flag.
 POSITIONAL = object()
+# In `Annotated`, it lets a flag of one value be repeated. A validator of its class takes the list apart.
+REPEATABLE = object()
+# In `Annotated`, it keeps a variable or a config key that is meant for `up` from reaching another command's option.
+FLAG_ONLY = object()
 _MAX_SECRET_CHARACTERS = 4096
 # In place of these options' defaults. Only the process that has chosen its device can tell which hold.
 _GPU_DEFAULTS = {"max_step_tokens": 2048, "max_active": 128}
@@ -162,6 +166,8 @@ class GatewayOptions(GrpcOptions, RequestLimits, _Recovery, DatabaseOptions):
     """Stored responses to keep for each key; the oldest go first."""
     database_timeout: Seconds = 60
     """Seconds that a stored response pauses while the --database is away, before it fails."""
+    idle_timeout: Seconds | None = None
+    """Seconds without a request after which `up` or `start` unloads a model until the next one. Default: never."""
 
 
 class ModelSettings(ProcessOptions):
@@ -234,6 +240,8 @@ class SwarmSettings(ModelSettings):
 class GatewaySettings(GatewayOptions):
     worker: tuple[values.GrpcAddress, ...] = ()
     """A worker's HOST:PORT or unix:/path; repeat for more. A name stands for all its addresses."""
+    models_file: UserPath | None = None
+    """Where the set of models is kept. `up` and `start` give it to their gateway, and carry out its loads."""
 
 
 class WorkerSettings(SwarmSettings, WorkerOptions):

@@ -15,6 +15,7 @@ from petalgate_common.config.provision_messages import JoinParams
 from petalgate_common.config.values import format_size, join_address
 from petalgate_common.errors import StartupError
 from petalgate_common.files import writing
+from petalgate_common.model_store.download_log import record_file
 from petalgate_common.model_store.gguf_shards import INDEX, GgufPart, add_whole_file, read_index
 from petalgate_common.model_store.gguf_variants import gguf_files_at, split_variant
 from petalgate_common.model_store.store import FileInfo, ModelStore
@@ -59,7 +60,7 @@ class ModelDownloader:
         self._store, self._manifest, self._hub, self._params = store, store.manifest(), hub, params
         self.gateway: GatewayClient | None = None
         if params and params.gateway and secret:
-            self.gateway = GatewayClient(params.gateway, secret, params.tls_ca)
+            self.gateway = GatewayClient(params.gateway, secret, params.tls_ca, model_key=params.model_key)
         self._verified: set[str] = set()
         # Kept, since a machine without internet would wait out a timeout for every file.
         self._hub_failure = ""
@@ -118,6 +119,7 @@ class ModelDownloader:
             others = [self._store.folder / part.file_key, self._in_hub_cache(part.file_key, part)]
             if found := add_whole_file(self._store, part, [*offered, *filter(None, others)]):
                 self._verified.update(part.shards)
+                record_file(found.resolve(), fetched=False)
             used |= found in offered
         if copy and offered and not used:
             raise self._other_weights(copy, f"no file there has the SHA-256 of {parts[0].name}")
@@ -176,6 +178,7 @@ class ModelDownloader:
     def _from_peer(self, peer: PeerClient, name: str, info: FileInfo) -> None:
         blob = self._store.blobs / info.sha256
         _log.info("getting %s (%s) from %s", name, format_size(info.size), peer.address)
+        record_file(blob, fetched=True)
         with writing(blob):
             blob.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             # Another command on this machine may be after the same file.
@@ -199,6 +202,8 @@ class ModelDownloader:
     def _add(self, name: str, path: Path, info: FileInfo | None) -> bool:
         if added := self._store.put_if_matches(name, path, info):
             self._verified.add(name)
+            held = path.resolve()
+            record_file(held, fetched=held.parent == self._store.blobs.resolve())
         return added
 
     def _in_hub_cache(self, name: str, part: GgufPart | None) -> Path | None:

@@ -16,6 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from petalgate_common.config.provision_messages import FetchRequest
+from petalgate_common.model_store.download_log import DownloadLog
 from petalgate_common.model_store.store import ModelStore, skip_bytes
 from petalgate_common.model_store.transfer import parse_target
 from petalgate_common.process import SUPERVISED_VARIABLE, receive_error
@@ -36,6 +37,7 @@ class _HubFetcher:
 
     def __init__(self, store: ModelStore) -> None:
         self._store = store
+        self._download_log = DownloadLog.of(store.blobs.parent, store.manifest().model).path
         self._running: tuple[str, subprocess.Popen[bytes], socket.socket] | None = None
         self._failures: dict[str, str] = {}
 
@@ -45,7 +47,9 @@ class _HubFetcher:
             self.close()
         if not (self._running or name in self._failures or self._store.lookup(name)):
             control, stdin = socket.socketpair()
-            environment = role_environment(FetchRequest(shelf=self._store, name=name))
+            environment = role_environment(
+                FetchRequest(shelf=self._store, name=name, download_log=self._download_log)
+            )
             with stdin:
                 process = subprocess.Popen(
                     role_command("fetch"),

@@ -1,5 +1,6 @@
 """A machine imports torch once, and serves all the same where it cannot fork."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -105,9 +106,8 @@ def start_server(tmp_path, monkeypatch):
 
         def start(source):
             (tmp_path / "preloaded.py").write_text(source)
-            spawner.start_server(
-                ForkServerSettings(modules=["preloaded"], log_level="info", log_format="text")
-            )
+            settings = ForkServerSettings(modules=["preloaded"], log_level="info", log_format="text")
+            asyncio.run(spawner.start_server(settings))
             return spawner
 
         yield start
@@ -135,7 +135,7 @@ def test_a_stopped_fork_server_is_killed_and_the_process_starts_without_it(start
     (server,) = children_named("forkserver")
     server.suspend()
     with pytest.raises(StartupError, match="torch is missing"):
-        spawner.prepare(PrepareRequest())
+        asyncio.run(spawner.prepare(PrepareRequest()))
     assert is_gone(server)
 
 

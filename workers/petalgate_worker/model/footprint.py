@@ -166,6 +166,12 @@ class Footprint:
             self.kv_memory or budget - tokens * self.draft.token_bytes, max(tokens, PAGE_TOKENS)
         )
 
+    def full_bytes(self, limit: int) -> int:
+        """The weights, and the KV caches when they are full."""
+        caches = self.caches(limit)
+        draft_bytes = caches.draft_tokens * self.draft.token_bytes if self.draft else 0
+        return self.all_weight_bytes + (caches.kv_bytes if self.token_bytes else 0) + draft_bytes
+
     def kv_tokens(self, limit: int) -> int:
         return self.cache.tokens_within(self.caches(limit).kv_bytes) if self.token_bytes else 0
 
@@ -190,6 +196,13 @@ class Footprint:
     @property
     def _step_bytes(self) -> int:
         return max(self.activation_bytes, self.draft.activation_bytes if self.draft else 0)
+
+
+def worker_bytes(device: torch.device, vocab_size: int) -> int:
+    """A worker's process, without its model."""
+    if device.type != "cpu":
+        return _CUDA_CONTEXT_BYTES
+    return _WORKER_BYTES + vocab_size * _BYTES_PER_VOCABULARY_TOKEN + _IMPORT_BYTES - _SHARED_IMPORT_BYTES
 
 
 def machine_bytes(device: torch.device, *, gateway: bool) -> int:

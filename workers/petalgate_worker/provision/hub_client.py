@@ -11,6 +11,7 @@ from petalgate_common.model_store.gguf_shards import GgufPart
 from petalgate_common.model_store.gguf_variants import split_variant
 from petalgate_common.model_store.store import ModelStore
 from petalgate_worker.model.loading.gguf.download import HubFile
+from petalgate_worker.model.loading.hub import download_file
 
 _log = logging.getLogger(__name__)
 
@@ -31,12 +32,9 @@ class HubClient:
             return HubFile(self.repo, self.commit, part).download(name, part.shards[name], force=force)
         _log.info("getting %s from the hub", name)
         try:
-            path = huggingface_hub.hf_hub_download(
-                self.repo, name, revision=self.commit, force_download=force
-            )
+            return download_file(self.repo, self.commit, name, force=force)
         except Exception as error:
             raise StartupError(f"the hub did not give it ({type(error).__name__})") from error
-        return Path(path)
 
 
 def hub_for(store: ModelStore) -> HubClient | None:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import json
 import shlex
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -49,6 +51,28 @@ class _Machine:
         return self.planner(span).usage(span).kv_tokens if self.fits(span) else 0
 
 
+class _MachinePart(NamedTuple):
+    memory_bytes: int
+    weight_bytes: int = 0
+    kv_tokens: int = 0
+    overhead_bytes: int = 0
+    peak_bytes: int = 0
+    # None for a machine that is not needed.
+    command: str | None = None
+
+    def cells(self) -> tuple[str, ...]:
+        if not self.command:
+            return format_size(self.memory_bytes), "", "", "", "", "(not needed)"
+        return (
+            format_size(self.memory_bytes),
+            format_size(self.weight_bytes),
+            f"{self.kv_tokens:,} tokens",
+            format_size(self.overhead_bytes),
+            f"{-(-self.peak_bytes // _MIB):,} MiB",
+            self.command,
+        )
+
+
 class _Candidate:
     """The model in one type and quantisation, spread over the machines. `whole` has it all on the first."""
 
@@ -87,6 +111,43 @@ def print_plan(settings: PlanSettings) -> None:
         _Candidate(MemoryPlanner(request, model, {device: settings.memory[0]}, draft), settings.memory)
         for request in _requests(settings, device, packed=model.packed or bool(draft and draft.packed))
     ]
+    best = max(candidates, key=lambda candidate: min(candidate.context, _USEFUL_CONTEXT_TOKENS))
+    if settings.json:
+        print(json.dumps(_as_json(candidates, best, settings, device), indent=2))
+    else:
+        _print_candidates(candidates, settings, device)
+    if not best.context:
+        raise StartupError(_shortage(candidates[-1], settings))
+    if not settings.json:
+        print(f"\nIt fits with {best.options}, which leaves a context of {best.context:,} tokens:\n")
+        heading = "memory", "weights", "KV cache", "overhead", "peak", "command"
+        _print_table([heading, *(part.cells() for part in _machine_parts(best, settings))])
+        print("\nGive `up` this --model, and a --host. It then prints the rest of the `join` command.")
+
+
+def _as_json(
+    candidates: Sequence[_Candidate], best: _Candidate, settings: PlanSettings, device: torch.device
+) -> dict[str, object]:
+    def describe(candidate: _Candidate) -> dict[str, object]:
+        weight_bytes = candidate.whole.weight_bytes(candidate.blocks)
+        return {
+            "options": candidate.options,
+            "weight_bytes": weight_bytes,
+            "context_length": candidate.context,
+        }
+
+    return {
+        "model": settings.model,
+        "num_blocks": len(best.blocks),
+        "device": device.type,
+        "candidates": [describe(candidate) for candidate in candidates],
+        "best": describe(best) if best.context else None,
+        "machines": [part._asdict() for part in _machine_parts(best, settings)] if best.context else [],
+    }
+
+
+def _print_candidates(candidates: Sequence[_Candidate], settings: PlanSettings, device: torch.device) -> None:
+    model = candidates[0].whole.architecture
     rows = [("options", "weights", "context")]
     for candidate in candidates:
         context = f"{candidate.context:,}" if candidate.context else "does not fit"
@@ -96,12 +157,6 @@ def print_plan(settings: PlanSettings) -> None:
         f"{model.context_length:,} tokens. On {device.type}:\n"
     )
     _print_table(rows)
-    best = max(candidates, key=lambda candidate: min(candidate.context, _USEFUL_CONTEXT_TOKENS))
-    if not best.context:
-        raise StartupError(_shortage(candidates[-1], settings))
-    print(f"\nIt fits with {best.options}, which leaves a context of {best.context:,} tokens:\n")
-    _print_table(list(_machine_rows(best, settings)))
-    print("\nGive `up` this --model, and a --host. It then prints the rest of the `join` command.")
 
 
 def _requests(settings: PlanSettings, device: torch.device, *, packed: bool) -> Iterator[PrepareRequest]:
@@ -121,25 +176,24 @@ def _requests(settings: PlanSettings, device: torch.device, *, packed: bool) -> 
             yield PrepareRequest.model_validate(options | {"dtype": name, "quantize": quantize})
 
 
-def _machine_rows(candidate: _Candidate, settings: PlanSettings) -> Iterator[tuple[str, ...]]:
+def _machine_parts(candidate: _Candidate, settings: PlanSettings) -> Iterator[_MachinePart]:
     asked = settings.model_dump(include={"kv_dtype", "draft_model", "max_context"}, exclude_defaults=True)
     extras = "".join(f" {flag(key)} {shlex.quote(str(value))}" for key, value in asked.items())
-    yield "memory", "weights", "KV cache", "overhead", "peak", "command"
     for index, (machine, span) in enumerate(zip(candidate.machines, candidate.spans(), strict=True)):
         if index and not span:
-            yield format_size(machine.memory), "", "", "", "", "(not needed)"
+            yield _MachinePart(machine.memory)
             continue
         planner = machine.planner(span)
         usage = planner.usage(span)
         blocks = f"{span.start}:{span.stop}" if span else "none"
         own = f"--blocks {blocks} --max-memory {(planner.request.max_memory or 0) // _MIB}M"
         first = f"up --workers {settings.workers} --nodes {settings.nodes} {own} {candidate.options}{extras}"
-        yield (
-            format_size(machine.memory),
-            format_size(planner.weight_bytes(span)),
-            f"{usage.kv_tokens:,} tokens",
-            format_size(planner.overhead_bytes(span)),
-            f"{-(-usage.peak_bytes // _MIB):,} MiB",
+        yield _MachinePart(
+            machine.memory,
+            planner.weight_bytes(span),
+            usage.kv_tokens,
+            planner.overhead_bytes(span),
+            usage.peak_bytes,
             f"join {own}" if index else first,
         )
 

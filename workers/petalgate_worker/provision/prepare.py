@@ -1,10 +1,14 @@
 """What `up`, `join` and `start` run first: check the model, allocate the machine's memory, get the weights."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 from petalgate_common.cluster.messages import BlockClaim, BlockGrant
-from petalgate_common.config.provision_messages import JoinParams, MachinePlan, PrepareRequest
+from petalgate_common.cluster.model_messages import ModelOffer
+from petalgate_common.config.provision_messages import JoinParams, MachinePlan, PrepareReply, PrepareRequest
 from petalgate_common.errors import StartupError
+from petalgate_common.model_store.download_log import record_files_in
 from petalgate_common.model_store.downloader import ModelDownloader
 from petalgate_common.model_store.gguf_shards import put_index
 from petalgate_common.model_store.store import read_manifest
@@ -14,56 +18,138 @@ from petalgate_worker.model.footprint import imported_bytes
 from petalgate_worker.model.layers.quantized import nf4_kernels
 from petalgate_worker.model.loading.gguf.source import GgufSource
 from petalgate_worker.model.loading.registry import open_source
+from petalgate_worker.model.loading.source import WeightSource
+from petalgate_worker.pooling.source import PoolingSource, as_pooling_model
 from petalgate_worker.provision.hub_client import hub_for
+from petalgate_worker.provision.offer import offer_blocks, offer_pooling_model, plan_pooling_model
 from petalgate_worker.provision.sizing import WEIGHT_SHARE, MemoryPlanner
 
+_OnPlan = Callable[[MachinePlan], None]
 
-def prepare(request: PrepareRequest) -> MachinePlan:
-    processes = (*request.nodes, *request.workers)
-    device_names = sorted({process.device or request.device for process in processes})
-    # A missing device or kernel is refused before any download.
-    for process in processes:
-        on_cpu = list_devices(process.device or request.device)[0].type == "cpu"
-        if on_cpu and (process.quantize or request.quantize) == "nf4":
-            nf4_kernels()
-    draft = (
-        Architecture(open_source(request.draft_model)) if request.draft_model and request.workers else None
-    )
 
-    def planner_for(model: Architecture) -> MemoryPlanner:
-        devices = [device for name in device_names for device in list_devices(name, packed=model.packed)]
-        free = {device: free_bytes(device) + imported_bytes(device) for device in devices}
-        return MemoryPlanner(request, model, free, draft)
+def run_task(request: PrepareRequest) -> None:
+    """Prints each `PrepareReply` as a line."""
+    record_files_in(request.download_log)
 
-    if params := request.enrolment:
-        model, downloader = (_open_on_joiner if params.gateway else _open_on_gateway)(request, params)
-        planner = planner_for(model)
-        plan = planner.allocate(_choose_span(planner, params, downloader))
-        spans = [(0, plan.num_blocks)] if request.local and request.workers else plan.spans
-        shards = [model.block_shards(range(*span)) for span in spans]
-        downloader.fetch(set().union(*shards, model.embedding_and_head_shards() if request.workers else ()))
+    def send(reply: PrepareReply) -> None:
+        print(reply.model_dump_json(), flush=True)
+
+    if request.task == "plan":
+        send(PrepareReply(offer=_offer(request)))
     else:
-        model = Architecture(open_source(request.model, request.revision, request.model_folder))
-        plan = planner_for(model).allocate(range(model.num_blocks))
+        (_pull if request.task == "pull" else prepare)(request, lambda plan: send(PrepareReply(plan=plan)))
+
+
+def prepare(request: PrepareRequest, on_plan: _OnPlan = lambda _: None) -> MachinePlan:
+    """`on_plan` hears the plan before the download."""
+    _check_devices(request)
+    model, downloader = _open(request)
+    if isinstance(model, PoolingSource):
+        on_plan(plan := plan_pooling_model(request, model))
+        model.fetch()
+        return plan
+    planner, params = _planner(request, model), request.enrolment
+
+    def allocate(planner: MemoryPlanner) -> MachinePlan:
+        span = _choose_span(planner, params, downloader) if params and downloader else _all_blocks(model)
+        return planner.allocate(span)
+
+    try:
+        plan = allocate(planner)
+    except StartupError:
+        budget = request.budget.without_reserve()
+        if budget == request.budget:
+            raise
+        plan = allocate(replace(planner, request=request.model_copy(update={"budget": budget})))
+    spans = [(0, plan.num_blocks)] if request.local and request.workers else plan.spans
+    shards = set().union(
+        *(model.block_shards(range(*span)) for span in spans),
+        model.embedding_and_head_shards() if request.workers else (),
+    )
+    on_plan(plan := _with_sizes(plan, model.checkpoint, shards))
+    if downloader:
+        downloader.fetch(shards)
+    else:
         _download_whole(model)
     # Hashes once here, and not in every process at once. The shards of a GGUF file are also checked together.
     if not params or isinstance(model.checkpoint, GgufSource):
         model.checkpoint.digests()
-    if draft:
-        _download_whole(draft)
+    if planner.draft:
+        _download_whole(planner.draft)
     return plan
+
+
+def _offer(request: PrepareRequest) -> ModelOffer:
+    _check_devices(request)
+    model, _ = _open(request)
+    if isinstance(model, PoolingSource):
+        return offer_pooling_model(request, model)
+    return offer_blocks(_planner(request, model))
+
+
+def _pull(request: PrepareRequest, on_plan: _OnPlan) -> None:
+    model, _ = _open(request)
+    plan = MachinePlan(revision=model.checkpoint.revision, num_blocks=0, workers=(), nodes=())
+    if isinstance(model, PoolingSource):
+        plan = plan.model_copy(update={"kind": model.kind})
+        on_plan(_with_sizes(plan, model.checkpoint, model.checkpoint.shards))
+        model.fetch()
+    else:
+        on_plan(_with_sizes(plan, model.checkpoint, _all_shards(model)))
+        _download_whole(model)
+        model.checkpoint.digests()
+
+
+def _check_devices(request: PrepareRequest) -> None:
+    """A missing device or kernel is refused before any download."""
+    for process in (*request.nodes, *request.workers):
+        on_cpu = list_devices(process.device or request.device)[0].type == "cpu"
+        if on_cpu and (process.quantize or request.quantize) == "nf4":
+            nf4_kernels()
+
+
+def _planner(request: PrepareRequest, model: Architecture) -> MemoryPlanner:
+    names = sorted({process.device or request.device for process in (*request.nodes, *request.workers)})
+    devices = [device for name in names for device in list_devices(name, packed=model.packed)]
+    free = {device: free_bytes(device) + imported_bytes(device) for device in devices}
+    draft = (
+        Architecture(open_source(request.draft_model)) if request.draft_model and request.workers else None
+    )
+    return MemoryPlanner(request, model, free, draft)
+
+
+def _with_sizes(plan: MachinePlan, source: WeightSource, shards: Iterable[str]) -> MachinePlan:
+    return plan.model_copy(update={"download_bytes": sum(map(source.shard_bytes, shards))})
+
+
+def _all_blocks(model: Architecture) -> range:
+    return range(model.num_blocks)
+
+
+def _all_shards(model: Architecture) -> list[str]:
+    return sorted(model.embedding_and_head_shards() | model.block_shards(_all_blocks(model)))
 
 
 def _download_whole(model: Architecture) -> None:
     model.checkpoint.fetch_tokenizer()
-    for shard in sorted(model.embedding_and_head_shards() | model.block_shards(range(model.num_blocks))):
+    for shard in _all_shards(model):
         model.checkpoint.require(shard)
 
 
-def _open_on_gateway(request: PrepareRequest, params: JoinParams) -> tuple[Architecture, ModelDownloader]:
+def _open(request: PrepareRequest) -> tuple[Architecture | PoolingSource, ModelDownloader | None]:
+    """A model has a downloader if its files are shared among the machines of a cluster."""
+    params = request.enrolment
+    if params and params.gateway:
+        return _open_on_joiner(request, params)
+    source = open_source(request.model, request.revision, request.model_folder)
+    if pooling := as_pooling_model(source):
+        return pooling, None
+    return _open_on_gateway(source, params) if params else (Architecture(source), None)
+
+
+def _open_on_gateway(source: WeightSource, params: JoinParams) -> tuple[Architecture, ModelDownloader]:
     """The gateway's machine writes the manifest."""
-    store, source = params.shelf, open_source(request.model, request.revision, request.model_folder)
-    model = Architecture(source)
+    store, model = params.shelf, Architecture(source)
     model.require_own_blocks()
     store.set_manifest(source.describe(model.num_blocks, read_manifest(store.folder)))
     downloader = ModelDownloader(store, hub_for(store))

@@ -9,6 +9,7 @@ import torch
 
 from petalgate_common.config.provision_messages import (
     Allocation,
+    DeviceMemory,
     MachinePlan,
     PrepareRequest,
     ResourceRequest,
@@ -55,6 +56,23 @@ def most_blocks_within(limit: int, model: Architecture, placement: Placement, se
     return _most(model.num_blocks, fits)
 
 
+def usable_bytes(request: PrepareRequest, device: torch.device, free_bytes: int, process_bytes: int) -> int:
+    """What a model's weights and KV caches may take of a device, beside its processes and the other models."""
+    budget, name = request.budget, str(device)
+    if request.max_memory:
+        left = request.max_memory - budget.taken_bytes.get(name, 0)
+    else:
+        left = min(free_bytes, budget.left_bytes.get(name, free_bytes)) - _machine_bytes(request, device)
+        left -= process_bytes * (1 + budget.later_models)
+    return min([int(left * budget.share), *filter(None, (budget.earlier_bytes, budget.limit_bytes))])
+
+
+def _machine_bytes(request: PrepareRequest, device: torch.device) -> int:
+    # Outside a cluster, and in `plan`, the gateway runs beside the workers.
+    params = request.enrolment
+    return machine_bytes(device, gateway=not params.gateway if params else bool(request.workers))
+
+
 @dataclass(frozen=True)
 class MemoryPlanner:
     """Places one machine's processes on its devices, and divides the memory among them. It does no I/O.
@@ -86,15 +104,28 @@ class MemoryPlanner:
         footprints = [process.footprint for process in self._place(span)]
         return sum(each.all_weight_bytes for each in footprints) - shared_bytes(footprints)
 
+    def model_bytes(self) -> int:
+        """One copy of all the weights, wherever they are held."""
+        model, placement = (
+            self.architecture,
+            self._placement(ResourceRequest(), self._allowed(self.request.device)[0]),
+        )
+        blocks = model.block_bytes(range(model.num_blocks), placement.dtype, placement.quantize)
+        return blocks + model.embedding_and_head_size(placement.dtype).total_bytes
+
     def overhead_bytes(self, span: range) -> int:
         """What --max-memory does not cover."""
         return sum(map(self._overhead, self._by_device(self._place(span))))
+
+    def usable_bytes(self, span: range) -> int:
+        """Of the devices that this span's processes would be on."""
+        return sum(max(self._usable(group), 0) for group in self._by_device(self._place(span)))
 
     def usage(self, span: range) -> MemoryUsage:
         placed = self._place(span)
         limited = [(each.footprint, limit) for each, limit in zip(placed, self._limits(placed), strict=True)]
         shared = shared_bytes([footprint for footprint, _ in limited])
-        once = sum(map(self._machine_bytes, {footprint.device for footprint, _ in limited}))
+        once = sum(_machine_bytes(self.request, device) for device in {each.device for each, _ in limited})
         serving = sum(footprint.serving_peak_bytes(limit) for footprint, limit in limited)
         loading = sum(footprint.loading_peak_bytes for footprint, _ in limited)
         return MemoryUsage(
@@ -115,6 +146,11 @@ class MemoryPlanner:
             num_blocks=self.architecture.num_blocks,
             nodes=tuple(allocations[:nodes]),
             workers=tuple(allocations[nodes:]),
+            weight_bytes=self.model_bytes(),
+            memory={
+                str(group[0].footprint.device): self._device_memory(group)
+                for group in self._by_device(placed)
+            },
         )
 
     def _limits(self, placed: list[_Placed]) -> list[int]:
@@ -152,17 +188,22 @@ class MemoryPlanner:
         return [group for group in groups if group]
 
     def _usable(self, neighbours: list[_Placed]) -> int:
-        free = self.free[neighbours[0].footprint.device]
-        return self.request.max_memory or free - self._overhead(neighbours)
+        device = neighbours[0].footprint.device
+        return usable_bytes(self.request, device, self.free[device], _process_bytes(neighbours))
 
     def _overhead(self, neighbours: list[_Placed]) -> int:
-        own = sum(process.footprint.overhead_bytes for process in neighbours)
-        return own + self._machine_bytes(neighbours[0].footprint.device)
+        return _process_bytes(neighbours) + _machine_bytes(self.request, neighbours[0].footprint.device)
 
-    def _machine_bytes(self, device: torch.device) -> int:
-        # Outside a cluster, and in `plan`, the gateway runs beside the workers.
-        params = self.request.enrolment
-        return machine_bytes(device, gateway=not params.gateway if params else bool(self.request.workers))
+    def _device_memory(self, neighbours: list[_Placed]) -> DeviceMemory:
+        limited = zip(neighbours, self._limits(neighbours), strict=True)
+        footprints = [process.footprint for process in neighbours]
+        full = sum(process.footprint.full_bytes(limit) for process, limit in limited)
+        return DeviceMemory(
+            free_bytes=self.free[footprints[0].device],
+            usable_bytes=self._usable(neighbours),
+            taken_bytes=full - shared_bytes(footprints),
+            overhead_bytes=_process_bytes(neighbours),
+        )
 
     def _place(self, span: range, *, with_headroom: bool = False) -> list[_Placed]:
         """Puts each process, nodes first, on a card of its own or else on the device with the most room left."""
@@ -247,6 +288,10 @@ def _cache_share(own: Footprint, sharing: list[Footprint], spare_bytes: int) -> 
 def _headroom(model: Architecture, blocks: range, placement: Placement) -> int:
     weight_bytes = model.block_bytes(blocks, placement.dtype, placement.quantize)
     return int(weight_bytes / WEIGHT_SHARE) - weight_bytes
+
+
+def _process_bytes(neighbours: list[_Placed]) -> int:
+    return sum(process.footprint.overhead_bytes for process in neighbours)
 
 
 def _taken(neighbours: list[_Placed]) -> int:

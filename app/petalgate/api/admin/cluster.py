@@ -2,18 +2,29 @@
 
 import time
 from importlib.metadata import version
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
+from petalgate.cluster.machine_registry import MachineRegistry
 from petalgate.server.http.body import JsonRoute
-from petalgate.server.http.dependencies import MachinesDep
+from petalgate.server.http.dependencies import ControllerDep
 from petalgate_common.cluster import messages
 from petalgate_common.cluster.connectivity import probe_endpoints
+from petalgate_common.cluster.model_messages import MachineReport
 from petalgate_common.security.secret import REPLY_HEADER
 
 router = APIRouter(prefix="/cluster", route_class=JsonRoute, include_in_schema=False)
 
 _VERSION = version("petalgate")
+
+
+async def _registry(controller: ControllerDep, model: str = "") -> MachineRegistry:
+    return controller.registry(model)
+
+
+# The machines of the model that `?model=KEY` names, or of the first.
+_RegistryDep = Annotated[MachineRegistry, Depends(_registry)]
 
 
 @router.get("/greeting")
@@ -22,25 +33,25 @@ async def read_version(request: Request) -> Response:
 
 
 @router.get("/card")
-async def read_config(request: Request, registry: MachinesDep) -> Response:
+async def read_config(request: Request, registry: _RegistryDep) -> Response:
     return _signed(request, registry.config)
 
 
 @router.post("/card")
-async def set_config(config: messages.ClusterConfig, request: Request, registry: MachinesDep) -> Response:
+async def set_config(config: messages.ClusterConfig, request: Request, registry: _RegistryDep) -> Response:
     registry.config = config
     return _signed(request, messages.ClusterMessage())
 
 
 @router.get("/machines")
-async def list_machines(request: Request, registry: MachinesDep) -> Response:
+async def list_machines(request: Request, registry: _RegistryDep) -> Response:
     machines = tuple(registry.machines(time.monotonic()))
     return _signed(request, messages.MachineList(card_digest=registry.config_digest, machines=machines))
 
 
 @router.post("/machines")
 async def receive_heartbeat(
-    machine: messages.MachineInfo, request: Request, registry: MachinesDep
+    machine: messages.MachineInfo, request: Request, registry: _RegistryDep
 ) -> Response:
     now = time.monotonic()
     registry.record_heartbeat(machine, now)
@@ -50,8 +61,13 @@ async def receive_heartbeat(
 
 
 @router.post("/claims")
-async def claim_blocks(claim: messages.BlockClaim, request: Request, registry: MachinesDep) -> Response:
+async def claim_blocks(claim: messages.BlockClaim, request: Request, registry: _RegistryDep) -> Response:
     return _signed(request, messages.BlockGrant(blocks=registry.grant(claim, time.monotonic())))
+
+
+@router.post("/models")
+async def exchange_orders(report: MachineReport, request: Request, controller: ControllerDep) -> Response:
+    return _signed(request, controller.receive(report))
 
 
 @router.post("/probes")

@@ -1,4 +1,4 @@
-"""The HTTP client of `petalgate status` and `petalgate chat`."""
+"""The HTTP client of `petalgate status`, `chat` and `models`."""
 
 import contextlib
 import json
@@ -52,6 +52,11 @@ class ApiClient:
         with self._call("GET", path, None, _TIMEOUT_SECONDS) as response:
             return self._parse(read_at_most(response, _MAX_BYTES))
 
+    def send(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        with self._call(method, path, data, _TIMEOUT_SECONDS) as response:
+            return self._parse(read_at_most(response, _MAX_BYTES))
+
     def stream(self, path: str, body: dict[str, Any]) -> Generator[ChatChunk]:
         """Closing the generator closes the connection, which stops the generation."""
         with self._call("POST", path, json.dumps(body).encode(), _STREAM_SILENCE_SECONDS) as response:
@@ -80,7 +85,7 @@ class ApiClient:
                 httpx.Client(headers=headers, verify=self._tls, timeout=timeout, trust_env=False) as http,
                 http.stream(method, self._base_url + path, content=body) as response,
             ):
-                if response.status_code != 200:
+                if response.status_code not in (200, 202):
                     raise self._status_error(response)
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:

@@ -14,12 +14,15 @@ class LogMux:
 
     name: str
     log_format: str
+    # Tells the lines of a further model from those of the first.
+    model: str = ""
 
     def info(self, text: str) -> None:
         # Text from another machine must not start a line of its own, or send the terminal escape codes.
         self.relay(self.name, re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text))
 
     def relay(self, name: str, line: str) -> None:
+        name = f"{self.model}/{name}" if self.model else name
         with contextlib.suppress(OSError):
             sys.stderr.write(
                 f"{_as_json(name, line)}\n" if self.log_format == "json" else f"{name:<10}| {line}\n"

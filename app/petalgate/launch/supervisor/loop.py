@@ -1,13 +1,31 @@
-"""Runs a machine's children until a signal or a failure, and stops them in an order that lets streams finish."""
+"""Runs children until a stop or a failure, and stops them in an order that lets streams finish."""
 
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 
 from petalgate.launch.supervisor.child import EXIT_SECONDS, SupervisedProcess
 from petalgate.launch.supervisor.log_mux import LogMux
 from petalgate_common.async_tasks import race
 from petalgate_common.process import Shutdown
+
+STOPPING = "stopping; a second Ctrl-C cuts running streams short"
+
+
+@dataclass
+class StopRequest:
+    requested: asyncio.Event = field(default_factory=asyncio.Event)
+    # Ends the grace period.
+    forced: asyncio.Event = field(default_factory=asyncio.Event)
+    # Whether workers and nodes may still have streams, and so get the grace period.
+    drain: bool = True
+
+
+def stop_on_signals() -> StopRequest:
+    shutdown = Shutdown()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, shutdown.requested.set)
+    return StopRequest(shutdown.requested, shutdown.forced)
 
 
 async def supervise(
@@ -15,13 +33,13 @@ async def supervise(
     watch: Callable[[asyncio.Event], Awaitable[None]],
     grace_seconds: float,
     log: LogMux,
+    request: StopRequest | None = None,
 ) -> bool:
-    """Returns true after a signal, and false if `watch` returned.
+    """Returns true after the `request`, by default a signal, and false if `watch` returned.
 
     `watch` sets its event once all children have served. Until then, a child's `StartupError` stops them all.
     """
-    shutdown = Shutdown()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, shutdown.requested.set)
+    shutdown = request or stop_on_signals()
     started = asyncio.Event()
     tasks = {child: asyncio.create_task(child.supervise(started.is_set)) for child in children}
 
@@ -33,11 +51,12 @@ async def supervise(
             await race(exited, shutdown.forced.wait())
 
     try:
-        gave_up = asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED)
-        await race(shutdown.requested.wait(), gave_up, watch(started))
-        if shutdown.requested.is_set():
-            log.info("stopping; a second Ctrl-C cuts running streams short")
-        if started.is_set() and any(child.role == "gateway" for child in children):
+        gave_up = [asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED)] if tasks else []
+        await race(shutdown.requested.wait(), *gave_up, watch(started))
+        has_gateway = any(child.role == "gateway" for child in children)
+        if shutdown.requested.is_set() and has_gateway:
+            log.info(STOPPING)
+        if started.is_set() and (has_gateway or not shutdown.drain):
             # The gateway first, so that its streams can finish on the others.
             await stop({"gateway"}, grace_seconds)
             await stop({"worker", "node"}, 0)

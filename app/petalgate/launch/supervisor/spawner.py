@@ -1,5 +1,6 @@
 """Starts the processes of a machine: from a fork server on Linux, and otherwise each as a new interpreter."""
 
+import asyncio
 import contextlib
 import ctypes
 import os
@@ -7,11 +8,14 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
-from petalgate_common.config.provision_messages import MachinePlan, PrepareRequest
+from pydantic import ValidationError
+
+from petalgate_common.config.provision_messages import MachinePlan, PrepareReply, PrepareRequest
 from petalgate_common.config.settings import Settings
 from petalgate_common.errors import StartupError
 from petalgate_common.fork_protocol import FORK_SERVER_ROLE, READY, ForkRequest, ForkServerSettings
@@ -21,6 +25,9 @@ from petalgate_common.roles import role_command, role_environment
 _PR_SET_CHILD_SUBREAPER = 36
 # A fork takes some milliseconds. A server that is silent for this long is killed.
 _FORK_TIMEOUT_SECONDS = 10
+_MAX_REPLY_BYTES = 2**20
+
+PlanCallback = Callable[[MachinePlan], Awaitable[None]]
 
 
 @dataclass
@@ -52,25 +59,31 @@ class Spawner:
 
     def __init__(self) -> None:
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._starting = asyncio.Lock()
 
-    def start_server(self, settings: ForkServerSettings) -> None:
+    async def start_server(self, settings: ForkServerSettings) -> None:
         """Waits for its imports. On macOS there is none, since system libraries do not survive a fork."""
-        if sys.platform != "linux" or self._server:
-            return
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            server = subprocess.Popen(
-                role_command(FORK_SERVER_ROLE),
-                env=role_environment(settings),
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                process_group=0,
-            )
-        self._server = server, ours
-        if ours.recv(len(READY)) == READY:
-            ours.settimeout(_FORK_TIMEOUT_SECONDS)
-        else:
-            self.close()
+        async with self._starting:
+            if sys.platform != "linux" or self._server:
+                return
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            with theirs:
+                server = subprocess.Popen(  # noqa: ASYNC220
+                    role_command(FORK_SERVER_ROLE),
+                    env=role_environment(settings),
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    process_group=0,
+                )
+            ours.setblocking(False)
+            ready = False
+            try:
+                ready = await asyncio.get_running_loop().sock_recv(ours, len(READY)) == READY
+                ours.settimeout(_FORK_TIMEOUT_SECONDS)
+            finally:
+                self._server = server, ours
+                if not ready:
+                    self.close()
 
     def close(self) -> None:
         if self._server:
@@ -79,24 +92,34 @@ class Spawner:
             server.wait()
             connection.close()
 
-    def prepare(self, request: PrepareRequest) -> MachinePlan:
+    async def prepare(self, request: PrepareRequest, on_plan: PlanCallback | None = None) -> PrepareReply:
         """Runs the `prepare` role to its end. As a process, it keeps torch and the devices out of the launcher."""
         process, control, stdout = self.spawn("prepare", request)
-        with control, stdout:
+        reply, lines = PrepareReply(), asyncio.StreamReader(_MAX_REPLY_BYTES)
+        loop = asyncio.get_running_loop()
+        with control, stdout, ThreadPoolExecutor(1) as waiter:
+            exited = waiter.submit(process.wait)
             try:
-                output, code = stdout.read(), process.wait()
+                pipe, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), stdout)
+                with contextlib.closing(pipe):
+                    async for line in lines:
+                        # A library may print too.
+                        with contextlib.suppress(ValidationError):
+                            reply = PrepareReply.model_validate_json(line)
+                            if reply.plan and on_plan:
+                                await on_plan(reply.plan)
+                code = await asyncio.wrap_future(exited)
             finally:
                 if process.returncode is None:
-                    os.kill(process.pid, signal.SIGKILL)
-                    process.wait()
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(process.pid, signal.SIGKILL)
             if error := receive_error(control):
                 raise error
         if code < 0:
             raise StartupError(f"the download was killed by {signal.Signals(-code).name}; try again")
         if code:
-            # It crashed, and has printed its traceback.
-            raise SystemExit(code)
-        return MachinePlan.model_validate_json(output.splitlines()[-1])
+            raise StartupError(f"getting {request.model} crashed; the launcher's output has the traceback")
+        return reply
 
     def spawn(
         self, role: str, settings: Settings, *, remote: bool = False, sockets: Sequence[socket.socket] = ()

@@ -11,13 +11,22 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
+from petalgate.cluster.models.admission import ModelAdmission
 from petalgate.json_values import check_depth
 from petalgate.pool.errors import InvalidRequestError
+from petalgate.pool.model_kinds import ANY_KIND, CHAT, EMBEDDING, RERANK
 from petalgate.server.http.body_limits import check_fields, check_value_count
 from petalgate.server.http.errors import TooLargeError
 from petalgate_common.config.settings import RequestLimits
 
 _LEGACY_CHARSETS = ("iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252")
+_MODEL_ROUTES = {
+    **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/v1/responses"), CHAT),
+    **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), CHAT),
+    **dict.fromkeys(("/tokenize", "/detokenize"), ANY_KIND),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RERANK),
+    "/v1/embeddings": EMBEDDING,
+}
 
 
 class JsonRoute(APIRoute):
@@ -30,6 +39,7 @@ class JsonRoute(APIRoute):
             if request.method == "POST":
                 limits: RequestLimits = request.app.state.settings
                 request = _ParsedRequest(request, await read_body(request, limits.max_body), limits)
+                await request.admit_to_model()
             return await handle(request)
 
         return parse_and_handle
@@ -44,8 +54,21 @@ class _ParsedRequest(Request):
         self._body = data
         if data:
             self._json = _parse(data, content_type, limits.max_json_values)
+            # For the request's log line.
+            self.state.model = self._json.get("model") if isinstance(self._json, dict) else None
             check_depth(self._json, "the body", limits.max_json_depth, "(--max-json-depth)")
             self.state.schema_bytes = check_fields(self._json, original.scope["path"], limits)
+
+    async def admit_to_model(self) -> None:
+        """Puts the model's id in place of a short name. The route's schema refuses a body of the wrong shape."""
+        kinds = _MODEL_ROUTES.get(self.scope["path"])
+        if not (kinds and self._body and isinstance(self._json, dict)):
+            return
+        admission: ModelAdmission = self.app.state.model_admission
+        if isinstance(name := self._json.get("model"), str | None) and (
+            model := await admission.admit(name, kinds)
+        ):
+            self._json["model"] = model
 
 
 async def read_body(request: Request, limit: int) -> bytes:

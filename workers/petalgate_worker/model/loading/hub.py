@@ -10,6 +10,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from petalgate_common.errors import StartupError
+from petalgate_common.model_store.download_log import record_file
 from petalgate_common.model_store.hashes import SHA256
 from petalgate_common.model_store.store import FileInfo
 
@@ -21,6 +22,13 @@ _MAX_HEADER_BYTES = 100_000_000
 
 def assets_folder(repo: str) -> Path:
     return Path(hub.constants.HF_ASSETS_CACHE, "petalgate", repo.replace("/", "--"))
+
+
+def download_file(repo: str, commit: str, name: str, *, force: bool = False) -> Path:
+    """Into the hub's cache. A file that was there already does not count as fetched."""
+    path = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots", commit, name)
+    record_file(path, fetched=not path.exists())
+    return Path(hub.hf_hub_download(repo, name, revision=commit, force_download=force))
 
 
 def http_status(error: BaseException) -> int | None:

@@ -12,6 +12,7 @@ import huggingface_hub
 import torch
 
 from petalgate_common.errors import StartupError
+from petalgate_common.model_store.download_log import record_file
 from petalgate_common.model_store.hashes import file_digest
 from petalgate_common.model_store.store import FileInfo, Manifest, read_manifest
 from petalgate_worker.model.loading import hub
@@ -69,6 +70,7 @@ class SafetensorsSource(WeightSource):
         """The path of a file that a model may lack."""
         path = self.folder / name
         if path.is_file():
+            record_file(path, fetched=False)
             return path
         if not self.revision:
             return None
@@ -76,7 +78,7 @@ class SafetensorsSource(WeightSource):
         if hub.is_marked_absent(self.name, self.revision, name):
             return None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
+            return hub.download_file(self.name, self.revision, name)
         except Exception as error:
             if hub.is_absent(error):
                 hub.mark_absent(self.name, self.revision, name)
@@ -218,6 +220,11 @@ class SafetensorsSource(WeightSource):
             )
         return found
 
+    def shard_bytes(self, name: str) -> int:
+        if (path := self.folder / name).is_file():
+            return path.stat().st_size
+        return info.size if (info := self._shard_info(name)) else 0
+
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
         names = sorted(set(shards)) if shards else self.shards
         return {name: info.sha256 for name in names if (info := self._shard_info(name))}
@@ -293,10 +300,13 @@ class SafetensorsSource(WeightSource):
         if self.name.startswith(("/", ".", "~")):
             raise StartupError(f"there is no folder {self.name}; give --model a folder or a hub id")
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, "config.json", revision=revision))
+            cached = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=revision)
+            path = Path(huggingface_hub.hf_hub_download(self.name, "config.json", revision=revision))
         except Exception as error:
             failure = hub.hub_failure(self.name, revision, error)
             raise (NoConfigError(str(failure)) if hub.is_absent(error) else failure) from error
+        record_file(path, fetched=cached != str(path))
+        return path
 
     @staticmethod
     def _parse(path: Path) -> dict[str, Any]:

@@ -149,6 +149,10 @@ class WeightSource(ABC):
     def require(self, name: str) -> Path:
         """Makes sure that a shard is on this machine, and gives the file that holds it."""
 
+    def shard_bytes(self, name: str) -> int:
+        """0 if its size cannot be had without a download."""
+        return 0
+
     @abstractmethod
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
         """The SHA-256 of these shards, or of all, without those whose hash cannot be had."""

@@ -22,6 +22,7 @@ from pydantic import Field, ValidationError
 from petalgate_common.config.values import format_size
 from petalgate_common.errors import StartupError
 from petalgate_common.files import StoredRecord, read_record, sync_to_disk, write_private, writing
+from petalgate_common.model_store.download_log import record_file
 from petalgate_common.model_store.gguf_shards import GgufPart
 from petalgate_common.model_store.gguf_variants import find_variants, is_gguf_name, offer_variants
 from petalgate_common.model_store.progress import with_progress
@@ -137,6 +138,7 @@ class HubFile:
         def complete() -> bool:
             return not force and path.is_file() and path.stat().st_size == size
 
+        record_file(path, fetched=True)
         with writing(path, "HF_HOME"):
             if complete():
                 return path

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from petalgate_common.errors import StartupError
 from petalgate_common.model_store import gguf_shards, gguf_variants
+from petalgate_common.model_store.download_log import record_file
 from petalgate_common.model_store.gguf_shards import INDEX, ROPE_SHARD, GgufIndex, GgufPart
 from petalgate_common.model_store.gguf_variants import choose_variant, find_variants, is_gguf_name
 from petalgate_common.model_store.hashes import file_digest
@@ -77,12 +78,17 @@ class GgufFiles:
         part = self._part_of[name]
         shard = part.layout.header_shard if name == part.layout.file_key else name
         if part.whole:
+            record_file(part.whole, fetched=False)
             return part.whole
         if part.hub_file:
             return part.hub_file.download(shard, part.layout.shards[shard])
         if not (part.folder / shard).is_file():
             raise StartupError(f"this machine does not hold {shard} of {self.name}; restart Petalgate here")
         return part.folder / shard
+
+    def shard_bytes(self, name: str) -> int:
+        layout = self._part_of[name].layout
+        return layout.shard_size(layout.header_shard if name == layout.file_key else name)
 
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
         """The SHA-256 of these shards, or of all, and of the files that they are from.

@@ -142,6 +142,9 @@ class GgufSource(WeightSource):
     def require(self, name: str) -> Path:
         return self.files.require(name)
 
+    def shard_bytes(self, name: str) -> int:
+        return self.files.shard_bytes(name)
+
     def digests(self, shards: Iterable[str] | None = None) -> dict[str, str]:
         return self.files.digests(shards)
 
