@@ -106,7 +106,11 @@ def test_schemathesis_finds_no_5xx(launch, zoo):
         "120",
     ]
     options += ["--suppress-health-check", "all", "--generation-database", "none"]
-    assert "Tested: 19" in run(
+    # These would unload the model, and ask the hub for random names.
+    options += ["--exclude-path-regex", "^/admin/models"]
+    paths = swarm.http.get("/openapi.json").json()["paths"]
+    operations = sum(len(methods) for path, methods in paths.items() if not path.startswith("/admin/models"))
+    assert f"Tested: {operations}" in run(
         launch, swarm, CLIENTS / "bin/schemathesis", "run", f"{swarm.url}/openapi.json", *options
     )
     assert "Traceback" not in swarm.process.log
