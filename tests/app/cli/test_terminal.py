@@ -11,11 +11,14 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.metadata import version
 
 import grpc
 import pytest
 
+from petalgate.cli.terminal.chat import only_chat_model
 from petalgate.cli.terminal.client import ApiClient, CallError
+from petalgate.cli.terminal.schemas import ModelList
 from petalgate.cli.terminal.settings import ChatSettings
 from petalgate_proto.v1 import worker_pb2 as pb
 from tests.support.processes import PETALGATE, free_port, wait_for
@@ -104,6 +107,51 @@ def test_status_shows_the_map_and_tables_or_json(pool, start):
     assert re.search(rf"{worker.state.id} +ready +0 / 8 +0 +{worker.address}", out)
     code, out, _ = outcome(document)
     assert (code, json.loads(out)["nodes"]) == (0, gateway.status()["nodes"])
+
+
+def test_status_and_chat_tell_the_kinds_of_several_models_apart(pool, start):
+    node = {**NODE, "version": "0.0.7"}
+    embedding = {"model": "org/embed", "kind": pb.MODEL_KIND_EMBEDDING, "local": True, "version": "0.0.8"}
+    gateway, *workers = pool({**COMPLETE, "nodes": [node]}, embedding)
+    embedder, chatter = sorted(workers, key=lambda worker: worker.state.model)
+    table = start("status", "--url", gateway.url)
+    chat = start("chat", "hi", "--url", gateway.url, stdin=subprocess.DEVNULL)
+    chatter.next_call().finish("hello")
+    assert outcome(chat, None) == (0, "hello\n", "")
+    code, out, _ = outcome(table)
+    sections = {text.split()[0]: text for text in re.split(r"(?m)^(?=org/|Process)", out) if text}
+    assert code == 0
+    for worker, kind in [(embedder, "embedding"), (chatter, "chat")]:
+        section = sections[worker.state.model]
+        assert section.splitlines()[0].endswith(f"{kind} model")
+        assert [each for each in workers if each.address in section] == [worker]
+    versions = dict(line.split()[:2] for line in sections["Process"].splitlines()[1:5])
+    assert versions == {
+        "gateway": version("petalgate"),
+        "123456": "0.0.7",
+        embedder.state.id: "0.0.8",
+        chatter.state.id: "-",
+    }
+
+    embedder.state.phase = pb.PHASE_DRAINING
+    gateway.wait_until(lambda status: not all(model["ready"] for model in status["models"]), "the drain")
+    embedder.die()
+    gateway.wait_until(lambda status: any(worker["stopped"] for worker in status["workers"]), "its end")
+    code, out, _ = outcome(start("status", "--url", gateway.url))
+    assert (code, "blocks  stopped" in out, "unavailable" in out) == (0, True, False)
+
+
+def test_chat_chooses_the_only_chat_model_or_says_why_not():
+    def choose(*served):
+        return only_chat_model(ModelList(data=served))
+
+    chat, rerank = {"id": "a", "root": "a", "kind": "chat"}, {"id": "c", "kind": "rerank"}
+    assert (choose(), choose({"id": "of-the-release"})) == (None, "of-the-release")
+    assert choose({**chat, "id": "short"}, chat, rerank) == "a"
+    with pytest.raises(CallError, match=r"--model: a, b$"):
+        choose(chat, {"id": "b", "kind": "chat"}, rerank)
+    with pytest.raises(CallError, match=r"no chat model is served, only c \(rerank\)"):
+        choose(rerank)
 
 
 def test_status_fails_on_a_gap_and_gives_the_command_that_fills_it(pool, start):

@@ -68,16 +68,33 @@ def _question(settings: ChatSettings) -> str:
     return question
 
 
+def _served(client: ApiClient) -> ModelList:
+    return client.validate(ModelList, client.get("/v1/models"))
+
+
+def only_chat_model(models: ModelList) -> str | None:
+    """None while no model is served."""
+    if not (served := models.data):
+        return None
+    chats = [each for each in served if each.kind == "chat"] or [each for each in served if not each.kind]
+    if not chats:
+        others = ", ".join(f"{each.id} ({each.kind})" for each in served)
+        raise CallError(f"no chat model is served, only {others}")
+    if len({each.root or each.id for each in chats}) > 1:
+        raise CallError(f"choose a model with --model: {', '.join(each.id for each in chats)}")
+    return chats[0].root or chats[0].id
+
+
 def _interactive(client: ApiClient, settings: ChatSettings) -> None:
     with contextlib.suppress(ImportError):
         import readline
 
         # Else each line of a pasted text would be a message of its own.
         readline.parse_and_bind("set enable-bracketed-paste on")
-    served = [model.id for model in client.validate(ModelList, client.get("/v1/models")).data]
-    if not settings.model and len(served) > 1:
-        raise CallError(f"choose a model with --model: {', '.join(served)}")
-    _note(f"{one_line(settings.model or ''.join(served) or 'No model yet')} at {client.url}\n{_HELP}")
+    served = _served(client)
+    # The conversation stays with this model, also if another is loaded meanwhile.
+    settings = settings.model_copy(update={"model": settings.model or only_chat_model(served)})
+    _note(f"{one_line(settings.model or 'No model yet')} at {client.url}\n{_HELP}")
     history: _Messages = []
     asked: _Messages = []
     while (line := _read_line()) != "/quit":
@@ -120,8 +137,10 @@ def _take_turn(client: ApiClient, settings: ChatSettings, messages: _Messages) -
 
 def _stream_reply(client: ApiClient, settings: ChatSettings, messages: _Messages, reply: _Reply) -> None:
     """Prints the reply as it comes. `reply` keeps what came before an interruption."""
+    model = settings.model or only_chat_model(_served(client))
     body = {
-        **settings.model_dump(include={"model", "temperature", "max_tokens", "seed"}, exclude_none=True),
+        **({"model": model} if model else {}),
+        **settings.model_dump(include={"temperature", "max_tokens", "seed"}, exclude_none=True),
         "messages": [{"role": "system", "content": settings.system}] * bool(settings.system) + messages,
         "stream": True,
         "stream_options": {"include_usage": True},

@@ -5,7 +5,7 @@ from petalgate.cli.terminal.settings import ChatSettings, StatusSettings
 
 
 def _status(settings: StatusSettings) -> None:
-    """Show which node holds which blocks. Exits with 1 if a model cannot be served.
+    """Show each model's nodes and workers, and each process's version. Exits with 1 if a model cannot be served.
 
     \b
     Example: petalgate status --watch

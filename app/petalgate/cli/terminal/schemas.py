@@ -5,6 +5,9 @@ from pydantic import BaseModel
 
 class _Model(BaseModel):
     id: str
+    # An earlier gateway gives neither. A short name's `root` is its model's id.
+    kind: str | None = None
+    root: str | None = None
 
 
 class ModelList(BaseModel):

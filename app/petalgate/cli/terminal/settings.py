@@ -34,7 +34,7 @@ class ChatSettings(ClientSettings):
     prompt: Annotated[str | None, POSITIONAL] = None
     """One message to answer, in place of a conversation. Piped text is added to it."""
     model: str | None = None
-    """The model to ask. Default: the only one that is served."""
+    """The model to ask. Default: the only chat model that is served."""
     system: str | None = None
     """The system prompt. Default: the model's own."""
     temperature: float | None = Field(default=None, ge=0, le=2)

@@ -38,7 +38,9 @@ def status(settings: StatusSettings) -> None:
         console.print(overview(state, console.width), crop=False)
     if not state.models:
         raise CallError("no model is served: no worker has connected")
-    if down := [model.problem for model in state.models if not model.ready]:
+    # A model that was unloaded is no fault while there is another.
+    wanted = [model for model in state.models if model.state != "stopped"] or state.models
+    if down := [model.problem for model in wanted if not model.ready]:
         raise CallError("; ".join(down))
 
 
