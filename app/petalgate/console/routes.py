@@ -10,12 +10,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, Field
 
-from petalgate.api.openai.responses.tags import tagged_prefix
 from petalgate.console.markdown import MAX_CHARACTERS, RenderedMarkdown, render
 from petalgate.pool.errors import OverloadedError
 from petalgate.server.http.body import JsonRoute
 from petalgate.server.http.dependencies import CallerDep, RunnerDep
 from petalgate.server.http.errors import NotFoundError
+from petalgate.server.http.response_tags import tagged_prefix
 
 router = APIRouter(route_class=JsonRoute, include_in_schema=False)
 
