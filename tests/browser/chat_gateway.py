@@ -23,7 +23,10 @@ class ChatGateway:
         self.gateway.wait_whole(workers=1)
 
     def open(self, page, url=None, key=KEY):
-        console = Console(page, url or self.gateway.url, key)
+        if key:
+            # Quicker than the dialog. A key that is entered later stays.
+            page.add_init_script(f"if (location.host) sessionStorage['petalgate.key'] ??= '\"{key}\"'")
+        console = Console(page, url or self.gateway.url)
         if key:
             expect(console.picker).to_have_value("org/name")
         return console

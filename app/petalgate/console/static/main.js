@@ -16,7 +16,7 @@ const currentView = () => Object.keys(VIEWS).find((view) => location.hash === `#
 function focusView() {
   // The keys that scroll act on what has the focus.
   if (currentView() !== "chat") byId(currentView()).focus();
-  else if (matchMedia("(pointer: fine)").matches) byId("message").focus();
+  else if (!matchMedia("(pointer: coarse)").matches) byId("message").focus();
 }
 
 function navigate() {

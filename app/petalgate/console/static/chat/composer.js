@@ -12,7 +12,7 @@ let stoppedAt = -Infinity;
 
 /** Not after a tap, where it would bring up the phone's keyboard. A click by keyboard has no `detail`. */
 export function focusMessage(click) {
-  if (click?.detail === 0 || matchMedia("(pointer: fine)").matches) message.focus();
+  if (click?.detail === 0 || !matchMedia("(pointer: coarse)").matches) message.focus();
 }
 
 export function showDraft(id) {

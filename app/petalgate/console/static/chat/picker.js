@@ -49,3 +49,6 @@ export async function readModels(state) {
   if (answer) models = answer.data.filter(({ kind }) => (kind ?? "chat") === "chat");
   else readFor = null;
 }
+
+// Another view may have loaded a model, or given one a short name.
+addEventListener("viewchange", () => (readFor = null));
