@@ -36,7 +36,9 @@ def options(command, name="petalgate"):
         return
     for parameter in command.params:
         for spelling in parameter.opts + parameter.secondary_opts:
-            yield f"flag {name} {spelling}{' ...' * parameter.multiple}"
+            yield f"flag {name} {spelling}"
+            if parameter.multiple:
+                yield f"flag {name} {spelling} ..."
     with (
         mock.patch("os.environ", RecordingEnvironment()) as environment,
         contextlib.suppress(Exception),

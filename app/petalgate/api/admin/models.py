@@ -45,6 +45,7 @@ async def load_model(
     """Loads or pulls a model, and answers when that is done. Without `wait` it answers 202 at once."""
     given = body.model_dump(include=set(ModelOptions.model_fields), exclude_none=True)
     options = ModelOptions.model_validate(given) if given else None
+    await controller.settled()
     if body.action == "pull":
         model = controller.pull(body.model, options, body.alias)
     else:
@@ -65,6 +66,7 @@ async def unload_model(
     wait: bool = True,
 ) -> ManagedModel:
     """Unloads a model once its requests have ended. With `files`, it removes what was fetched for an unloaded one."""
+    await controller.settled()
     model = controller.remove(id) if files else controller.unload(id)
     return await _outcome(model, controller, pool, response, wait)
 

@@ -13,6 +13,7 @@ from petalgate.cluster.models.reports import MachineReports
 from petalgate.cluster.models.steps import Clock, Steps, new_run
 from petalgate.pool.errors import UnavailableError, UnknownModelError
 from petalgate.pool.pool import WorkerPool
+from petalgate_common.cluster.messages import LEASE_SECONDS
 from petalgate_common.cluster.model_messages import MAX_MODELS, MachineReport, ModelOptions, ModelOrders
 from petalgate_common.config.values import format_size
 from petalgate_common.errors import StartupError
@@ -125,6 +126,14 @@ class ModelController:
             self._store({entry.model: entry.changed(step="removing", run=new_run(), problem="", aliases=())})
         return entry.model
 
+    async def settled(self) -> None:
+        """Just after its start, the gateway has yet to hear what the machines hold."""
+        deadline = time.monotonic() + LEASE_SECONDS
+        while self.managed and not self.reports.settled(now := time.monotonic()):
+            if now > deadline:
+                raise UnavailableError("the gateway has not heard from its launcher")
+            await asyncio.sleep(_POLL_SECONDS)
+
     async def at_rest(self, model: str) -> CatalogEntry | None:
         """Waits for the end of what is being done to the model."""
         while (entry := self.entries.get(model)) and entry.step not in _AT_REST:
@@ -152,9 +161,7 @@ class ModelController:
     def _begun(self, entry: CatalogEntry) -> CatalogEntry:
         """If the work fails, the model goes back to how it is now."""
         known = entry.model in self.entries and not self._is_only_a_failure(entry)
-        has_files = (
-            known or entry.model in self.reports.stored_models() or not self.reports.settled(time.monotonic())
-        )
+        has_files = known or entry.model in self.reports.stored_models()
         after = "idle" if entry.step == "idle" else "unloaded" if has_files else "removing"
         return entry.changed(run=new_run(), after_stop=after, problem="", planned={}, unused=())
 
