@@ -94,7 +94,7 @@ def test_links_and_anchors_resolve(page):
 
 
 def test_the_readme_links_to_every_page():
-    linked = set(re.findall(r"\]\(docs/(\w+\.md)", PAGES[0].read_text()))
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", PAGES[0].read_text()))
     assert linked == {page.name for page in PAGES[1:]}
 
 
