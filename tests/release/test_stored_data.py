@@ -58,6 +58,10 @@ def kept_files(*launchers):
     kept = {
         path: json.loads(path.read_text()) if path.suffix == ".json" else path.read_bytes() for path in paths
     }
+    for path in paths:
+        if path.name == "machine.json":
+            # The release has no such field.
+            kept[path].pop("memory", None)
     for path in (path for each in launchers for path in (each.folder / "data").rglob("node.json")):
         kept[path] = json.loads(path.read_text())["port"]
     return kept | {
@@ -96,12 +100,13 @@ def test_a_cluster_of_the_release_is_upgraded_and_loses_nothing(released, launch
         return process
 
     def up(env=None):
-        process = launch.role("up", env=env, model="model", port=port, blocks="0:2", nodes=1, workers=1)
+        process = launch.role("up", env=env, **up_options)
         process.wait_for_log("waiting for blocks 2:4")
         return launch._client(f"http://127.0.0.1:{port}", process, {"api_key": admin_key})
 
     shutil.copytree(zoo.get("release-shards", shard_size="100KB"), launch.folder / "model")
     port, second = free_port(), machine("second")
+    up_options = {"model": "model", "port": port, "blocks": "0:2", "nodes": 1, "workers": 1}
     admin_key = keys("create", "admin", admin=True, env=released)
     user_key = keys("create", "user", requests_per_minute=100, max_concurrent=3, env=released)
     revoked_key = keys("create", "lost", env=released)
@@ -120,6 +125,8 @@ def test_a_cluster_of_the_release_is_upgraded_and_loses_nothing(released, launch
     joined = join(machine("today"), secret=secret)
     gateway.wait_whole(workers=1, nodes=2)
     assert gateway.text(**REQUEST) == text
+    backup = petalgate(launch, "backup", "backup.tar.gz")
+    assert backup.wait() == 0, backup.log
     stop(joined, gateway.process)
     listing, files = keys("list", env=released), kept_files(launch, second)
     assert {path.name for path in files} > {"cluster-secret", "identity.key", "node.json", "machine.json"}
@@ -145,3 +152,22 @@ def test_a_cluster_of_the_release_is_upgraded_and_loses_nothing(released, launch
     join(machine("release"), released, secret=secret)
     gateway.wait_whole(workers=1, nodes=2)
     assert user.text(**REQUEST) == text
+    stop(gateway.process)
+
+    # What the release counted has no model, and its `keys` still reads the file beside today's counts.
+    counted = json.loads(keys("usage", "user", by="model", json=True))["data"]
+    assert [(row["model"], row["requests"]) for row in counted] == [(None, 2), ("model", 3)]
+    assert keys("list", env=released) == keys("list")
+
+    # The first machine's disk is lost, and the backup of the running release takes its place.
+    shutil.rmtree(launch.folder / "data")
+    restore = petalgate(launch, "restore", "backup.tar.gz")
+    assert restore.wait() == 0, restore.log
+    assert not (launch.folder / "data/blobs").exists()
+    gateway = launch._client(gateway.url, launch.role("up", **up_options), {"api_key": admin_key})
+    gateway.process.wait_for_log("ready at|waiting for blocks")
+    gateway.wait_whole(workers=1, nodes=2)
+    user = gateway.using(user_key)
+    assert min(places, key=places.get) in node_places(gateway)
+    assert (user.text(**REQUEST), stored_response(user, response["id"])) == (text, (response, events))
+    assert gateway.using(revoked_key).post(**REQUEST).status_code == 401
