@@ -45,11 +45,17 @@ class Postgres:
         """Without `fsync`, commits survive all but a crash of the machine."""
         # PostgreSQL refuses to run as root, and another user cannot enter pytest's folders.
         self._folder = Path(tempfile.mkdtemp(prefix="postgres-"))
-        self._as_user = {"cwd": self._folder}
+        self._as_user = []
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")
             os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
-            self._as_user |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            # Popen's own `user` needs a full fork, in which gRPC's fork handlers can crash.
+            self._as_user = [
+                "setpriv",
+                f"--reuid={nobody.pw_uid}",
+                f"--regid={nobody.pw_gid}",
+                "--clear-groups",
+            ]
         self.port = processes.free_port()
         self._fsync = fsync
         self._numbers = itertools.count()
@@ -58,8 +64,8 @@ class Postgres:
         (self._folder / "password").write_text(PASSWORD)
         (self._folder / "password").chmod(0o644)
         options = ["--auth=scram-sha-256", "--pwfile=password", "--no-sync", "--no-locale", "--encoding=UTF8"]
-        command = [_programs() / "initdb", "--pgdata=data", f"--username={_USER}", *options]
-        done = subprocess.run(command, capture_output=True, text=True, check=False, **self._as_user)
+        command = [*self._as_user, _programs() / "initdb", "--pgdata=data", f"--username={_USER}", *options]
+        done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=self._folder)
         assert done.returncode == 0, done.stderr
         self.start()
 
@@ -88,7 +94,13 @@ class Postgres:
             return
         settings = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": ""}
         settings |= {"fsync": self._fsync, "shared_buffers": "32MB", "max_connections": 200}
-        command = [_programs() / "postgres", "-D", "data", *(f"--{k}={v}" for k, v in settings.items())]
+        command = [
+            *self._as_user,
+            _programs() / "postgres",
+            "-D",
+            "data",
+            *(f"--{k}={v}" for k, v in settings.items()),
+        ]
         with (self._folder / "log").open("wb") as log:
             self._server = subprocess.Popen(
                 command,
@@ -96,7 +108,7 @@ class Postgres:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                **self._as_user,
+                cwd=self._folder,
             )
         processes._reaper().stdin.write(b"+%d\n" % self._server.pid)
 
