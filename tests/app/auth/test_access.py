@@ -101,7 +101,9 @@ def test_every_route_with_no_key_a_wrong_one_a_revoked_one_and_another_users(
     if pattern.startswith("/cluster"):
         assert (status(users.bob), status(gateway)) == (401, 401)
     elif pattern.startswith(("/admin", "/metrics")):
-        assert (status(users.bob), status(gateway)) == (403, 200 if method == "GET" else 400)
+        # No `up` runs this gateway, so it can unload no model.
+        refusal = 409 if f"{method} {pattern}" == "DELETE /admin/models/{id}" else 400
+        assert (status(users.bob), status(gateway)) == (403, 200 if method == "GET" else refusal)
     elif own:
         assert (status(users.bob), status(gateway), status(users.ann)) == (404, 404, 200)
     else:

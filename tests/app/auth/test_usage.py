@@ -216,10 +216,14 @@ def test_changed_limits_hold_on_a_running_gateway(launch, scripted, database):
     gateways, worker = gateways_with_key(launch, database, tokens_per_minute=10**6), scripted()
     gateway = gateways.start(worker)
 
+    def probe():
+        """It names no model that is served, so it spends no token."""
+        return gateway.post(prompt="a", model="unknown").text
+
     def update(expected, **limits):
-        """The probe names no model that is served, so it spends no token."""
         row = launch.keys("update", "user", database=database, **limits).splitlines()[1].split()
-        wait_for(lambda: expected in gateway.post(prompt="a", model="unknown").text, expected)
+        # Twice, since the old limit's fresh allowance lets one through while the gateway remembers that limit.
+        wait_for(lambda: all(expected in probe() for _ in range(2)), expected)
         return row[3:6]
 
     # At the next limit, these tokens would take two days to drain.
@@ -232,7 +236,7 @@ def test_changed_limits_hold_on_a_running_gateway(launch, scripted, database):
     assert update("1 requests per minute", requests_per_minute=1, tokens_per_minute=1) == ["1", "1", "1"]
     assert update("model_not_found", requests_per_minute="none") == ["-", "1", "1"]
     complete(gateway, worker, tokens=50)
-    wait_for(lambda: "1 tokens per minute" in gateway.post(prompt="a", model="unknown").text, "the limit")
+    wait_for(lambda: "1 tokens per minute" in probe(), "the limit")
     assert update("model_not_found", tokens_per_minute="none", max_concurrent="none") == ["-"] * 3
 
 
