@@ -15,16 +15,18 @@ const STATES = {
   ready: ["good", ["unload"]],
   incomplete: ["bad", ["unload"]],
   unloading: ["warn", []],
+  removing: ["warn", []],
   idle: ["", ["load", "unload"]],
   unloaded: ["", ["load", "remove"]],
-  failed: ["bad", ["load", "remove"]],
+  failed: ["bad", ["load", "dismiss", "remove"]],
 };
 const post = (body) => call("POST", "admin/models?wait=false", { body });
 const remove = (id, query = "") => call("DELETE", `admin/models/${encodeURIComponent(id)}?wait=false${query}`);
 const ACTIONS = {
-  load: { label: "Load", send: ({ id, idle_timeout }) => post({ model: id, idle_timeout: idle_timeout ?? undefined }) },
+  load: { label: "Load", send: ({ id }) => post({ model: id }) },
   cancel: { label: "Stop", send: ({ id }) => remove(id), warning: "Its download or load ends on every machine." },
   unload: { label: "Unload", send: ({ id }) => remove(id), warning: "Running streams finish, and new requests for it are refused. Its files stay." },
+  dismiss: { label: "Dismiss", send: ({ id }) => remove(id), warning: "The failure is forgotten, and whatever still runs of it is stopped." },
   remove: { label: "Remove files", send: ({ id }) => remove(id, "&files=true"), warning: "The files that Petalgate fetched for it are deleted on every machine. Your own files stay." },
 };
 
@@ -35,8 +37,8 @@ const form = h(
   { class: "card load", "aria-label": "Add a model" },
   h("h2", {}, "Add a model"),
   field("Model id, folder or GGUF file", { name: "model", required: "", pattern: ".*\\S.*", placeholder: "HuggingFaceTB/SmolLM2-135M-Instruct" }),
-  field("Short name", { name: "alias", placeholder: "none" }),
-  field("Unload after idle minutes", { name: "minutes", type: "number", min: "0.01", step: "any", placeholder: "never" }),
+  field("Short name", { name: "alias", maxlength: 100, pattern: " *[\\p{L}\\p{N}_][\\p{L}\\p{N}_.:\\/\\-]* *", title: "Letters, digits and _ . : / -", placeholder: "none" }),
+  field("Idle time, minutes", { name: "minutes", type: "number", min: 0, step: "any", placeholder: "default", title: "It unloads after this long without a request; 0 for never" }),
   h(
     "div",
     { class: "tools" },
@@ -69,7 +71,7 @@ const MACHINE_COLUMNS = {
   State: (machine) => machine.state,
   Blocks: (machine) => machine.blocks.map(span).join(", ") || NONE,
   Memory: (machine) => size(machine.memory_bytes),
-  Disk: (machine) => size(machine.disk_bytes),
+  Disk: ({ disk_bytes, fetched_bytes }) => [size(disk_bytes), fetched_bytes < disk_bytes && h("small", {}, fetched_bytes ? `${bytes(fetched_bytes)} fetched` : "your own files")],
   Download: download,
 };
 
@@ -81,13 +83,15 @@ function modelCard(model) {
     model.context_length > 0 && `context length ${number(model.context_length)} tokens`,
     model.state === "idle" ? "loads again at its next request" : model.idle_timeout > 0 && `unloads after ${idleTime(model.idle_timeout)} idle`,
   ];
+  const onMachines = model.machines.filter(({ problem }) => problem && !model.problem.includes(problem)).map(({ host, problem }) => `${host}: ${problem}`);
+  const problems = new Set([model.problem, ...onMachines, refused?.id === model.id && refused.message]);
+  const offered = actions.filter((action) => latest.managed && (action !== "remove" || model.machines.some((machine) => machine.fetched_bytes)));
   const button = (action) => h("button", { type: "button", "data-action": action, "data-key": action }, ACTIONS[action].label);
   return h(
     "section",
     { class: "card model", "aria-label": model.id, "data-key": model.id, tabindex: -1 },
-    h("header", {}, h("h2", {}, model.id), badge(model.state, tone), h("div", { class: "tools" }, latest.managed && actions.map(button))),
-    h("p", { class: "hint" }, facts.filter(Boolean).join(" · ")),
-    h("div", { role: "alert" }, refusal(model.problem), refused?.id === model.id && refused.message !== model.problem && refusal(refused.message)),
+    h("header", {}, h("h2", {}, model.id), badge(model.state, tone), h("div", { class: "tools" }, offered.map(button)), h("p", { class: "hint" }, facts.filter(Boolean).join(" · "))),
+    h("div", { role: "alert" }, [...problems].map(refusal)),
     model.machines.length > 0 && table(MACHINE_COLUMNS, model.machines, (machine) => machine.id),
   );
 }
@@ -113,7 +117,7 @@ async function attempt(send) {
 form.onsubmit = async (event) => {
   event.preventDefault();
   const { model, alias, minutes } = Object.fromEntries(new FormData(form));
-  const body = { model: model.trim(), alias: alias.trim() || undefined, idle_timeout: minutes * 60 || undefined, action: event.submitter?.value ?? "load" };
+  const body = { model: model.trim(), alias: alias.trim() || undefined, idle_timeout: minutes ? minutes * 60 : undefined, action: event.submitter?.value ?? "load" };
   patchKeyed(formRefusal);
   patchKeyed(formRefusal, refusal(await attempt(() => post(body))));
 };
