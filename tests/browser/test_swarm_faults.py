@@ -39,6 +39,7 @@ def test_a_swarm_that_loses_its_only_worker_and_then_its_only_node(page, launch,
     expect(page.locator("#board [data-label=Version]")).to_have_text([version, version])
     expect(page.locator(".gateway")).to_contain_text(f"Gateway {version}")
 
+    expect(event(page, re.compile("Node .* joined"))).to_be_visible()
     worker.signal(signal.SIGKILL)
     expect(region(page, "Workers").locator(".badge")).to_have_text("lost")
     page.reload()
@@ -138,6 +139,7 @@ def test_several_models_and_one_that_was_stopped(page, gateway, launch):
     expect(region(page, "Workers").get_by_text("0.0.1 differs")).to_have_count(2)
     expect(page.locator(".map")).to_have_count(1)
 
+    expect(event(page, "joined")).to_have_count(3)
     others[1].state.phase = pb.PHASE_DRAINING
     expect(region(page, "Model ranker").locator(".badge")).to_have_text("Shutting down")
     others[1].die()
