@@ -12,6 +12,7 @@ import pytest
 from tests.machines.outcomes import assert_serves
 from tests.support.hub import StandInHub
 from tests.support.managed import listed, run_models, wait_for_state
+from tests.support.pooling_models import tiny_embedder
 from tests.support.processes import wait_for
 
 
@@ -111,9 +112,27 @@ def test_an_idle_model_is_unloaded_and_the_next_requests_load_it(served, other):
         for each in gateway.http.get("/v1/models").json()["data"]
     }
     assert offered == {"a": ("a", 4096), "b": ("b", 4096), "small": ("b", 4096)}
+    refusal = gateway.http.post("/v1/rerank", json={"model": "b", "query": "q", "documents": ["d"]})
+    assert (refusal.json()["error"]["code"], listed(gateway)["b"]["state"]) == ("wrong_model_kind", "idle")
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda name: assert_serves(gateway, other, model=name), ("b", "small")))
+    waited = gateway.http.get("/admin/requests?limit=2").json()["data"]
+    # A load takes at least a few of the launcher's reports.
+    assert max(request["queue_seconds"] for request in waited) > 0.25
     served.models("load", "small", "--idle-timeout", "0")
+
+
+def test_no_chat_model_stands_in_for_an_embedding_model_that_is_loading(served):
+    gateway = served.gateway
+    tiny_embedder(served.launch.folder / "encoder")
+    gateway.http.post("/admin/models?wait=false", json={"model": "encoder"})
+    wait_for(lambda: listed(gateway)["encoder"]["kind"], "the model's kind")
+    replies = []
+    while not replies or replies[-1].status_code == 503:
+        replies.append(gateway.http.post("/v1/embeddings", json={"input": "a river"}))
+    assert replies[-1].json()["model"] == "encoder"
+    for command in ("unload", "rm"):
+        served.models(command, "encoder")
 
 
 def test_an_unload_refuses_new_requests_and_lets_a_stream_finish(served):

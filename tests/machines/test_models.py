@@ -166,7 +166,8 @@ def test_the_set_survives_restarts_and_a_later_machine_takes_what_is_missing(
 
     later = network.machine().petalgate("join", *cluster.pasted, kv_memory="1M", max_memory="2950K")
     later.wait_for_log(r"with blocks {}:{} of second".format(*gap))
-    cluster.up.wait_for_log("Petalgate is ready")
+    for model in ("six", "second"):
+        wait_for_state(gateway, model, "ready")
     assert_serves(gateway, sharded, model="six")
     assert_serves(gateway, second, model="second")
     after = nodes_of(cluster, "second")

@@ -76,7 +76,7 @@ def test_each_machine_starts_its_own_entries(cluster, network, sharded):
 
 def test_a_stream_outlasts_a_cut_link(cluster):
     replicas = {
-        process.wait_for_log(r"--peer \S+/p2p/(\w+)")[1]: machine
+        process.wait_for_log(r"its address is \S+/p2p/(\w+)")[1]: machine
         for process, machine in zip(cluster.processes[1:], cluster.machines[1:], strict=True)
     }
     assert_outlasts_a_cut_link(cluster.gateway, replicas, without_a_cut(cluster.gateway))

@@ -71,7 +71,9 @@ def test_the_old_downloader_resumes_from_todays_server(launch, released, file_se
     gateway.request("POST", "/cluster/machines", ClusterMessage, holder)
     params = JoinParams(machine="b" * 16, shelf=store, gateway=gateway.url, card_digest=config.digest())
     env = os.environ | (released if code == "release" else {})
-    said = subprocess.check_output([sys.executable, "-c", _FETCH, params.model_dump_json()], env=env)
+    said = subprocess.check_output(
+        [sys.executable, "-c", _FETCH, params.model_dump_json(exclude={"model_key"})], env=env
+    )
     assert ((store.folder / NAME).read_bytes(), said) == (file_server.data, b"range(0, 1)\n")
 
 

@@ -6,6 +6,7 @@ It never computes, opens a device or makes a gRPC channel, so that a fork inheri
 import ctypes
 import gc
 import importlib
+import importlib.metadata
 import logging
 import os
 import signal
@@ -57,6 +58,10 @@ def _import(modules: tuple[str, ...]) -> None:
     gc.disable()
     for module in modules:
         importlib.import_module(module)
+    if _count("fd") > descriptors:
+        # A search for a package's version leaves Petals' wheel open, in a cache and then in a reference cycle.
+        importlib.metadata.MetadataPathFinder().invalidate_caches()
+        gc.collect()
     # A collection in a fork would otherwise write to, and so copy, every page of objects.
     gc.freeze()
     gc.enable()

@@ -113,7 +113,9 @@ class GatewayMachine:
         if self.join_banner and all(instance.joinable for instance in running[:1]):
             print(self.join_banner, flush=True)
             self.join_banner = ""
-        if not self.join_banner and all(instance.ready for instance in running):
-            chat = (instance.order.model for instance in running if instance.report().kind == "chat")
+        # A model that `load` added may be waiting for a machine that is gone.
+        named = [instance for instance in running if instance.required] or running[:1]
+        if not self.join_banner and all(instance.ready for instance in named):
+            chat = (instance.order.model for instance in named if instance.report().kind == "chat")
             print(self.ready_banner(next(chat, None)), flush=True)
             self._awaited = None

@@ -103,8 +103,8 @@ class JoiningMachine:
             orders = await self._first_orders(machine, agent)
             models.extend(order.model for order in orders if order.key)
             for instance in agent.apply(orders):
-                instance.required = not (self.retry or instance.order.key)
-            if all(order.key for order in orders):
+                instance.required = len(orders) == 1 and not (self.retry or instance.order.key)
+            if len(orders) != 1 or orders[0].key:
                 self._keep_secret()
             if not orders:
                 print(f"\nJoined {self.gateway.url}, which has no model for this machine yet.\n", flush=True)

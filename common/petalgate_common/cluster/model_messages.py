@@ -73,6 +73,8 @@ class ModelOrder(ClusterMessage):
     # Without `planned`, a machine chooses its blocks as `join` does. With it and no `blocks`, it runs only workers.
     planned: bool = False
     blocks: values.Span | None = None
+    # An admin or a request waits for it, so a failure is reported and not waited out.
+    loading: bool = False
     # 0 if they are not yet known.
     weight_bytes: _Bytes = 0
     # The model is served without this machine.

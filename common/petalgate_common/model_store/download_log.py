@@ -73,12 +73,17 @@ class DownloadLog:
                 raise StartupError("another command with the same --data-dir uses this model") from error
             others = [log for log in self._all(self.path.parent) if log.path != self.path]
             users = {path.resolve(): log for log in others for path in log._files()}
+            deleted = set()
             for path in (path for path, fetched in self._files().items() if fetched):
                 if user := users.get(path.resolve()):
                     user.add(path, fetched=True)
                 else:
+                    deleted.add(path.resolve())
                     _delete(path)
             self.path.unlink()
+            for blob in (self.path.parents[1] / "blobs").glob("*"):
+                if not blob.exists() and blob.resolve() in deleted:
+                    blob.unlink(missing_ok=True)
 
     @classmethod
     def all_in(cls, data_dir: Path) -> list["DownloadLog"]:
@@ -126,6 +131,18 @@ def _unfinished(path: Path) -> list[Path]:
     return [path.with_name(f"{path.name}-unfinished"), path.with_name(f"{path.name}.part")]
 
 
+def _is_being_downloaded(unfinished: Path) -> bool:
+    """By another program. The hub's client locks ETAG.lock while it writes ETAG.*.incomplete."""
+    repository = unfinished.parent.parent
+    lock = repository.parent / ".locks" / repository.name / f"{unfinished.name.partition('.')[0]}.lock"
+    try:
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def _size_of(paths: list[Path]) -> int:
     sizes = {}
     for file in {each for path in paths for each in (path, *_unfinished(path))}:
@@ -137,7 +154,8 @@ def _size_of(paths: list[Path]) -> int:
 
 def _delete(path: Path) -> None:
     for unfinished in _unfinished(path):
-        unfinished.unlink(missing_ok=True)
+        if not _is_being_downloaded(unfinished):
+            unfinished.unlink(missing_ok=True)
     repository = _hub_repository(path)
     if not (repository and path.is_symlink()):
         path.unlink(missing_ok=True)

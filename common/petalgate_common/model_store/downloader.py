@@ -119,7 +119,7 @@ class ModelDownloader:
             others = [self._store.folder / part.file_key, self._in_hub_cache(part.file_key, part)]
             if found := add_whole_file(self._store, part, [*offered, *filter(None, others)]):
                 self._verified.update(part.shards)
-                record_file(found.resolve(), fetched=False)
+                record_file((self._store.folder / part.file_key).resolve(), fetched=False)
             used |= found in offered
         if copy and offered and not used:
             raise self._other_weights(copy, f"no file there has the SHA-256 of {parts[0].name}")
@@ -202,7 +202,7 @@ class ModelDownloader:
     def _add(self, name: str, path: Path, info: FileInfo | None) -> bool:
         if added := self._store.put_if_matches(name, path, info):
             self._verified.add(name)
-            held = path.resolve()
+            held = (self._store.folder / name).resolve()
             record_file(held, fetched=held.parent == self._store.blobs.resolve())
         return added
 

@@ -114,9 +114,9 @@ class ModelStore(BaseModel):
             write_private(self._slice_path(name), shard.model_dump_json())
 
     def put(self, name: str, sha256: str, source: Path) -> None:
-        """`source` is known to have that hash, and stays where it is."""
+        """`source` is known to have that hash, and stays where it is. A sound blob stays too: other models use it."""
         blob = self.blobs / sha256
-        if source.resolve() != blob.resolve():
+        if source.resolve() != blob.resolve() and not (blob.is_file() and file_digest(blob) == sha256):
             _link(blob, source.resolve())
         _link(self.folder / name, Path(os.path.relpath(blob.parent.resolve(), self.folder.resolve()), sha256))
 

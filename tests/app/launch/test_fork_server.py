@@ -148,3 +148,12 @@ def test_a_fork_server_that_is_still_importing_ends_with_a_killed_supervisor(lau
     (server,) = children_named("forkserver", process.pid)
     process.signal(signal.SIGKILL)
     wait_for(lambda: is_gone(server), "the fork server to end", timeout=10)
+
+
+def test_the_imports_of_a_machine_that_has_only_nodes_can_be_forked():
+    modules = [f"petalgate_worker.{name}" for name in ("provision.prepare", "node.main")]
+    with contextlib.closing(spawning.Spawner()) as spawner:
+        asyncio.run(
+            spawner.start_server(ForkServerSettings(modules=modules, log_level="info", log_format="text"))
+        )
+        assert len(children_named("forkserver")) == 1

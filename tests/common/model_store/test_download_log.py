@@ -1,9 +1,13 @@
 """A removal deletes what was fetched for one model, and nothing that anyone else has or uses."""
 
+import filelock
 import pytest
 
 from petalgate_common.errors import StartupError
-from petalgate_common.model_store.download_log import DownloadLog
+from petalgate_common.model_store.download_log import DownloadLog, record_files_in
+from petalgate_common.model_store.downloader import ModelDownloader
+from petalgate_common.model_store.hashes import file_digest
+from petalgate_common.model_store.store import FileInfo, Manifest, ModelStore
 
 
 @pytest.fixture
@@ -63,3 +67,25 @@ def test_nothing_is_removed_while_any_command_uses_the_model(tmp_path, log_of):
     with log.in_use("model"), pytest.raises(StartupError, match="another command"):
         log.remove()
     assert path.exists()
+
+
+def test_another_programs_download_into_the_same_repository_is_left_alone(tmp_path, log_of):
+    ours, theirs = (written(tmp_path / f"repository/blobs/{etag}.0f.incomplete") for etag in "12")
+    with filelock.FileLock(written(tmp_path / ".locks/repository/2.lock")):
+        log_of("model", [tmp_path / "repository/snapshots/c/weights"]).remove()
+    assert (ours.exists(), theirs.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("order", [("hub", "folder"), ("folder", "hub")])
+def test_a_model_keeps_a_file_whose_content_a_removed_model_had_too(tmp_path, log_of, order):
+    stores = {}
+    for model in order:
+        copy = written(tmp_path / model / "tokenizer.json")
+        texts = {copy.name: FileInfo(sha256=file_digest(copy), size=10)}
+        store = stores[model] = ModelStore(folder=tmp_path / "stores" / model, blobs=tmp_path / "blobs")
+        store.set_manifest(Manifest(model=model, revision=None, num_blocks=1, texts=texts, shards={}))
+        record_files_in(log_of(model, [copy] if model == "hub" else []).path)
+        ModelDownloader(store, None).add_local_copy(copy.parent)
+        record_files_in(None)
+    log_of("hub").remove()
+    assert (stores["folder"].folder / "tokenizer.json").read_bytes() == b"x" * 10

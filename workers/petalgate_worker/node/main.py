@@ -66,9 +66,12 @@ async def serve(settings: NodeSettings) -> None:
     role = repr((prefix, settings.blocks, settings.listen))
 
     async with open_peer(settings, NodeIdentity(settings.data_dir, role, settings.peer)) as peer:
-        # A supervisor prints its own way to join.
-        for address in () if SUPERVISED_VARIABLE in os.environ else peer.addresses:
-            print(f"Join this swarm with: --peer {address}", flush=True)
+        for address in peer.addresses:
+            # A supervisor prints its own way to join.
+            if SUPERVISED_VARIABLE in os.environ:
+                _log.info("its address is %s", address)
+            else:
+                print(f"Join this swarm with: --peer {address}", flush=True)
         announcer = Announcer(peer, prefix, architecture, settings.announce_period)
         compute = ComputeThread(placement.cores, settings.step_timeout)
         node = _Node(settings, architecture, placement, peer, announcer, compute, Shutdown(), kv_bytes)

@@ -1,5 +1,6 @@
 """Recognises an embedding or reranking model, and knows its files and its memory without reading weights."""
 
+import logging
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,8 @@ from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.loading.safetensors_source import SafetensorsSource
 from petalgate_worker.model.loading.source import WeightSource
 from petalgate_worker.pooling.spec import MODEL_FILE, MODULES_FILE, Dense, Kind, read_spec, refusal
+
+_log = logging.getLogger(__name__)
 
 # The most tokens of a batch, padding included. One longer text is a batch by itself.
 # A CPU is no faster on a larger batch, whose activations leave its cache.
@@ -203,5 +206,9 @@ def _has_modules(checkpoint: SafetensorsSource) -> bool:
     except Exception as error:
         if hub.is_absent(error):
             hub.mark_absent(repo, commit, MODULES_FILE)
+        else:
+            _log.warning(
+                "the hub did not say whether %s is an embedding model; it is served as a chat model", repo
+            )
         return False
     return True

@@ -121,13 +121,13 @@ def read_spec(checkpoint: SafetensorsSource, kind: Kind) -> PoolingSpec:
             return PoolingSpec(kind)
         return PoolingSpec(kind, activation=_score_activation(checkpoint, None))
     try:
-        modules = TypeAdapter(list[_Module]).validate_json(listed.read_bytes())
+        modules = TypeAdapter(list[_Module]).validate_python(json.loads(listed.read_bytes()))
         return _from_modules(checkpoint, kind, modules)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or MODULES_FILE
         raise refusal(checkpoint, f"its modules are invalid ({place}: {first['msg']})") from error
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise refusal(checkpoint, f"cannot read {listed} ({error})") from error
 
 

@@ -108,7 +108,7 @@ class MemoryPlanner:
         """One copy of all the weights, wherever they are held."""
         model, placement = (
             self.architecture,
-            self._placement(ResourceRequest(), self._allowed(self.request.device)[0]),
+            self._placement(ResourceRequest(), next(iter(self.free), torch.device("cpu"))),
         )
         blocks = model.block_bytes(range(model.num_blocks), placement.dtype, placement.quantize)
         return blocks + model.embedding_and_head_size(placement.dtype).total_bytes

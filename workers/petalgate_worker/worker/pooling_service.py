@@ -115,7 +115,10 @@ class PoolingService(WorkerServicer):
 
         def tokenize(start: int) -> None:
             for item in request.inputs[start : start + _TEXTS_PER_TURN]:
-                response.results.add(**self._tokenize(item, request)._asdict())
+                try:
+                    response.results.add(**self._tokenize(item, request)._asdict())
+                except errors.InvalidRequestError as error:
+                    raise errors.InvalidRequestError(f"input {len(response.results)}: {error}") from error
 
         async with errors_to_status(context):
             for start in range(0, len(request.inputs), _TEXTS_PER_TURN):

@@ -46,6 +46,9 @@ async def load_model(
     given = body.model_dump(include=set(ModelOptions.model_fields), exclude_none=True)
     options = ModelOptions.model_validate(given) if given else None
     await controller.settled()
+    if (entry := controller.find(body.model)) and (entry.step, entry.after_stop) == ("stopping", "idle"):
+        # The caller cannot know when a model becomes idle.
+        await controller.at_rest(entry.model)
     if body.action == "pull":
         model = controller.pull(body.model, options, body.alias)
     else:

@@ -55,9 +55,9 @@ def pull_model(settings: PullSettings) -> None:
 
 def load_model(settings: LoadSettings) -> None:
     model = _change(settings, "load")
-    if model.state != "ready":
+    if model.state not in ("ready", "idle"):
         raise CallError(model.problem or f"the load of {model.id} was cancelled")
-    context = f", with a context length of {model.context_length:,} tokens"
+    context = f", with a context length of {model.context_length:,} tokens" if model.context_length else ""
     print(f"Loaded {one_line(model.id)}{context}.")
 
 

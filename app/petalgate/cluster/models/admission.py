@@ -1,13 +1,16 @@
 """Finds the model that a request names, and loads it again if it was idle."""
 
 import asyncio
+import time
 
 from petalgate.cluster.models.catalog import CatalogEntry
 from petalgate.cluster.models.controller import ModelController
 from petalgate.pool.errors import OverloadedError, UnavailableError, UnknownModelError
-from petalgate.pool.model_kinds import Kinds
+from petalgate.pool.model_kinds import Kinds, ModelKind, choose_model
+from petalgate.pool.request_stats import current_stats
 
 WAKE_SECONDS = 600
+_NOT_WANTED = ("unloaded", "pulling", "removing")
 
 
 def is_offered(entry: CatalogEntry) -> bool:
@@ -31,36 +34,43 @@ class ModelAdmission:
         """The model's id. A name that is not in the catalog stays as it is, since other workers may serve it."""
         if not (entry := self._controller.find(name) if name else self._only(kinds)):
             return name
+        if entry.kind and entry.kind not in kinds:
+            # Raises, with the idle models among those that would do.
+            choose_model(entry.model, kinds, self._offered_kinds() | {entry.model: entry.kind}, str)
         if entry.step in ("draining", "stopping") and not is_offered(entry):
             raise UnknownModelError(f"{entry.model} is being unloaded", "model")
         if entry.step in ("planning", "loading") and not is_offered(entry):
             raise UnavailableError(f"{entry.model} is still loading")
         if entry.step != "loaded" and is_offered(entry):
             await self._wake(entry.model)
+        elif entry.step == "loaded" and not self._controller.has_workers(entry.model):
+            raise UnavailableError(f"{entry.model} cannot be served: no worker is connected")
         self._controller.mark_used(entry.model)
         return entry.model
 
     def _only(self, kinds: Kinds) -> CatalogEntry | None:
-        """For a request that names no model. None leaves the choice to the pool, which knows all the workers."""
-        entries = [entry for entry in self._controller.entries.values() if entry.step != "unloaded"]
-        if all(entry.step == "loaded" for entry in entries):
-            # None of those that the pool may choose is to become idle meanwhile.
-            for entry in (each for each in entries if each.kind in kinds):
-                self._controller.mark_used(entry.model)
-            return None
+        """For a request that names no model. None leaves the choice to the pool.
+
+        A model that is loading or has lost its worker counts too, so that no other kind stands in for it meanwhile.
+        """
+        entries = [entry for entry in self._controller.entries.values() if entry.step not in _NOT_WANTED]
         for kind in kinds:
             fitting = [entry for entry in entries if entry.kind == kind]
             if len(offered := [entry for entry in fitting if is_offered(entry)]) > 1:
                 models = ", ".join(entry.model for entry in offered)
                 raise UnknownModelError(f"name a model; the models are: {models}", "model")
-            if offered or (fitting and kind == kinds[-1]):
+            if fitting:
                 return (offered or fitting)[0]
         return None
+
+    def _offered_kinds(self) -> dict[str, ModelKind]:
+        return {e.model: e.kind for e in self._controller.entries.values() if e.kind and is_offered(e)}
 
     async def _wake(self, model: str) -> None:
         if self._waiting >= self._max_waiting:
             raise OverloadedError(f"{self._waiting} requests are waiting for a model to load (--max-queued)")
         self._waiting += 1
+        stats, started = current_stats(), time.monotonic()
         try:
             async with asyncio.timeout(WAKE_SECONDS):
                 was_loading = self._controller.entries[model].step in ("planning", "loading")
@@ -71,6 +81,9 @@ class ModelAdmission:
             raise UnavailableError(f"{model} was idle, and is still loading after {WAKE_SECONDS} s") from None
         finally:
             self._waiting -= 1
+            stats.queue_seconds = time.monotonic() - started
+            if stats.span:
+                stats.span.child("load", started).end(time.monotonic())
         if not entry or entry.step != "loaded":
             # The cause names machines and other models, and this caller may be no admin.
             raise UnavailableError(

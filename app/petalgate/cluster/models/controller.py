@@ -54,6 +54,9 @@ class ModelController:
             raise UnavailableError("the cluster has no such model")
         return self._registries.setdefault((key, entry.run), MachineRegistry())
 
+    def has_workers(self, model: str) -> bool:
+        return bool(self._pool.dispatcher.workers_of(model))
+
     def mark_used(self, model: str) -> None:
         self._clock(model).last_used = time.monotonic()
 

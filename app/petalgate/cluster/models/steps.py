@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from petalgate.cluster.models.catalog import CatalogEntry
+from petalgate.cluster.models.catalog import UNFINISHED, CatalogEntry
 from petalgate.cluster.models.placement import Offered, describe_shortage, place_model
 from petalgate.cluster.models.reports import MachineReports
 from petalgate.pool.dispatcher import Dispatcher
@@ -12,7 +12,7 @@ from petalgate_common.cluster.model_messages import Action, ModelOrder
 
 # A joined machine that has made no offer this long after the gateway's is left out of the plan.
 OFFER_SECONDS = 120
-# From when all processes serve until the model must be whole.
+# How long a model may lack blocks before its load fails or, once it is loaded, other machines are asked.
 WHOLE_SECONDS = 60
 # Running requests have this long to finish before an unload stops their workers.
 DRAIN_SECONDS = 3600
@@ -66,9 +66,13 @@ class Steps:
                 return _failed(entry, own.problem) if own.problem else pulled
             case "loaded" if not self.dispatcher.ready(entry.model):
                 clock.last_used = now
+                # The machines that the plan did without may have room for what is missing.
+                return entry.changed(unused=()) if clock.waited(now) > WHOLE_SECONDS else entry
             case "loaded" if idle_seconds and now - clock.last_used > max(idle_seconds, _ADMISSION_SECONDS):
                 length = max(worker.context_length for worker in self.dispatcher.ready(entry.model))
                 return entry.changed(step="stopping", after_stop="idle", context_length=length)
+            case "loaded":
+                clock.waiting_since = None
             case "draining" if (
                 now - clock.last_used > _ADMISSION_SECONDS or clock.waited(now) > DRAIN_SECONDS
             ):
@@ -163,6 +167,7 @@ def to_order(
         options=entry.options,
         planned=machine_id in entry.planned,
         blocks=entry.planned.get(machine_id),
+        loading=entry.step in UNFINISHED,
         weight_bytes=entry.weight_bytes,
         ready=ready,
     )

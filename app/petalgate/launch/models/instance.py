@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -22,6 +23,9 @@ from petalgate_common.cluster.model_messages import (
 from petalgate_common.config.provision_messages import JoinParams, MachinePlan, MemoryBudget
 from petalgate_common.errors import StartupError
 from petalgate_common.model_store.download_log import DownloadLog
+
+# A model that waits this long for its description or its blocks no longer keeps the others from being sized.
+_SIZING_SECONDS = 60
 
 
 class ModelInstance(ABC):
@@ -63,6 +67,11 @@ class ModelInstance(ABC):
             await (asyncio.to_thread(self._remove) if self.order.action == "remove" else self._carry_out())
         except StartupError as error:
             self.error = error
+        except Exception as error:
+            # The other models go on.
+            for line in traceback.format_exc().splitlines():
+                self.log.info(line)
+            self.error = StartupError(f"{type(error).__name__}: {error}")
         finally:
             self.machine.memory.release(self)
             self.sized.set()
@@ -147,18 +156,19 @@ class ModelInstance(ABC):
         if record.memory and record.memory[0].partition(" ")[0] != self.order.run:
             self.state.update(chosen=None, chosen_for="")
         earlier_bytes = record.memory[1] if record.memory and record.memory[0] == sized_for else None
-        async with contextlib.AsyncExitStack() as sizing:
-            await sizing.enter_async_context(machine.sizing)
-            budget = self._budget(earlier_bytes)
+        await machine.sizing.acquire()
+        with contextlib.ExitStack() as sizing:
+            sizing.callback(machine.sizing.release)
+            sizing.callback(self.sized.set)
+            sizing.callback(asyncio.get_running_loop().call_later(_SIZING_SECONDS, sizing.close).cancel)
 
-            async def on_plan(plan: MachinePlan) -> None:
+            def on_plan(plan: MachinePlan) -> None:
                 self._plan = plan
                 machine.memory.take(self, plan.memory)
-                self.sized.set()
                 self._enter("downloading")
-                await sizing.aclose()
+                sizing.close()
 
-            plan = await group.provision(params, budget, on_plan)
+            plan = await group.provision(params, self._budget(earlier_bytes), on_plan)
         usable = max((device.usable_bytes for device in plan.memory.values()), default=0)
         self.state.update(memory=(sized_for, usable))
         self.prepared.set()
@@ -177,13 +187,13 @@ class ModelInstance(ABC):
         fields = {
             "share": own.weight_bytes / (own.weight_bytes + sum(sharing)) if own.weight_bytes else 1,
             "later_models": len(sharing),
-            "earlier_bytes": earlier_bytes if waiting or memory.in_use else None,
+            "earlier_bytes": earlier_bytes if waiting or self.earlier or memory.in_use else None,
             "limit_bytes": own.options.max_memory,
         }
         return memory.budget().model_copy(update=fields)
 
     async def _pull(self, group: ProcessGroup) -> None:
-        async def on_plan(plan: MachinePlan) -> None:
+        def on_plan(plan: MachinePlan) -> None:
             self._plan = plan
             self._enter("downloading")
 

@@ -44,7 +44,7 @@ class JoinedModel(ModelInstance):
         """With `retry`, a failure to join is logged and retried, instead of raised. A load is never retried."""
         super().__init__(machine, order)
         self._settings, self._lay_out = settings_for(settings, order), lay_out
-        self._retry = retry and order.action != "plan"
+        self._retry = retry and not order.loading
         self._other_models, self._on_joined = other_models, on_joined
 
     async def _carry_out(self) -> None:
@@ -59,6 +59,7 @@ class JoinedModel(ModelInstance):
                     if str(error) != logged:
                         self.log.info(f"waiting: {error}")
                     logged = str(error)
+                    self.sized.set()
                     await asyncio.sleep(RETRY_SECONDS)
                     continue
                 model = config.manifest.model

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
@@ -27,7 +27,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _FORK_TIMEOUT_SECONDS = 10
 _MAX_REPLY_BYTES = 2**20
 
-PlanCallback = Callable[[MachinePlan], Awaitable[None]]
+PlanCallback = Callable[[MachinePlan], None]
 
 
 @dataclass
@@ -59,12 +59,14 @@ class Spawner:
 
     def __init__(self) -> None:
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        # A server has found that it cannot fork, and another would spend its imports to find the same.
+        self._refused = False
         self._starting = asyncio.Lock()
 
     async def start_server(self, settings: ForkServerSettings) -> None:
         """Waits for its imports. On macOS there is none, since system libraries do not survive a fork."""
         async with self._starting:
-            if sys.platform != "linux" or self._server:
+            if sys.platform != "linux" or self._server or self._refused:
                 return
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with theirs:
@@ -79,6 +81,7 @@ class Spawner:
             ready = False
             try:
                 ready = await asyncio.get_running_loop().sock_recv(ours, len(READY)) == READY
+                self._refused = not ready
                 ours.settimeout(_FORK_TIMEOUT_SECONDS)
             finally:
                 self._server = server, ours
@@ -107,7 +110,7 @@ class Spawner:
                         with contextlib.suppress(ValidationError):
                             reply = PrepareReply.model_validate_json(line)
                             if reply.plan and on_plan:
-                                await on_plan(reply.plan)
+                                on_plan(reply.plan)
                 code = await asyncio.wrap_future(exited)
             finally:
                 if process.returncode is None:
