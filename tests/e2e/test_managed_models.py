@@ -13,7 +13,7 @@ from tests.machines.outcomes import assert_serves
 from tests.support.hub import StandInHub
 from tests.support.managed import listed, run_models, wait_for_state
 from tests.support.pooling_models import tiny_embedder
-from tests.support.processes import wait_for
+from tests.support.processes import PETALGATE, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +83,17 @@ def test_a_load_that_is_refused_names_the_cause_and_leaves_nothing(served, body,
     )
     assert list(listed(served.gateway)) == ["a", "b"]
     assert cached_files(served, "fetched") == []
+
+
+def test_ctrl_c_undoes_a_load(served):
+    words = ["models", "load", "org/fetched", "--url", served.gateway.url, "--api-key", served.admin]
+    before = len(served.gateway.process.family())
+    load = served.launch.run([PETALGATE, *words])
+    load.wait_for_log("127.0.0.1: ")
+    load.signal(signal.SIGINT)
+    assert load.wait() == 1
+    assert list(listed(served.gateway)) == ["a", "b"]
+    assert (cached_files(served, "fetched"), len(served.gateway.process.family())) == ([], before)
 
 
 def test_rm_frees_what_was_fetched_and_nothing_of_the_users(served):

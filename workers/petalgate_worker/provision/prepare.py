@@ -1,5 +1,6 @@
 """What `up`, `join` and `start` run first: check the model, allocate the machine's memory, get the weights."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -19,10 +20,12 @@ from petalgate_worker.model.layers.quantized import nf4_kernels
 from petalgate_worker.model.loading.gguf.source import GgufSource
 from petalgate_worker.model.loading.registry import open_source
 from petalgate_worker.model.loading.source import WeightSource
-from petalgate_worker.pooling.source import PoolingSource, as_pooling_model
+from petalgate_worker.pooling.source import PoolingSource, as_pooling_model, can_generate
 from petalgate_worker.provision.hub_client import hub_for
 from petalgate_worker.provision.offer import offer_blocks, offer_pooling_model, plan_pooling_model
 from petalgate_worker.provision.sizing import WEIGHT_SHARE, MemoryPlanner
+
+_log = logging.getLogger(__name__)
 
 _OnPlan = Callable[[MachinePlan], None]
 
@@ -142,9 +145,29 @@ def _open(request: PrepareRequest) -> tuple[Architecture | PoolingSource, ModelD
     if params and params.gateway:
         return _open_on_joiner(request, params)
     source = open_source(request.model, request.revision, request.model_folder)
-    if pooling := as_pooling_model(source):
+    if pooling := _whole_pooling_model(request, source):
         return pooling, None
     return _open_on_gateway(source, params) if params else (Architecture(source), None)
+
+
+def _whole_pooling_model(request: PrepareRequest, source: WeightSource) -> PoolingSource | None:
+    """An embedding model that is saved as a language model can still be split, as a chat model, where it has to be."""
+    if request.local or not can_generate(source):
+        return as_pooling_model(source)
+    try:
+        pooling = as_pooling_model(source)
+    except StartupError as error:
+        _log.warning("%s; it is served as a chat model", error)
+        return None
+    named = request.blocks or any(node.blocks for node in request.nodes) or not request.nodes
+    if (
+        pooling
+        and request.task != "pull"
+        and (named or not offer_pooling_model(request, pooling).workers_fit)
+    ):
+        _log.warning("%s is split, so it is served as a chat model, without its own pooling", request.model)
+        return None
+    return pooling
 
 
 def _open_on_gateway(source: WeightSource, params: JoinParams) -> tuple[Architecture, ModelDownloader]:
