@@ -127,9 +127,15 @@ def test_an_idle_model_is_unloaded_and_the_next_requests_load_it(served, other):
     assert (refusal.json()["error"]["code"], listed(gateway)["b"]["state"]) == ("wrong_model_kind", "idle")
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda name: assert_serves(gateway, other, model=name), ("b", "small")))
-    waited = gateway.http.get("/admin/requests?limit=2").json()["data"]
+
+    def longest_wait():
+        return max(
+            request["queue_seconds"] or 0
+            for request in gateway.http.get("/admin/requests?limit=4").json()["data"]
+        )
+
     # A load takes at least a few of the launcher's reports.
-    assert max(request["queue_seconds"] for request in waited) > 0.25
+    wait_for(lambda: longest_wait() > 0.25, "the wait to be in a request's figures", 30)
     served.models("load", "small", "--idle-timeout", "0")
 
 

@@ -58,7 +58,7 @@ def test_kinds_and_lengths(embedder, tiny, tmp_path):
         ({"modules.json": modules("Transformer")}, "its modules are Transformer;"),
         ({"modules.json": [{"path": "", "type": "custom_st.Transformer"}]}, "custom_st.Transformer"),
         ({"modules.json": [modules("Transformer")[0] | {"path": "../other"}]}, "outside the model's"),
-        ({"modules.json": {}}, "modules.json: Input should be a valid array"),
+        ({"modules.json": {}}, "modules.json: Input should be a valid list"),
         ({POOLING: {"pooling_mode": "median"}}, "median"),
         ({POOLING: {"pooling_mode_attention": True}}, "pooling_mode_attention"),
         ({"sentence_bert_config.json": {"max_seq_length": "long"}}, "max_seq_length"),

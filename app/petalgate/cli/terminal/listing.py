@@ -7,8 +7,6 @@ import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-from rich.cells import cell_len
-
 from petalgate_common.config.settings import Settings
 
 # Where a formula could begin. In many locales a spreadsheet also starts a new cell after a semicolon.
@@ -25,6 +23,9 @@ with warnings.catch_warnings():
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
     """The first row is the heading. No line is wrapped or cropped, and a cell of None shows as a dash."""
+    # Imported here, since every command imports this module for its options.
+    from rich.cells import cell_len
+
     cells = [["-" if cell is None else _visible(str(cell)) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
