@@ -10,13 +10,13 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, TypeAdapter, model_validator
 
 from petalgate.cli.options import CommandTable
-from petalgate.cli.terminal.listing import JsonOption, print_csv, print_json, print_table
+from petalgate.cli.terminal.listing import print_csv, print_json, print_table
 from petalgate.storage.data_folder import require_folder
 from petalgate.storage.database import fatal_storage_errors
 from petalgate.storage.keys import KeyLimits, KeyRecord, KeyStore, KeyUsage
 from petalgate.storage.usage_report import UsageRow, sum_by, usage_rows
 from petalgate_common.config.loading import flag
-from petalgate_common.config.settings import POSITIONAL, DatabaseOptions
+from petalgate_common.config.settings import POSITIONAL, DatabaseOptions, allowing_json_field
 from petalgate_common.config.values import COMMA_SEPARATED, Count
 from petalgate_common.errors import StartupError
 
@@ -74,37 +74,45 @@ class _UpdateSettings(_NameSettings):
     """Requests that may run or wait at once; none removes the limit. Default: unchanged."""
 
 
-class _ListSettings(DatabaseOptions, JsonOption):
-    pass
+with allowing_json_field():
+
+    class _ListSettings(DatabaseOptions):
+        json: bool = False  # type: ignore[assignment]
+        """Print JSON in place of the table."""
 
 
-class _UsageSettings(_ListSettings):
-    name: Annotated[Annotated[str, AfterValidator(_check_name)] | None, POSITIONAL] = None
-    # Not --model, which a variable or a config file that is meant for `up` would set unnoticed.
-    only_model: str | None = None
-    """Count only this model, by its id. Default: all."""
-    since: _Day | None = None
-    """The first day to count, as YYYY-MM-DD in UTC. Default: no bound."""
-    until: _Day | None = None
-    """The last day to count. Default: no bound."""
-    by: Annotated[tuple[Literal["day", "key", "model"], ...], COMMA_SEPARATED] = ()
-    """The columns to keep apart, such as key,model; the others are added up. Default: day,key,model."""
-    csv: bool = False
-    """Print CSV in place of the table."""
+with allowing_json_field():
 
-    @model_validator(mode="after")
-    def _agree(self) -> Self:
-        if self.json and self.csv:
-            raise ValueError("give either --json or --csv")
-        if self.since and self.until and self.since > self.until:
-            raise ValueError("--since is after --until")
-        return self
+    class _UsageSettings(DatabaseOptions):
+        name: Annotated[Annotated[str, AfterValidator(_check_name)] | None, POSITIONAL] = None
+        # Not --model, which a variable or a config file that is meant for `up` would set unnoticed.
+        only_model: str | None = None
+        """Count only this model, by its id. Default: all."""
+        since: _Day | None = None
+        """The first day to count, as YYYY-MM-DD in UTC. Default: no bound."""
+        until: _Day | None = None
+        """The last day to count. Default: no bound."""
+        by: Annotated[tuple[Literal["day", "key", "model"], ...], COMMA_SEPARATED] = ()
+        """The columns to keep apart, such as key,model; the others are added up. Default: day,key,model."""
+        csv: bool = False
+        """Print CSV in place of the table."""
 
-    def selects(self, row: UsageRow) -> bool:
-        if (self.since or self.until) and not row.day:
-            return False
-        in_range = (self.since or row.day) <= row.day <= (self.until or row.day)
-        return in_range and self.name in (None, row.key) and self.only_model in (None, row.model)
+        @model_validator(mode="after")
+        def _agree(self) -> Self:
+            if self.json and self.csv:
+                raise ValueError("give either --json or --csv")
+            if self.since and self.until and self.since > self.until:
+                raise ValueError("--since is after --until")
+            return self
+
+        def selects(self, row: UsageRow) -> bool:
+            if (self.since or self.until) and not row.day:
+                return False
+            in_range = (self.since or row.day) <= row.day <= (self.until or row.day)
+            return in_range and self.name in (None, row.key) and self.only_model in (None, row.model)
+
+        json: bool = False  # type: ignore[assignment]
+        """Print JSON in place of the table."""
 
 
 @fatal_storage_errors()

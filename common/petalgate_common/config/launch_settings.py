@@ -4,14 +4,20 @@ import contextlib
 import ipaddress
 import re
 import urllib.parse
-import warnings
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from petalgate_common.cluster.model_messages import ModelName
 from petalgate_common.config import settings, values
-from petalgate_common.config.settings import DEFAULT_MODEL, POSITIONAL, REPEATABLE, GatewayOptions, Settings
+from petalgate_common.config.settings import (
+    DEFAULT_MODEL,
+    POSITIONAL,
+    REPEATABLE,
+    GatewayOptions,
+    Settings,
+    allowing_json_field,
+)
 from petalgate_common.config.values import Dtype, KvDtype, Quantize, UserPath
 
 MAX_PROCESSES = 64
@@ -120,42 +126,43 @@ class StartSettings(GatewayOptions, _JoinOptions):
     """Not used: the file's [gateway] gives it."""
 
 
-with warnings.catch_warnings():
-    # The flag is --json, and pydantic has a deprecated method of that name.
-    warnings.filterwarnings("ignore", 'Field name "json"')
+with allowing_json_field():
 
-    class _JsonReport(Settings):
+    class PlanSettings(Settings):
+        model: Annotated[str, POSITIONAL] = Field(default=DEFAULT_MODEL, min_length=1)
+        """Hugging Face model id, a folder, or a GGUF file. ORG/REPO:Q4_K_M chooses a GGUF variant."""
+        memory: Annotated[tuple[values.Size, ...], values.COMMA_SEPARATED] = Field(
+            min_length=1, max_length=256
+        )
+        """The free memory of each machine or GPU, such as 24G,16G,8G. The first also runs the workers."""
+        revision: str | None = None
+        """Branch, tag or commit of a hub model."""
+        workers: int = Field(default=2, ge=1, le=MAX_PROCESSES)
+        """Worker processes."""
+        device: values.Device = "auto"
+        """cpu or cuda: what the memory belongs to. auto takes CUDA where this machine has it."""
+        dtype: Dtype = "auto"
+        """Type of weights and activations. auto is 16-bit on CUDA, and on CPU float32 if that fits."""
+        quantize: Quantize | None = None
+        """How to hold the blocks' weights. Default: the first of these that fits."""
+        kv_dtype: KvDtype = "auto"
+        """How to hold the KV cache. auto is 16-bit for a quantised file, and otherwise follows --dtype."""
+        nodes: int = Field(default=1, ge=1, le=MAX_PROCESSES)
+        """Spans that the first machine's blocks are cut into."""
+        draft_model: str | None = None
+        """A small model with the same tokenizer, which each worker runs to draft tokens."""
+        max_context: int | None = Field(default=None, ge=2)
+        """The context length to plan for. Default: the longest that the model and the memory allow."""
         json: bool = False  # type: ignore[assignment]
         """Print the report as JSON."""
 
 
-class PlanSettings(_JsonReport):
-    model: Annotated[str, POSITIONAL] = Field(default=DEFAULT_MODEL, min_length=1)
-    """Hugging Face model id, a folder, or a GGUF file. ORG/REPO:Q4_K_M chooses a GGUF variant."""
-    memory: Annotated[tuple[values.Size, ...], values.COMMA_SEPARATED] = Field(min_length=1, max_length=256)
-    """The free memory of each machine or GPU, such as 24G,16G,8G. The first also runs the workers."""
-    revision: str | None = None
-    """Branch, tag or commit of a hub model."""
-    workers: int = Field(default=2, ge=1, le=MAX_PROCESSES)
-    """Worker processes."""
-    device: values.Device = "auto"
-    """cpu or cuda: what the memory belongs to. auto takes CUDA where this machine has it."""
-    dtype: Dtype = "auto"
-    """Type of weights and activations. auto is 16-bit on CUDA, and on CPU float32 if that fits."""
-    quantize: Quantize | None = None
-    """How to hold the blocks' weights. Default: the first of these that fits."""
-    kv_dtype: KvDtype = "auto"
-    """How to hold the KV cache. auto is 16-bit for a quantised file, and otherwise follows --dtype."""
-    nodes: int = Field(default=1, ge=1, le=MAX_PROCESSES)
-    """Spans that the first machine's blocks are cut into."""
-    draft_model: str | None = None
-    """A small model with the same tokenizer, which each worker runs to draft tokens."""
-    max_context: int | None = Field(default=None, ge=2)
-    """The context length to plan for. Default: the longest that the model and the memory allow."""
+with allowing_json_field():
 
-
-class DoctorSettings(_JsonReport):
-    device: values.Device = "auto"
-    """auto, cpu, cuda or cuda:N. auto checks every GPU, or the CPU if none can be used."""
-    dtype: Dtype = "auto"
-    """Type in which the kernels are checked. auto is the one that a node would choose."""
+    class DoctorSettings(Settings):
+        device: values.Device = "auto"
+        """auto, cpu, cuda or cuda:N. auto checks every GPU, or the CPU if none can be used."""
+        dtype: Dtype = "auto"
+        """Type in which the kernels are checked. auto is the one that a node would choose."""
+        json: bool = False  # type: ignore[assignment]
+        """Print the report as JSON."""

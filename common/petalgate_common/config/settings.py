@@ -1,6 +1,9 @@
 """The options of each command. Flags, `PETALGATE_*` variables and config keys all come from these fields."""
 
+import contextlib
 import os
+import warnings
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from platformdirs import user_data_path
@@ -32,6 +35,17 @@ def _default_max_active() -> int:
     if not (text.isdecimal() and len(text) < 5 and 1 <= int(text) <= 4096):
         raise StartupError(f"PYTHON_GRPC_MAX_WORKERS: expected a number from 1 to 4096, got {text!r}")
     return int(text)
+
+
+@contextlib.contextmanager
+def allowing_json_field() -> Iterator[None]:
+    """For the class of a command with --json, since pydantic has a deprecated method of that name.
+
+    Each class must declare the field itself: where it is inherited, pydantic 2.11 takes that method as its default.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", 'Field name "json"')
+        yield
 
 
 class Settings(BaseModel):

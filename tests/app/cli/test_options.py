@@ -2,7 +2,7 @@ import pytest
 from click.testing import CliRunner
 
 from petalgate.cli.options import command, describe
-from petalgate.cli.root import COMMANDS
+from petalgate.cli.root import COMMANDS, GROUPS
 from petalgate_common.errors import StartupError
 
 KEYS = {key for kind, _ in COMMANDS.values() for key in kind.model_fields}
@@ -88,3 +88,9 @@ def test_a_config_file_works_as_people_save_it(parse, encoding, newline):
 def test_a_wrong_value_is_named_with_its_source(parse, line, env, config, message):
     with pytest.raises(StartupError, match=message):
         parse(line, env, config)
+
+
+def test_json_is_off_by_default_in_every_command_that_has_it():
+    tables = [COMMANDS, *(table for table, _ in GROUPS.values())]
+    fields = [kind.model_fields.get("json") for table in tables for kind, _ in table.values()]
+    assert [field.default for field in fields if field] == [False] * 6

@@ -4,21 +4,10 @@ import csv
 import json
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-
-from petalgate_common.config.settings import Settings
 
 # Where a formula could begin. In many locales a spreadsheet also starts a new cell after a semicolon.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
-
-with warnings.catch_warnings():
-    # The flag is --json, and pydantic has a deprecated method of that name.
-    warnings.filterwarnings("ignore", 'Field name "json"')
-
-    class JsonOption(Settings):
-        json: bool = False  # type: ignore[assignment]
-        """Print JSON in place of the table."""
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:

@@ -4,15 +4,17 @@ from typing import Annotated
 
 from pydantic import Field
 
-from petalgate.cli.terminal.listing import JsonOption
 from petalgate.cli.terminal.settings import ClientSettings
-from petalgate_common.config.settings import FLAG_ONLY, POSITIONAL
+from petalgate_common.config.settings import FLAG_ONLY, POSITIONAL, allowing_json_field
 from petalgate_common.config.values import Quantize, Size
 
+with allowing_json_field():
 
-class ListSettings(ClientSettings, JsonOption):
-    model: Annotated[str | None, POSITIONAL, FLAG_ONLY] = None
-    """The one model to show."""
+    class ListSettings(ClientSettings):
+        model: Annotated[str | None, POSITIONAL, FLAG_ONLY] = None
+        """The one model to show."""
+        json: bool = False  # type: ignore[assignment]
+        """Print JSON in place of the table."""
 
 
 class OneModelSettings(ClientSettings):

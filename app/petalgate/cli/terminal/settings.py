@@ -1,11 +1,10 @@
 """The options of `status` and `chat`."""
 
-import warnings
 from typing import Annotated
 
 from pydantic import Field
 
-from petalgate_common.config.settings import POSITIONAL, Settings
+from petalgate_common.config.settings import POSITIONAL, Settings, allowing_json_field
 from petalgate_common.config.values import ApiKey, HttpUrl, UserPath
 
 
@@ -19,9 +18,7 @@ class ClientSettings(Settings):
     """PEM file of the certificate to trust for an https URL. Default: those that the system trusts."""
 
 
-with warnings.catch_warnings():
-    # The flag is --json, and pydantic has a deprecated method of that name.
-    warnings.filterwarnings("ignore", 'Field name "json"')
+with allowing_json_field():
 
     class StatusSettings(ClientSettings):
         watch: bool = False
