@@ -1,6 +1,5 @@
 """The real compose file, with images built from this checkout. Each test leaves two workers and two nodes."""
 
-import functools
 import json
 import shutil
 import time
@@ -192,6 +191,14 @@ def test_prometheus_scrapes_with_its_key_and_answers_every_query(deployment, gat
     assert not ask(*ALERT_QUERIES.values())[ALERT_QUERIES["PetalgateNoWorker"]]
 
 
+_PRINT_STATUS = """
+import http.client, sys
+connection = http.client.HTTPConnection("127.0.0.1", 8000)
+connection.request("GET", "/admin/status", headers={"Authorization": f"Bearer {sys.argv[1]}"})
+print(connection.getresponse().read().decode())
+"""
+
+
 def test_two_gateways_on_postgresql_finish_a_response_whose_gateway_is_killed(deployment, long_request):
     deployment.up("proxy")
     key = deployment.compose("exec", "-T", "gateways", "cat", "/data/admin.key").strip()
@@ -202,10 +209,16 @@ def test_two_gateways_on_postgresql_finish_a_response_whose_gateway_is_killed(de
     containers = list(deployment.containers("gateways").values())
     assert len(containers) == 2
 
-    headers = {"X-Request-Id": "the-background-one"}
-    created = proxy.http.post("/v1/responses", json=request | {"background": True}, headers=headers).json()
-    logs = functools.partial(deployment.docker, "logs", with_errors=True)
-    (owner,) = wait_for(lambda: [c for c in containers if "the-background-one" in logs(c)], "its log line")
+    def first_tokens(container):
+        """How many replies that gateway has begun. Its log has a request only at the end."""
+        status = deployment.docker("exec", container, "python", "-c", _PRINT_STATUS, key)
+        return json.loads(status)["totals"]["first_tokens"]
+
+    before = {container: first_tokens(container) for container in containers}
+    created = proxy.http.post("/v1/responses", json=request | {"background": True}).json()
+    owner = wait_for(
+        lambda: next((c for c in containers if first_tokens(c) > before[c]), None), "its first token"
+    )
     deployment.docker("kill", owner)
 
     def read():
