@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Mapping
 
 from petalgate_common.cluster.messages import BlockClaim, MachineInfo, enclosing_span
-from petalgate_common.cluster.partition import longest_context, partition
+from petalgate_common.cluster.partition import longest_context, partition, reported_context
 
 
 def choose_spans(
@@ -33,14 +33,18 @@ def choose_spans(
     region = range(min(span.start for span in (*held.values(), gap)), gap.stop)
     # The first of equally good choices is taken, so no machine moves for nothing.
     choices = [held | {claim.machine: least_served}, held | {claim.machine: gap}]
-    machines = [functools.partial(_context_length, each) for each in movable.values()]
+    machines = [functools.partial(reported_context, each.context_lengths) for each in movable.values()]
     longest = longest_context(region, machines, max(claim.context_lengths))
     if longest and (spans := partition(region, machines, longest)) and all(spans):
         choices.append(dict(zip(movable, spans, strict=True)))
 
     def context(choice: Mapping[str, range]) -> int:
         return min(
-            max(_context_length(movable[key], span) for key, span in choice.items() if block in span)
+            max(
+                reported_context(movable[key].context_lengths, span)
+                for key, span in choice.items()
+                if block in span
+            )
             for block in region
         )
 
@@ -64,7 +68,3 @@ def _movable_before(
         found.append(by_stop.pop(block))
         block = found[-1][1].start
     return dict(reversed(found))
-
-
-def _context_length(claim: BlockClaim, span: range) -> int:
-    return claim.context_lengths[len(span) - 1] if len(span) <= len(claim.context_lengths) else 0

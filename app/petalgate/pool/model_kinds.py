@@ -1,13 +1,12 @@
 """The kinds of model, and the choice of a model whose kind fits a request."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal
 
 from petalgate.pool.errors import UnknownModelError, WrongModelKindError
 from petalgate.pool.request import GenerationRequest, TextPair
+from petalgate_common.cluster.model_messages import ModelKind
 from petalgate_proto.v1 import worker_pb2 as pb
 
-ModelKind = Literal["chat", "embedding", "rerank"]
 # The kinds that can serve a request, best first.
 Kinds = tuple[ModelKind, ...]
 

@@ -16,12 +16,13 @@ from petalgate.pool.event_log import EventLog
 from petalgate.pool.generation import Generation
 from petalgate.pool.load_history import LoadHistory
 from petalgate.pool.metrics import GatewayMetrics
-from petalgate.pool.model_kinds import CHAT, Kinds, ModelKind, choose_model, kind_of, kinds_for
+from petalgate.pool.model_kinds import CHAT, Kinds, choose_model, kind_of, kinds_for
 from petalgate.pool.registry import WorkerRegistry
 from petalgate.pool.request import ChatPrompt, FillInPrompt, GenerationRequest, Prompt, TextPair
 from petalgate.pool.rpc_errors import WorkerLostError, translate_errors
 from petalgate.pool.worker_client import WorkerClient
 from petalgate_common.async_tasks import race
+from petalgate_common.cluster.model_messages import ModelKind
 from petalgate_common.config.settings import GatewaySettings
 from petalgate_common.rpc.limits import context_length_error
 from petalgate_common.security.tls import grpc_tls

@@ -7,6 +7,11 @@ from collections.abc import Callable, Sequence
 ContextLength = Callable[[range], int]
 
 
+def reported_context(lengths: Sequence[int], span: range) -> int:
+    """A `ContextLength` from a machine's own figures for 1, 2, ... blocks."""
+    return lengths[len(span) - 1] if len(span) <= len(lengths) else 0
+
+
 def partition(span: range, machines: Sequence[ContextLength], context: int) -> list[range] | None:
     """Each machine in turn takes the most blocks that leave it `context` tokens. None if blocks are left over."""
     spans, start = [], span.start

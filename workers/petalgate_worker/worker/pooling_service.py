@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import logging
+import functools
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -15,7 +15,7 @@ import numpy as np
 from petalgate_common.logs import adopt_request_id
 from petalgate_common.process import supervised_pid
 from petalgate_common.rpc import limits
-from petalgate_common.rpc.exchange import Send, serve_exchange
+from petalgate_common.rpc.exchange import serve_exchange
 from petalgate_common.version import VERSION
 from petalgate_proto.v1 import worker_pb2 as pb
 from petalgate_proto.v1.worker_pb2_grpc import WorkerServicer
@@ -24,9 +24,7 @@ from petalgate_worker.pooling.engine import PoolingEngine, PoolingRequest
 from petalgate_worker.pooling.spec import Kind
 from petalgate_worker.pooling.tokenizer import PoolingTokenizer, Tokenized
 from petalgate_worker.worker.rpc.requests import parse_ids
-from petalgate_worker.worker.rpc.service import ModelInfo, error_status, errors_to_status
-
-_log = logging.getLogger(__name__)
+from petalgate_worker.worker.rpc.service import ModelInfo, answer_call, errors_to_status
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _Write = Callable[[pb.GenerateResponse], Awaitable[None]]
@@ -86,18 +84,7 @@ class PoolingService(WorkerServicer):
             await self._generate(request, context.write)
 
     async def Exchange(self, request_iterator: AsyncIterator[pb.Orders], context: _Context) -> None:  # type: ignore[override]
-        async def answer(request: pb.GenerateRequest, send: Send) -> tuple[int, str]:
-            try:
-                await self._generate(request, send)
-            except Exception as error:
-                if not isinstance(error, errors.EngineError):
-                    _log.exception("the request failed")
-                elif type(error) is errors.EngineError:
-                    _log.warning("the request failed: %s", error)
-                code, reason = error_status(error)
-                return code.value[0], reason
-            return 0, ""
-
+        answer = functools.partial(answer_call, self._generate)
         await serve_exchange(request_iterator, context.write, answer, lambda: self._engine.draining)
 
     async def Embed(self, request: pb.EmbedRequest, context: _Context) -> pb.EmbedResponse:

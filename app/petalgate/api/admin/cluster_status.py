@@ -8,11 +8,12 @@ from pydantic import BaseModel
 
 from petalgate.api.admin.gaps import Gap, JoinOptions, find_gaps
 from petalgate.pool.load_history import LoadSample, Totals, read_totals
-from petalgate.pool.model_kinds import ModelKind, kind_of
+from petalgate.pool.model_kinds import kind_of
 from petalgate.pool.node_tracker import host_of
 from petalgate.pool.pool import WorkerPool
 from petalgate.pool.registry import NodeReport
 from petalgate.pool.worker_client import WorkerClient
+from petalgate_common.cluster.model_messages import ModelKind
 from petalgate_common.version import VERSION
 from petalgate_proto.v1 import worker_pb2 as pb
 

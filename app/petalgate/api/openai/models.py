@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from petalgate.cluster.models.admission import is_offered
 from petalgate.cluster.models.controller import ModelController
 from petalgate.pool.errors import UnknownModelError
-from petalgate.pool.model_kinds import ModelKind
 from petalgate.pool.pool import WorkerPool
 from petalgate.server.http.dependencies import OptionalControllerDep, PoolDep
+from petalgate_common.cluster.model_messages import ModelKind
 
 router = APIRouter()
 

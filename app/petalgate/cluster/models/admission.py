@@ -6,8 +6,9 @@ import time
 from petalgate.cluster.models.catalog import CatalogEntry
 from petalgate.cluster.models.controller import ModelController
 from petalgate.pool.errors import OverloadedError, UnavailableError, UnknownModelError
-from petalgate.pool.model_kinds import Kinds, ModelKind, choose_model
+from petalgate.pool.model_kinds import Kinds, choose_model
 from petalgate.pool.request_stats import current_stats
+from petalgate_common.cluster.model_messages import ModelKind
 
 WAKE_SECONDS = 600
 _NOT_WANTED = ("unloaded", "pulling", "removing")

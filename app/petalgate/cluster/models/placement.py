@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from petalgate_common.cluster.model_messages import ModelOffer
-from petalgate_common.cluster.partition import longest_context, partition
+from petalgate_common.cluster.partition import longest_context, partition, reported_context
 from petalgate_common.config.values import format_size
 
 
@@ -27,7 +27,7 @@ def place_model(machines: Mapping[str, Offered]) -> dict[str, tuple[int, int] | 
     workers = [key for key, offer in offers.items() if offer.workers and offer.workers_fit]
     if not workers or not first.workers_fit:
         return None
-    rooms = {key: functools.partial(_context_length, offer) for key, offer in offers.items()}
+    rooms = {key: functools.partial(reported_context, offer.context_lengths) for key, offer in offers.items()}
     limit = max((length for offer in offers.values() for length in offer.context_lengths), default=0)
     if not (context := longest_context(blocks, list(rooms.values()), limit)):
         return None
@@ -60,7 +60,3 @@ def describe_shortage(model: str, machines: Mapping[str, Offered]) -> str:
     if not any(each.offer and each.offer.workers for each in machines.values()):
         lines.append("No machine runs a worker; join one with --workers 1.")
     return "\n".join(lines)
-
-
-def _context_length(offer: ModelOffer, span: range) -> int:
-    return offer.context_lengths[len(span) - 1] if len(span) <= len(offer.context_lengths) else 0

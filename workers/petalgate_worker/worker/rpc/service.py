@@ -49,6 +49,22 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 _MAX_REASON_BYTES = 2000
 
 
+async def answer_call(
+    generate: Callable[[pb.GenerateRequest, Send], Awaitable[None]], request: pb.GenerateRequest, send: Send
+) -> tuple[int, str]:
+    """Runs one call of an Exchange, and returns its gRPC status code and the reason for it."""
+    try:
+        await generate(request, send)
+    except Exception as error:
+        if not isinstance(error, errors.EngineError):
+            _log.exception("the request failed")
+        elif type(error) is errors.EngineError:
+            _log.warning("the request failed: %s", error)
+        code, reason = error_status(error)
+        return code.value[0], reason
+    return 0, ""
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     """What the worker reports of its loaded model."""
@@ -122,18 +138,7 @@ class WorkerService(WorkerServicer):
             await self._generate(request, context.write)
 
     async def Exchange(self, request_iterator: AsyncIterator[pb.Orders], context: _Context) -> None:  # type: ignore[override]
-        async def answer(request: pb.GenerateRequest, send: Send) -> tuple[int, str]:
-            try:
-                await self._generate(request, send)
-            except Exception as error:
-                if not isinstance(error, errors.EngineError):
-                    _log.exception("the request failed")
-                elif type(error) is errors.EngineError:
-                    _log.warning("the request failed: %s", error)
-                code, reason = error_status(error)
-                return code.value[0], reason
-            return 0, ""
-
+        answer = functools.partial(answer_call, self._generate)
         await serve_exchange(request_iterator, context.write, answer, lambda: self._engine.draining)
 
     async def _generate(self, request: pb.GenerateRequest, send: _Write) -> None:
